@@ -1,0 +1,1 @@
+"""Benchmarks, written against the public API. Run one with `python -m benchmarks.NAME`."""

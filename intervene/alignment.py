@@ -1,0 +1,118 @@
+"""Alignments: which subspace of which site stands for each variable of a causal model."""
+
+import os
+from collections.abc import Mapping
+from typing import Any, Self
+
+from torch import nn
+
+from intervene import storage
+from intervene.bases import Basis
+from intervene.edits import Swap
+from intervene.edits.edit import Rows
+from intervene.errors import InputError, suggest
+from intervene.identity import Identity, identity_of
+from intervene.model import IntervenableModel
+from intervene.sites import Site, require_site
+
+
+class Alignment(nn.Module):
+    """Sites with a basis each. The variables are the names of the bases' subspaces.
+
+    Several sites may share a basis or a name. Swapping a variable swaps it at all of its sites.
+    `alignment[site]` is the basis at a site.
+    """
+
+    def __init__(self, bases: Mapping[Site, Basis]) -> None:
+        super().__init__()
+        if not isinstance(bases, Mapping) or not bases:
+            raise InputError("An alignment maps sites to bases: iv.Alignment({site: rotation}).")
+        for site, basis in bases.items():
+            require_site(site, "Each key of an alignment")
+            if not isinstance(basis, Basis):
+                raise InputError(
+                    f"{site} must map to a whole basis, such as iv.Rotation(width, {{'X': 1}}), "
+                    f"not to a {type(basis).__name__}."
+                )
+        self._by_site = dict(bases)
+        self._bases = nn.ModuleList(dict.fromkeys(bases.values()))
+        self._made_for: Identity | None = None
+
+    @property
+    def sites(self) -> tuple[Site, ...]:
+        """The sites, in the order given."""
+        return tuple(self._by_site)
+
+    @property
+    def variables(self) -> tuple[str, ...]:
+        """The names of the subspaces."""
+        return tuple(dict.fromkeys(name for b in self._by_site.values() for name in b.sizes))
+
+    def items(self) -> list[tuple[Site, Basis]]:
+        """Each site with its basis."""
+        return list(self._by_site.items())
+
+    def __getitem__(self, site: Site) -> Basis:
+        if site not in self._by_site:
+            raise InputError(f"{site} is not in this alignment, whose sites are {self.sites}.")
+        return self._by_site[site]
+
+    def swaps(
+        self, sources: Mapping[str, Any], *, rows: Mapping[str, Rows] | None = None
+    ) -> list[Swap]:
+        """The edits that take each named variable from its source.
+
+        Args:
+            sources: An input for each variable to swap.
+            rows: For any of those variables, the rows in which to swap it.
+        """
+        rows = {} if rows is None else rows
+        if not isinstance(sources, Mapping) or not isinstance(rows, Mapping):
+            raise InputError("sources and rows are keyed by variable: swaps({'X': source}).")
+        for name in (*sources, *rows):
+            if name not in self.variables:
+                raise InputError(f"There is no variable {name!r}. {suggest(name, self.variables)}")
+            if name not in sources:
+                raise InputError(f"rows names {name!r}, which has no source.")
+        return [
+            Swap(site, sources[name], subspace=basis[name], rows=rows.get(name))._tied_to(
+                self._made_for
+            )
+            for site, basis in self.items()
+            for name in basis.sizes
+            if name in sources
+        ]
+
+    def save_pretrained(
+        self, path: str | os.PathLike[str], *, model: IntervenableModel | None = None
+    ) -> None:
+        """Save to a folder.
+
+        Args:
+            path: The folder. An earlier save in it is replaced atomically.
+            model: The model to record. An alignment from `train_das` already knows its own.
+        """
+        identity = self._made_for if model is None else identity_of(model)
+        storage.save_alignment(path, self.items(), identity)
+
+    @classmethod
+    def from_pretrained(
+        cls, path: str | os.PathLike[str], *, model: IntervenableModel | None = None
+    ) -> Self:
+        """Load a saved alignment. The model's shape is checked on use, and now if it is given."""
+        bases, identity = storage.load_alignment(path)
+        alignment = cls(bases)
+        alignment._made_for = identity
+        if model is not None:
+            alignment._require_fit(model)
+        return alignment
+
+    def _require_fit(self, model: IntervenableModel) -> None:
+        actual = identity_of(model)
+        if self._made_for is not None:
+            self._made_for.require(actual, "This alignment")
+        for site in self.sites:
+            model._network.architecture.locate(site)
+
+    def __repr__(self) -> str:
+        return f"Alignment({self._by_site})"

@@ -1,0 +1,5 @@
+"""Architectures: which module of a model a site means."""
+
+from intervene.architectures.architecture import Architecture, Point
+
+__all__ = ["Architecture", "Point"]

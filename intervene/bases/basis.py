@@ -1,0 +1,113 @@
+"""What every basis offers."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any, Protocol, runtime_checkable
+
+from torch import Tensor, nn
+
+from intervene.errors import InputError, SiteError, suggest
+from intervene.indexing import whole_number
+
+
+@runtime_checkable
+class Coordinates(Protocol):
+    """Anything that an edit accepts as `subspace=`."""
+
+    def encode(self, x: Tensor) -> Tensor:
+        """The features of `x`: `[..., width]` to `[..., size]`."""
+
+    def update(self, x: Tensor, features: Tensor) -> Tensor:
+        """`x` with its features replaced, and all else kept."""
+
+
+class Basis(nn.Module):
+    """A set of named subspaces of a `width`-dimensional space. `basis[name]` is one of them."""
+
+    def __init__(self, width: int, subspaces: Mapping[str, Any]) -> None:
+        super().__init__()
+        self.width = whole_number(width, "width", minimum=1)
+        if not isinstance(subspaces, Mapping) or not subspaces:
+            raise InputError(
+                f"subspaces must map names to sizes, as {{'X': 8}}, not {subspaces!r}."
+            )
+        if not all(isinstance(name, str) for name in subspaces):
+            raise InputError(f"Subspaces are named by strings, not {list(subspaces)!r}.")
+        self.sizes: dict[str, int] = {}
+
+    def __getitem__(self, name: str) -> "Subspace":
+        if name not in self.sizes:
+            raise InputError(f"There is no subspace {name!r}. {suggest(name, self.sizes)}")
+        return Subspace(self, name)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self.sizes
+
+    def encode(self, x: Tensor) -> Tensor:
+        """The features of `x` in all the named subspaces, in order."""
+        return self._bind()[None].encode(x)
+
+    def update(self, x: Tensor, features: Tensor) -> Tensor:
+        """`x` with those features replaced. Whatever they do not span is kept."""
+        return self._bind()[None].update(x, features)
+
+    def extra_repr(self) -> str:
+        return f"{self.width}, {self.sizes}"
+
+    def _bind(self) -> Mapping[str | None, Coordinates]:
+        """Each subspace at the parameters' present values; `None` keys all of them together."""
+        raise NotImplementedError
+
+    def _consecutive(self, sizes: Mapping[str, Any]) -> dict[str, slice]:
+        """Lay subspaces of the given sizes one after another."""
+        blocks, start = {}, 0
+        for name, size in sizes.items():
+            stop = start + whole_number(size, f"The size of {name!r}", minimum=1)
+            blocks[name], start = slice(start, stop), stop
+        if start > self.width:
+            raise InputError(f"The sizes add up to {start}, more than the width {self.width}.")
+        return blocks
+
+
+@dataclass(frozen=True)
+class Subspace:
+    """One named part of a basis. It follows the basis as that trains."""
+
+    basis: Basis
+    name: str
+
+    def encode(self, x: Tensor) -> Tensor:
+        """The features of `x`: `[..., width]` to `[..., size]`."""
+        return self.basis._bind()[self.name].encode(x)
+
+    def update(self, x: Tensor, features: Tensor) -> Tensor:
+        """`x` with those features replaced. Whatever they do not span is kept."""
+        return self.basis._bind()[self.name].update(x, features)
+
+
+def bind_all(subspaces: Iterable[Coordinates | None]) -> list[Coordinates | None]:
+    """Fix subspaces for one run, evaluating each basis once however many edits use it."""
+    bound: dict[Basis, Mapping[str | None, Coordinates]] = {}
+    result = []
+    for subspace in subspaces:
+        basis, name = split(subspace)
+        if basis is not None and basis not in bound:
+            bound[basis] = basis._bind()
+        result.append(subspace if basis is None else bound[basis][name])
+    return result
+
+
+def split(subspace: Coordinates | None) -> tuple[Basis | None, str | None]:
+    """The basis behind a `subspace=` argument, if any, and the part of it that is meant."""
+    if isinstance(subspace, Subspace):
+        return subspace.basis, subspace.name
+    return (subspace if isinstance(subspace, Basis) else None), None
+
+
+def require_width(x: Tensor, width: int) -> None:
+    """Raise unless the last axis of `x` is `width` long."""
+    if x.shape[-1] != width:
+        raise SiteError(
+            f"The basis has width {width}, but the activation has width {x.shape[-1]}. "
+            "Build the basis for that width, or check the model, dims= and across=."
+        )

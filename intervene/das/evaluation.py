@@ -1,0 +1,147 @@
+"""Interchange intervention accuracy, with intervals and its no-intervention control."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from intervene.alignment import Alignment
+from intervene.das import dataset
+from intervene.das.examples import Example
+from intervene.das.planning import Plan, plan
+from intervene.das.runner import Runner
+from intervene.das.scoring import Judge, Scorer
+from intervene.errors import InputError
+from intervene.indexing import whole_number
+from intervene.model import IntervenableModel
+
+
+@dataclass(frozen=True, eq=False)
+class Score:
+    """The mean score of some examples.
+
+    Attributes:
+        iia: With the default metric, the share of examples whose label the model gives.
+        interval: A 95% interval that takes the examples to be independent: Wilson's for scores of 0
+            and 1, and Student's for others.
+        count: The number of examples.
+    """
+
+    iia: float
+    interval: tuple[float, float]
+    count: int
+
+    def __str__(self) -> str:
+        low, high = self.interval
+        return f"{self.iia:.3f}  [{low:.3f}, {high:.3f}]  n={self.count}"
+
+
+@dataclass(frozen=True, eq=False)
+class Evaluation(Score):
+    """The score of all the examples, and of groups of them.
+
+    Attributes:
+        by_variable: For each variable, the examples that swap it, alone or with others.
+        changed: The examples whose label the swap changes, or `None` if there are none. Where an
+            example has no `base_label`, it counts if the unedited model does not give its label.
+        no_intervention: The unedited model against the same labels.
+        scores: Each example's score.
+        plan: The shortcuts that ran.
+    """
+
+    by_variable: dict[str, Score]
+    changed: Score | None
+    no_intervention: Score
+    scores: Tensor = field(repr=False)
+    plan: Plan = field(repr=False)
+
+    def __str__(self) -> str:
+        rows = [("IIA", super().__str__())]
+        rows += [(f"  swaps of {name}", str(score)) for name, score in self.by_variable.items()]
+        rows += [("  label changed", str(self.changed or "no examples"))]
+        rows += [("no intervention", str(self.no_intervention))]
+        width = max(len(name) for name, _ in rows)
+        return "\n".join(f"{name:{width}}  {text}" for name, text in rows)
+
+
+def evaluate(
+    model: IntervenableModel,
+    alignment: Alignment,
+    test: Iterable[Example],
+    *,
+    batch_size: int = 32,
+    metric: Judge | None = None,
+    replay: bool = True,
+    progress: bool = True,
+) -> Evaluation:
+    """Measure how often the model, after each example's swaps, gives the example's label.
+
+    Args:
+        metric: Maps `(logits, labels)` to one score a label. The default is whether the highest
+            logit is the label.
+        replay: Use the self-checking shortcuts. `False` runs every input in full.
+        progress: Show a progress bar.
+    """
+    require_job(model, alignment)
+    batch_size = whole_number(batch_size, "batch_size", minimum=1)
+    network = model._network
+    data = dataset.build(network, alignment, {"test": test})
+    scorer = Scorer(data, None, metric)
+    with network.frozen():
+        runner, how = plan(
+            Runner(network, alignment, data), batch_size, replay=replay, progress=progress
+        )
+        examples = data.splits["test"]
+        scores, _ = scorer.measure(runner, examples, batch_size, progress=progress)
+        unedited, _ = scorer.measure(runner, examples, batch_size, swap=False, progress=progress)
+
+    by_variable = {
+        name: _score(scores[torch.from_numpy(rows >= 0)])
+        for name, rows in data.sources.items()
+        if (rows >= 0).any()
+    }
+    # A graded metric cannot say whether the unedited model gives the label.
+    missed = (unedited == 0).numpy() & _is_binary(unedited)
+    changed = torch.from_numpy(np.where(data.changes < 0, missed, data.changes == 1))
+    total = _score(scores)
+    return Evaluation(
+        total.iia,
+        total.interval,
+        total.count,
+        by_variable,
+        _score(scores[changed]) if changed.any() else None,
+        _score(unedited),
+        scores,
+        how,
+    )
+
+
+def require_job(model: IntervenableModel, alignment: Alignment) -> None:
+    """Raise unless `alignment` is one, and suits `model`."""
+    if not isinstance(alignment, Alignment):
+        raise InputError(
+            f"alignment must be an iv.Alignment, such as fit.alignment, not "
+            f"{type(alignment).__name__}."
+        )
+    alignment._require_fit(model)
+
+
+def _is_binary(scores: Tensor) -> bool:
+    return bool(((scores == 0) | (scores == 1)).all())
+
+
+def _score(scores: Tensor) -> Score:
+    from scipy import stats
+
+    count, mean = len(scores), scores.double().mean().item()
+    if _is_binary(scores):
+        hits = int(scores.count_nonzero())
+        low, high = stats.binomtest(hits, count).proportion_ci(method="wilson")
+    else:
+        half = np.inf
+        if count > 1:
+            half = stats.t.ppf(0.975, count - 1) * scores.double().std().item() / count**0.5
+        low, high = mean - half, mean + half
+    return Score(mean, (float(low), float(high)), count)

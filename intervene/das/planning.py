@@ -1,0 +1,229 @@
+"""Choosing the shortcuts for a job, each only after it has matched the plain run."""
+
+import logging
+from dataclasses import dataclass, replace
+
+import numpy as np
+import psutil
+import torch
+from torch import Tensor
+
+from intervene.das.runner import Runner
+from intervene.engine.prefix import cache_keyword
+from intervene.engine.replay import Needs, Replay
+from intervene.engine.skipping import Cut, find_cuts
+from intervene.inputs.tables import TokenTable
+from intervene.readings import Ints
+
+logger = logging.getLogger("intervene")
+
+_SHORTCUTS = {
+    "cache_sources": "each source runs once",
+    "skip_upstream": "each base resumes at the site",
+    "reuse_prefix": "tokens before the site are not run again",
+    "trim_logits": "logits are computed only where there is a label",
+}
+
+
+@dataclass(frozen=True)
+class Plan:
+    """How a job ran.
+
+    Attributes:
+        shortcuts: Those in use, of `cache_sources`, `skip_upstream`, `reuse_prefix` and
+            `trim_logits`. Empty for the plain path.
+        fallbacks: For each shortcut that was tried and dropped, the reason.
+        inputs: The number of distinct inputs.
+        cache_bytes: The size of the cache.
+    """
+
+    shortcuts: tuple[str, ...]
+    fallbacks: dict[str, str]
+    inputs: int
+    cache_bytes: int
+
+    def __str__(self) -> str:
+        lines = ["plain path"]
+        if self.shortcuts:
+            lines = [f"tuned path: {self.inputs} distinct inputs, {self.cache_bytes / 1e6:.1f} MB"]
+        lines += [f"  {name}: {_SHORTCUTS[name]}" for name in self.shortcuts]
+        lines += [f"  no {name}: {reason}" for name, reason in self.fallbacks.items()]
+        return "\n".join(lines)
+
+
+@dataclass(frozen=True)
+class _Choice:
+    """The shortcuts beyond caching the sources."""
+
+    cut: Cut | None = None
+    prefix: bool = False
+    trim: bool = False
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        used = (True, self.cut is not None, self.prefix, self.trim)
+        return tuple(name for name, on in zip(_SHORTCUTS, used, strict=True) if on)
+
+
+class _Scramble:
+    """The self-check's edit. A low-rank swap, or a source like its base, could hide a fault."""
+
+    def encode(self, x: Tensor) -> Tensor:
+        return x
+
+    def update(self, x: Tensor, features: Tensor) -> Tensor:
+        return (x + features.roll(1, -1)) / 2
+
+
+def plan(plain: Runner, batch_size: int, *, replay: bool, progress: bool) -> tuple[Runner, Plan]:
+    """The fastest runner that agrees with `plain`, with its cache filled."""
+    runner = plain
+    names: tuple[str, ...] = ()
+    fallbacks: dict[str, str] = {}
+    if replay:
+        with torch.no_grad():
+            runner, names = _Planner(plain, batch_size, fallbacks).choose(progress)
+    for name, reason in fallbacks.items():
+        logger.warning("Running without the shortcut %s: %s", name, reason)
+    size = runner.replay.nbytes if runner.replay else 0
+    return runner, Plan(names, fallbacks, len(plain.data.table), size)
+
+
+class _Planner:
+    def __init__(self, plain: Runner, batch_size: int, fallbacks: dict[str, str]) -> None:
+        self.plain, self.batch_size, self.fallbacks = plain, batch_size, fallbacks
+        self.probe = self._probe_examples()
+        self.probe_needs = plain.data.needs(plain.alignment, self.probe)
+        self.needs = plain.data.needs(plain.alignment, np.arange(len(plain.data)))
+        # Not guarded: an error here is the user's, and no fallback would avoid it.
+        self.expected = plain.logits(self.probe, subspace=_Scramble())
+
+    def choose(self, progress: bool) -> tuple[Runner, tuple[str, ...]]:
+        """The runner, and the names of its shortcuts."""
+        best = self._best_on_probe()
+        if best is not None:
+            # Checked again from the whole cache, whose rows ran in other batches.
+            found = self._attempt(best, self.needs, progress)
+            if isinstance(found, Runner):
+                return found, best.names
+            self.fallbacks.update(dict.fromkeys(best.names, found))
+        return self.plain, ()
+
+    def _probe_examples(self) -> Ints:
+        """A few examples that cover every variable and the extremes of length and position."""
+        data = self.plain.data
+        lengths = data.table.lengths(np.arange(len(data.table)))
+        picks = [0, len(data) - 1] if len(data) < 3 or np.ptp(lengths) == 0 else []
+        swaps = np.any([rows >= 0 for rows in data.sources.values()], axis=0)
+        for measure in (lengths[data.bases], data.starts, data.labels.counts):
+            if np.ptp(measure):
+                picks += [np.lexsort((swaps, sign * measure))[-1] for sign in (1, -1)]
+        for rows in data.sources.values():
+            picks.append(int(np.where(rows >= 0, lengths[rows], -1).argmax()))
+        return np.unique(picks)
+
+    def _best_on_probe(self) -> _Choice | None:
+        cuts = self._cuts()
+        trim = self.plain.network.architecture.language_head is not None
+        cut = cuts[0] if cuts else None
+        everything = _Choice(cut, self._can_reuse_prefix(cut), trim)
+        if isinstance(self._attempt(everything, self.probe_needs), Runner):
+            return everything
+
+        # Something is wrong: build up one shortcut at a time, to keep the rest and name the cause.
+        best = _Choice()
+        if not self._passes(best, "cache_sources"):
+            return None
+        for cut in cuts:
+            if self._passes(_Choice(cut), "skip_upstream"):
+                best = _Choice(cut)
+                break
+        if self._can_reuse_prefix(best.cut) and self._passes(
+            replace(best, prefix=True), "reuse_prefix"
+        ):
+            best = replace(best, prefix=True)
+        if trim and self._passes(replace(best, trim=True), "trim_logits"):
+            best = replace(best, trim=True)
+        return best
+
+    def _cuts(self) -> list[Cut]:
+        network, data = self.plain.network, self.plain.data
+        points = [network.architecture.locate(site) for site in self.plain.alignment.sites]
+        try:
+            return find_cuts(network.net, data.table.batch(data.bases[self.probe[:2]]), points)
+        except Exception as error:
+            self.fallbacks["skip_upstream"] = _describe(error)
+            return []
+
+    def _can_reuse_prefix(self, cut: Cut | None) -> bool:
+        network = self.plain.network
+        return bool(
+            cut is not None
+            and cut.blocks
+            and isinstance(self.plain.data.table, TokenTable)
+            and network.architecture.is_causal
+            and cache_keyword(network.feeder)
+            and self.expected.ndim == 2  # otherwise every token's output is wanted
+            and self.probe_needs.starts.any()
+        )
+
+    def _passes(self, choice: _Choice, name: str) -> bool:
+        found = self._attempt(choice, self.probe_needs)
+        self.fallbacks.pop(name, None)
+        if isinstance(found, str):
+            self.fallbacks[name] = found
+        return isinstance(found, Runner)
+
+    def _attempt(self, choice: _Choice, needs: Needs, progress: bool = False) -> Runner | str:
+        """A runner with a cache for `needs` that matches the plain run, or why there is none."""
+        plain = self.plain
+        try:
+            cache = Replay(plain.network, plain.data.table, needs, choice.cut, choice.prefix)
+            cache.fill(self.batch_size, progress=progress)
+            runner = replace(plain, replay=cache, trim=choice.trim)
+            found = runner.logits(self.probe, subspace=_Scramble())
+        except Exception as error:  # any model code may object; the plain path is known to run
+            return _describe(error)
+        if needs is self.probe_needs:
+            wanted, free = cache.projected_nbytes(self.needs), _free_memory(found.device)
+            if wanted > free / 2:
+                return f"its cache needs {wanted / 1e9:.1f} GB, and {free / 1e9:.1f} GB are free"
+        return _mismatch(found, self.expected) or runner
+
+
+def _describe(error: Exception) -> str:
+    return f"it raised {type(error).__name__}: {error}"
+
+
+def _free_memory(device: torch.device) -> int:
+    if device.type == "cuda":
+        spare = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        return torch.cuda.mem_get_info(device)[0] + spare
+    return int(psutil.virtual_memory().available)
+
+
+def _mismatch(found: Tensor, expected: Tensor) -> str | None:
+    """How `found` differs from `expected` by more than rounding, if it does.
+
+    Rounding in the last layer grows with the logits' size, and that in earlier layers with their
+    spread. The two are allowed for apart, or GPT-2's offset of about -100 would hide real faults.
+    """
+    if found.shape != expected.shape:
+        return f"it gave logits {list(found.shape)}, and the plain run {list(expected.shape)}"
+    eps = torch.finfo(expected.dtype).eps if expected.is_floating_point() else 0.0
+    device = expected.device.type
+    if torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device):
+        eps = max(eps, torch.finfo(torch.get_autocast_dtype(device)).eps)
+    if device == "cuda" and torch.backends.cuda.matmul.fp32_precision == "tf32":
+        eps = max(eps, torch.finfo(torch.float16).eps)
+    # Entries that both runs mask with the same infinity agree.
+    masked = expected.isinf() & (found == expected)
+    a, b = (x.masked_fill(masked, 0).cpu().double().reshape(len(x), -1) for x in (found, expected))
+    error = (a - b).square().mean(1).sqrt().max().item()
+    size, spread = b.square().mean().sqrt().item(), (b - b.mean(1, keepdim=True)).std(correction=0)
+    allowed = max(2 * eps, 1e-5) * size + max(8 * eps, 1e-4) * spread.item()
+    if error <= allowed:
+        return None
+    if a.isnan().any():
+        return "its logits are NaN, so the model uses more than the cached activation"
+    return f"its logits differ from the plain run's by {error:.2g}, where {allowed:.2g} is allowed"

@@ -1,0 +1,73 @@
+"""Finding the tensor in a module's arguments or result, and putting another in its place."""
+
+import copy
+import inspect
+from collections.abc import Callable, Mapping, MutableMapping
+from typing import Any
+
+from torch import Tensor, nn
+
+from intervene.errors import SiteError
+
+Change = Callable[[Tensor], Tensor]
+Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+
+
+def change_output(output: Any, key: int | str | None, change: Change) -> Any:
+    """`output` with `change` applied to one tensor. The container is copied, never altered."""
+    if isinstance(output, Tensor) and key is None:
+        return change(output)
+    entries: dict[Any, Any] = {}
+    if isinstance(output, Mapping):
+        entries.update(output)
+    elif isinstance(output, tuple | list):
+        entries.update(enumerate(output))
+    key = _choose(entries, key, f"the module's result (a {type(output).__name__})")
+    old = entries[key]
+    entries[key] = change(old)
+    if entries[key] is old:
+        return output
+    if isinstance(output, MutableMapping | list):
+        changed: Any = copy.copy(output)
+        changed[key] = entries[key]
+        return changed
+    if isinstance(output, Mapping):
+        return entries
+    return getattr(output, "_make", type(output))(entries.values())
+
+
+def change_input(
+    module: nn.Module, arguments: Arguments, key: int | str | None, change: Change
+) -> Arguments:
+    """`arguments` with `change` applied to one tensor, whether it is passed by place or name."""
+    args, kwargs = arguments
+    if key is None and args and isinstance(args[0], Tensor):
+        return (change(args[0]), *args[1:]), kwargs
+    names = _parameter_names(module)
+    # In the signature's order, so that the result does not depend on how the caller wrote the call.
+    entries: dict[Any, Any] = dict(enumerate(args))
+    entries |= {name: kwargs[name] for name in names if name in kwargs} | kwargs
+    if isinstance(key, int) and len(args) <= key < len(names):
+        key = names[key]
+    elif isinstance(key, str) and key in names[: len(args)]:
+        key = names.index(key)
+    key = _choose(entries, key, "the module's arguments")
+    if isinstance(key, int):
+        return (*args[:key], change(args[key]), *args[key + 1 :]), kwargs
+    return args, {**kwargs, key: change(kwargs[key])}
+
+
+def _parameter_names(module: nn.Module) -> list[str]:
+    parameters = inspect.signature(module.forward).parameters.values()
+    return [p.name for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+
+
+def _choose(entries: dict[Any, Any], key: int | str | None, what: str) -> int | str:
+    tensors: list[int | str] = [k for k, value in entries.items() if isinstance(value, Tensor)]
+    if key in tensors:
+        return tensors[tensors.index(key)]
+    if key is None and tensors:
+        return tensors[0]
+    where = "" if key is None else f" at key={key!r}"
+    others = f"Tensors are at {tensors}." if tensors else "Choose another key=, side= or module."
+    raise SiteError(f"there is no tensor{where} in {what}. {others}")

@@ -1,0 +1,47 @@
+"""A model as the engine sees it."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+from torch import nn
+
+from intervene.architectures import Architecture
+from intervene.inputs.feeder import Feeder
+
+
+class Network:
+    """A module, with the means to find its sites and to feed it."""
+
+    def __init__(self, net: nn.Module, tokenizer: Any) -> None:
+        self.net = net
+        self.architecture = Architecture(net)
+        self.feeder = Feeder(
+            net,
+            tokenizer,
+            max_tokens=self.architecture.max_tokens,
+            counts_padding=self.architecture.counts_padding,
+        )
+
+    @contextlib.contextmanager
+    def frozen(self) -> Iterator[None]:
+        """Evaluation mode with no trainable weights, undone module by module on the way out."""
+        modes = [(module, module.training) for module in self.net.modules()]
+        # By name, because accelerate makes new parameter objects each time it loads offloaded ones.
+        trainable = [
+            (module, name)
+            for module, _ in modes
+            for name, parameter in module.named_parameters(recurse=False)
+            if parameter.requires_grad
+        ]
+        try:
+            self.net.eval()
+            for module, name in trainable:
+                module.get_parameter(name).requires_grad_(False)
+            yield
+        finally:
+            self.net.train(modes[0][1])
+            for module, mode in modes:
+                module.training = mode
+            for module, name in trainable:
+                module.get_parameter(name).requires_grad_(True)

@@ -1,0 +1,162 @@
+"""Skipping the modules upstream of a cached activation.
+
+The model's own `forward` still runs, so its masks, positions and head are untouched. Skipped
+modules return NaN: if anything downstream needs more of them than the cached tensor, the result is
+NaN, and the comparison with the plain run fails whatever its tolerance.
+"""
+
+import contextlib
+import threading
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import TreeSpec, tree_flatten, tree_unflatten
+
+from intervene.architectures import Point
+from intervene.engine.hooks import Step, forward
+from intervene.inputs import Inputs, Layout
+
+
+@dataclass(frozen=True)
+class _Blank:
+    """The form of one call's result. In a shape, "rows" and "tokens" follow the batch."""
+
+    spec: TreeSpec
+    leaves: list[tuple[tuple[int | str, ...], torch.dtype, torch.device] | None]
+
+    @staticmethod
+    def of(output: Any, layout: Layout) -> "_Blank":
+        def form(x: Tensor) -> tuple[tuple[int | str, ...], torch.dtype, torch.device]:
+            shape: list[int | str] = list(x.shape)
+            if shape[:1] == [layout.size]:
+                shape[0] = "rows"
+            if x.ndim >= 3 and shape[1] == layout.length:
+                shape[1] = "tokens"
+            return tuple(shape), x.dtype, x.device
+
+        leaves, spec = tree_flatten(output)
+        floats = [isinstance(x, Tensor) and x.is_floating_point() for x in leaves]
+        return _Blank(spec, [form(x) if ok else None for x, ok in zip(leaves, floats, strict=True)])
+
+    def build(self, layout: Layout, made: dict[Any, Tensor]) -> Any:
+        sizes: dict[Any, Any] = {"rows": layout.size, "tokens": layout.length}
+        for leaf in self.leaves:
+            if leaf is not None and leaf not in made:
+                shape = [sizes.get(size, size) for size in leaf[0]]
+                made[leaf] = torch.full(shape, torch.nan, dtype=leaf[1], device=leaf[2])
+        return tree_unflatten([made.get(leaf) for leaf in self.leaves], self.spec)
+
+
+@dataclass(frozen=True)
+class Cut:
+    """Where to resume a pass.
+
+    Attributes:
+        point: Where the cached tensor goes in.
+        skipped: The results to feign, call by call, for the modules before it.
+        blocks: The list of blocks that holds the point and all of `skipped`, if there is one.
+    """
+
+    point: Point
+    skipped: dict[nn.Module, list[_Blank]]
+    blocks: Sequence[nn.Module]
+
+    @contextlib.contextmanager
+    def resume(self, layout: Layout, cached: Tensor) -> Iterator[Step]:
+        """Skip the upstream modules within the block. Yields the step that puts `cached` in."""
+        owner = threading.get_ident()
+        made: dict[Any, Tensor] = {}
+
+        def stub(
+            real: Callable[..., Any], blanks: Iterator[_Blank], /, *args: Any, **kw: Any
+        ) -> Any:
+            blank = next(blanks, None) if threading.get_ident() == owner else None
+            return real(*args, **kw) if blank is None else blank.build(layout, made)
+
+        # accelerate keeps its own `forward` on the instance, and that has to come back.
+        earlier = {module: vars(module).get("forward") for module in self.skipped}
+        try:
+            for module, blanks in self.skipped.items():
+                vars(module)["forward"] = partial(stub, module.forward, iter(blanks))
+            yield Step(self.point, lambda _: cached)
+        finally:
+            for module, own in earlier.items():
+                if own is None:
+                    vars(module).pop("forward", None)
+                else:
+                    vars(module)["forward"] = own
+
+
+def find_cuts(net: nn.Module, inputs: Inputs, points: Sequence[Point]) -> list[Cut]:
+    """Cuts that lie before all of `points`, the one that saves most first.
+
+    None is known to be right: the caller compares each with the plain run.
+    """
+    first, running, finished = _trace(net, inputs, points)
+    listed = {
+        child: list(module.children())
+        for module in net.modules()
+        if isinstance(module, nn.ModuleList | nn.Sequential)
+        for child in module.children()
+    }
+
+    def cut(point: Point, done: int, blocks: Sequence[nn.Module] = ()) -> Cut:
+        skipped: dict[nn.Module, list[_Blank]] = {}
+        for module, blank in finished[:done]:
+            if not blocks or module in blocks:
+                skipped.setdefault(module, []).append(blank)
+        inner = {part for module in skipped for part in module.modules() if part is not module}
+        outer = {module: blanks for module, blanks in skipped.items() if module not in inner}
+        return Cut(point, outer, blocks)
+
+    # Each place comes with the number of calls that have returned by then.
+    places = [(first, len(finished))]
+    places += [(entry, done) for entry, done in reversed(running) if entry.module is not net]
+    cuts = []
+    if not hasattr(net, "config"):  # a transformer needs its embeddings and rotary tables anyway
+        cuts += [cut(point, done) for point, done in places]
+    block = next((point.module for point, _ in reversed(places) if point.module in listed), None)
+    if block is not None:
+        cuts += [cut(p, done, listed[block]) for p, done in places if p.module is block]
+    return [candidate for candidate in cuts if candidate.skipped or candidate.blocks]
+
+
+def _trace(
+    net: nn.Module, inputs: Inputs, points: Sequence[Point]
+) -> tuple[Point, list[tuple[Point, int]], list[tuple[nn.Module, _Blank]]]:
+    """Run to the first of `points`. Returns it, the calls under way, and the calls that ended."""
+    calls: Counter[nn.Module] = Counter()
+    running: list[tuple[Point, int]] = []
+    finished: list[tuple[nn.Module, _Blank]] = []
+    reached: list[tuple[Point, list[tuple[Point, int]], int]] = []
+    owner = threading.get_ident()
+
+    def enter(module: nn.Module, args: Any) -> None:
+        if threading.get_ident() == owner:
+            running.append((Point(module, "input", None, calls[module]), len(finished)))
+            calls[module] += 1
+
+    def leave(module: nn.Module, args: Any, output: Any) -> None:
+        if threading.get_ident() == owner:
+            running.pop()
+            finished.append((module, _Blank.of(output, inputs.layout)))
+
+    def mark(point: Point, x: Tensor) -> Tensor:
+        reached.append((point, list(running), len(finished)))
+        return x
+
+    with contextlib.ExitStack() as stack:
+        for module in net.modules():
+            stack.enter_context(module.register_forward_pre_hook(enter))
+            stack.enter_context(module.register_forward_hook(leave))
+        # Steps come before these hooks, so a marked module has neither started nor ended yet.
+        marks = [Step(point, partial(mark, point)) for point in points]
+        forward(net, inputs, marks)
+    point, under_way, done = reached[0]
+    done += point.side == "output"
+    return replace(point, call=point.call or 0), under_way, finished[:done]

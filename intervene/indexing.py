@@ -1,0 +1,72 @@
+"""Selectors: the ints, slices and lists that pick tokens and dimensions."""
+
+import operator
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+from intervene.errors import InputError, InterveneError, SiteError
+
+Selector: TypeAlias = int | slice | Sequence[int]
+
+
+def whole_number(
+    value: Any, what: str, *, minimum: int | None = None, error: type[InterveneError] = InputError
+) -> int:
+    """`value` as a Python int. Booleans and floats are refused."""
+    value = value.tolist() if hasattr(value, "tolist") else value
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        raise error(f"{what} must be an int, not {value!r}.")
+    number = operator.index(value)
+    if minimum is not None and number < minimum:
+        raise error(f"{what} must be at least {minimum}, not {number}.")
+    return number
+
+
+def normalise(value: Any, what: str, error: type[InterveneError] = SiteError) -> Selector:
+    """Check a selector, and return it as an int, a slice of ints or a tuple of ints."""
+    value = value.tolist() if hasattr(value, "tolist") else value
+    if isinstance(value, slice):
+        start, stop, step = (
+            None if part is None else whole_number(part, f"Each part of {what}", error=error)
+            for part in (value.start, value.stop, value.step)
+        )
+        if step is not None and step < 1:
+            raise error(f"The step of {what} must be positive. Use a list for another order.")
+        return slice(start, stop, step)
+    if isinstance(value, list | tuple | range):
+        items = tuple(whole_number(item, f"Each entry of {what}", error=error) for item in value)
+        if not items:
+            raise error(f"{what} is empty, so it selects nothing.")
+        return items
+    if isinstance(value, bool) or not isinstance(value, int):
+        raise error(f"{what} must be an int, a slice or a list of ints, not {value!r}.")
+    return value
+
+
+def resolve(selector: Selector | None, size: int) -> Sequence[int]:
+    """The indices that `selector` picks among `size`.
+
+    Unlike Python's slices, nothing is clipped. Raises `IndexError` with a phrase that the caller
+    completes with what it knows of the context.
+    """
+    if selector is None:
+        selector = slice(None)
+    if isinstance(selector, slice):
+        if any(abs(bound or 0) > size for bound in (selector.start, selector.stop)):
+            raise IndexError(f"{selector} is out of range")
+        if not (span := range(size)[selector]):
+            raise IndexError(f"{selector} selects nothing")
+        return span
+    picked = []
+    for index in (selector,) if isinstance(selector, int) else selector:
+        if not -size <= index < size:
+            raise IndexError(f"index {index} is out of range")
+        picked.append(index % size)
+    if len(set(picked)) < len(picked):
+        raise IndexError(f"{selector} selects the same index twice")
+    return picked
+
+
+def hashable(value: Any) -> Any:
+    """A stand-in for slices, which Python 3.11 cannot hash."""
+    return ("slice", value.start, value.stop, value.step) if isinstance(value, slice) else value

@@ -1,0 +1,70 @@
+"""Inputs with named spans."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import KW_ONLY, dataclass, field
+from typing import Any
+
+from intervene.errors import InputError
+from intervene.indexing import normalise
+
+
+@dataclass(frozen=True, eq=False)
+class Batch:
+    """An input together with named spans, which a site selects with `token="name"`.
+
+    Args:
+        inputs: Text, a mapping of keywords, a tensor or a tuple of positional arguments.
+        spans: For each name, a list with one entry a row, or one entry for all rows. An entry is a
+            substring, a compiled regular expression, an index, a slice, a list of indices, or
+            `None` where a row has no such span. For a sentence pair, a tuple gives a substring
+            (or `None`) for each sentence.
+    """
+
+    inputs: Any
+    _: KW_ONLY
+    spans: Mapping[str, Any] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        if isinstance(self.inputs, Batch):
+            raise InputError("A Batch cannot hold another Batch. Give all spans to one.")
+        if not isinstance(self.spans, Mapping) or not all(isinstance(k, str) for k in self.spans):
+            raise InputError(f"spans must map names to spans, not {self.spans!r}.")
+
+
+def as_batch(inputs: Any) -> Batch:
+    """`inputs` as a `Batch`."""
+    return inputs if isinstance(inputs, Batch) else Batch(inputs)
+
+
+def is_search(entry: Any) -> bool:
+    """Whether a span entry has to be found in the text."""
+    if isinstance(entry, tuple):
+        return any(isinstance(part, str | re.Pattern) for part in entry)
+    return isinstance(entry, str | re.Pattern)
+
+
+def spans_by_row(spans: Mapping[str, Any], size: int) -> list[dict[str, Any]]:
+    """Each row's own spans: selectors, or searches that are still to be made."""
+    rows: list[dict[str, Any]] = [{} for _ in range(size)]
+    for name, given in spans.items():
+        given = given.tolist() if hasattr(given, "tolist") else given
+        per_row = isinstance(given, list)
+        if per_row and size == 1 and all(hasattr(item, "__index__") for item in given):
+            per_row = False  # the indices of the only row
+        if per_row and len(given) != size:
+            raise InputError(
+                f"Span {name!r} has {len(given)} entries for {size} rows. "
+                "A list gives one entry a row; each entry may itself be a list of indices."
+            )
+        for row, entry in zip(rows, given if per_row else [given] * size, strict=True):
+            if is_search(entry):
+                row[name] = entry
+            elif isinstance(entry, tuple):
+                raise InputError(
+                    f"Span {name!r} is the tuple {entry}, which could be a range or indices. "
+                    "Use slice(start, stop) or a list."
+                )
+            elif entry is not None:
+                row[name] = normalise(entry, f"span {name!r}", InputError)
+    return rows

@@ -1,0 +1,193 @@
+"""Turning any accepted form of input into the arguments of one model."""
+
+import inspect
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
+
+from intervene.errors import InputError
+from intervene.inputs.batch import as_batch, is_search, spans_by_row
+from intervene.inputs.layout import Inputs, Layout, Spans, layout_from_mask
+from intervene.inputs.text import is_text, tokenise
+from intervene.inputs.tokens import TokenRow, pad
+from intervene.readings import Ints
+
+
+class Feeder:
+    """Prepares inputs for `net`.
+
+    Args:
+        max_tokens: The longest row that the model can take, if it has a limit.
+        counts_padding: Whether left padding shifts the model's positions.
+    """
+
+    def __init__(
+        self, net: nn.Module, tokenizer: Any, *, max_tokens: int | None, counts_padding: bool
+    ) -> None:
+        self.net = net
+        self.tokenizer = tokenizer
+        self.max_tokens = max_tokens
+        self.counts_padding = counts_padding
+
+    @cached_property
+    def parameters(self) -> Mapping[str, inspect.Parameter]:
+        """The parameters of the model's `forward`."""
+        try:
+            return inspect.signature(self.net.forward).parameters
+        except ValueError:  # traced and built-in modules have no signature
+            return {}
+
+    @property
+    def takes_token_ids(self) -> bool:
+        """Whether the model's first argument is `input_ids`."""
+        return next(iter(self.parameters), None) == "input_ids"
+
+    @property
+    def device(self) -> torch.device:
+        """Where the inputs that the library builds belong."""
+        for module in self.net.modules():
+            # Offloaded weights report `meta`; accelerate's hook knows where they run.
+            hook = getattr(module, "_hf_hook", None)
+            if (device := getattr(hook, "execution_device", None)) is not None:
+                return torch.device(device)
+            for parameter in module.parameters(recurse=False):
+                if not parameter.is_meta:
+                    return parameter.device
+        return next((buffer.device for buffer in self.net.buffers()), torch.device("cpu"))
+
+    def accepts(self, keyword: str) -> bool:
+        """Whether `forward` can be called with `keyword`."""
+        return keyword in self.parameters or any(
+            parameter.kind is parameter.VAR_KEYWORD for parameter in self.parameters.values()
+        )
+
+    def prepare(self, inputs: Any, extra: Mapping[str, Any] | None = None) -> Inputs:
+        """The arguments for a user's input. `extra` adds keywords."""
+        if isinstance(inputs, Inputs):
+            return inputs
+        batch = as_batch(inputs)
+        value, extra = batch.inputs, extra or {}
+        texts = [value] if is_text(value) else value
+        if isinstance(texts, list) and texts and all(map(is_text, texts)):
+            spans = spans_by_row(batch.spans, len(texts))
+            rows = tokenise(self.tokenizer, texts, spans, "row {}".format)
+            self.require_fit(rows, "row {}".format)
+            padded = self.from_tokens(rows)
+            return Inputs(padded.args, _merge(padded.kwargs, extra), padded.layout)
+
+        args: tuple[Any, ...] = ()
+        if isinstance(value, Mapping):
+            extra = _merge(value, extra)
+        elif isinstance(value, Tensor | tuple):
+            args = value if isinstance(value, tuple) else (value,)
+        else:
+            raise InputError(
+                "An input is a string, a (first, second) pair of strings, a non-empty list of "
+                f"those, a mapping, a tensor, a tuple or an iv.Batch, not {value!r:.80}."
+            )
+        size = _batch_size(self._named(args, extra), args)
+        by_row = index_spans(spans_by_row(batch.spans, size)) if batch.spans else None
+        prepared = self.from_tensors(args, extra, size, by_row)
+        self._warn_of_padding(self._named(args, extra), prepared.layout)
+        return prepared
+
+    def from_tensors(
+        self,
+        args: tuple[Any, ...],
+        kwargs: Mapping[str, Any],
+        size: int,
+        spans: Sequence[Spans] | None,
+    ) -> Inputs:
+        """Arguments that reach the model as they are."""
+        mask = self._named(args, kwargs).get("attention_mask")
+        return Inputs(args, kwargs, layout_from_mask(size, mask, spans))
+
+    def from_tokens(self, rows: Sequence[TokenRow], starts: Ints | None = None) -> Inputs:
+        """A right-padded batch of `rows`, each from its entry of `starts` onward."""
+        kwargs, layout = pad(rows, self._pad_id(), self.device, starts)
+        if not self.accepts("attention_mask") and not kwargs.pop("attention_mask").all():
+            raise InputError(
+                "The rows have different lengths, and the model's forward takes no "
+                "attention_mask to hide the padding. Use rows of one length."
+            )
+        if not self.accepts("token_type_ids"):
+            kwargs.pop("token_type_ids", None)
+        args = () if self.accepts("input_ids") else (kwargs.pop("input_ids"),)
+        return Inputs(args, kwargs, layout)
+
+    def require_fit(self, rows: Sequence[TokenRow], who: Callable[[int], str]) -> None:
+        """Raise if a row is past the model's context."""
+        for index, row in enumerate(rows):
+            if self.max_tokens is not None and len(row) > self.max_tokens:
+                raise InputError(
+                    f"{who(index)} has {len(row)} tokens, and the model takes at most "
+                    f"{self.max_tokens}. Shorten it."
+                )
+
+    def _named(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+        return {**dict(zip(self.parameters, args, strict=False)), **kwargs}
+
+    def _declared_pad_id(self) -> int | None:
+        # The model's own comes first: RoBERTa's positions and GPT-2's classifier look for it.
+        for owner in (getattr(self.net, "config", None), self.tokenizer):
+            if isinstance(found := getattr(owner, "pad_token_id", None), int) and found >= 0:
+                return found
+        return None
+
+    def _pad_id(self) -> int:
+        found = self._declared_pad_id()
+        return (getattr(self.tokenizer, "eos_token_id", None) or 0) if found is None else found
+
+    def _warn_of_padding(self, named: Mapping[str, Any], layout: Layout) -> None:
+        ids = named.get("input_ids")
+        if layout.columns is not None:
+            shifted = any(row and row[-1] != len(row) - 1 for row in layout.columns)
+            if shifted and self.counts_padding and named.get("position_ids") is None:
+                warnings.warn(
+                    "Left padding can shift this model's positions, so a row may not give what it "
+                    "gives alone. Pad on the right, pass position_ids, or pass the text itself.",
+                    stacklevel=4,
+                )
+        elif named.get("attention_mask") is None and isinstance(ids, Tensor) and ids.ndim == 2:
+            pad_id = self._declared_pad_id()
+            if pad_id is not None and len(ids) > 1 and (ids[:, -1] == pad_id).any():
+                warnings.warn(
+                    "input_ids end in padding, but there is no attention_mask, so the padding "
+                    "counts as tokens. Pass the mask.",
+                    stacklevel=4,
+                )
+
+
+def index_spans(rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """`rows`, provided that none of its spans needs text to be found in."""
+    for row in rows:
+        for name, entry in row.items():
+            if is_search(entry):
+                raise InputError(
+                    f"Span {name!r} is a substring, but the input is not text. Give token indices."
+                )
+    return rows
+
+
+def _merge(own: Mapping[str, Any], extra: Mapping[str, Any]) -> dict[str, Any]:
+    if twice := own.keys() & extra.keys():
+        raise InputError(f"{min(twice)!r} is both in the input and in forward_kwargs.")
+    return {**own, **extra}
+
+
+def _batch_size(named: Mapping[str, Any], args: tuple[Any, ...]) -> int:
+    likely = [named.get(name) for name in ("input_ids", "inputs_embeds")]
+    for leaf in tree_leaves([*likely, *named.values(), *args]):
+        if isinstance(leaf, Tensor) and leaf.ndim:
+            if not len(leaf):
+                raise InputError("The input has no rows.")
+            return len(leaf)
+    raise InputError(
+        "The input holds no tensor with a batch axis. Give several texts as a list, and a "
+        "tokenizer's output with return_tensors='pt'."
+    )

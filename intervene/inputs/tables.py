@@ -1,0 +1,169 @@
+"""Tables of distinct unbatched inputs, from which any rows can be batched."""
+
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from intervene.errors import InputError
+from intervene.inputs.batch import Batch, spans_by_row
+from intervene.inputs.feeder import Feeder, index_spans
+from intervene.inputs.layout import Inputs, Spans
+from intervene.inputs.text import is_text, tokenise
+from intervene.inputs.tokens import TokenRow, spans_key
+from intervene.readings import Ints, on_device
+
+_TOKEN_FIELDS = {"input_ids", "token_type_ids", "position_ids", "attention_mask"}
+Who = Callable[[int], str]
+
+
+@dataclass(frozen=True)
+class TokenTable:
+    """Rows of token ids, of any lengths."""
+
+    feeder: Feeder
+    rows: list[TokenRow]
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def lengths(self, rows: Ints) -> Ints:
+        """The number of tokens in each of `rows`."""
+        return np.array([len(self.rows[row]) for row in rows], dtype=np.int64)
+
+    def batch(self, rows: Ints, starts: Ints | None = None) -> Inputs:
+        """The inputs `rows`, each from its entry of `starts` onward."""
+        inputs = self.feeder.from_tokens([self.rows[row] for row in rows], starts)
+        if "use_cache" not in self.feeder.parameters:
+            return inputs
+        return Inputs(inputs.args, {**inputs.kwargs, "use_cache": False}, inputs.layout)
+
+
+@dataclass(frozen=True)
+class TensorTable:
+    """Inputs of one shape, stacked. Int keys of `columns` are positional arguments."""
+
+    feeder: Feeder
+    columns: dict[int | str, Tensor]
+    spans: list[Spans] | None
+
+    def __len__(self) -> int:
+        return len(next(iter(self.columns.values())))
+
+    def lengths(self, rows: Ints) -> Ints:
+        """Ones: every row costs the same."""
+        return np.ones_like(rows)
+
+    def batch(self, rows: Ints) -> Inputs:
+        """The inputs `rows`, on the model's device."""
+        device = self.feeder.device
+        picked = {
+            key: column.index_select(0, on_device(rows, column.device)).to(device)
+            for key, column in self.columns.items()
+        }
+        return self.feeder.from_tensors(
+            tuple(value for key, value in picked.items() if isinstance(key, int)),
+            {key: value for key, value in picked.items() if isinstance(key, str)},
+            len(rows),
+            [self.spans[row] for row in rows] if self.spans else None,
+        )
+
+
+Table = TokenTable | TensorTable
+
+
+def token_rows(feeder: Feeder, items: Sequence[Batch], who: Who) -> list[TokenRow] | None:
+    """Unbatched inputs as rows of tokens, or `None` if they are other tensors."""
+    texts = [item.inputs for item in items]
+    if all(map(is_text, texts)):
+        return tokenise(feeder.tokenizer, texts, [_own_spans(item) for item in items], who)
+    rows = []
+    for index, item in enumerate(items):
+        fields = _tensors(item.inputs, who(index))
+        if list(fields) == [0] and feeder.takes_token_ids:
+            fields = {"input_ids": fields[0]}
+        if "input_ids" not in fields or not fields.keys() <= _TOKEN_FIELDS:
+            return None
+        shape = fields["input_ids"].shape
+        if len(shape) != 1 or any(value.shape != shape for value in fields.values()):
+            shapes = {name: list(value.shape) for name, value in fields.items()}
+            raise InputError(
+                f"{who(index)} must be one unbatched input, with [tokens] values, not {shapes}."
+            )
+        real = fields.pop("attention_mask", torch.ones(shape)).bool().cpu()
+        if not real.any():
+            raise InputError(f"{who(index)} has no tokens.")
+        kept = {str(name): tuple(value.cpu()[real].tolist()) for name, value in fields.items()}
+        rows.append(TokenRow(kept, int(real.sum()), index_spans([_own_spans(item)])[0]))
+        if kept.keys() != rows[0].fields.keys():
+            raise InputError(f"{who(index)} has other keywords than {who(0)}.")
+    return rows
+
+
+def token_table(feeder: Feeder, rows: Sequence[TokenRow], who: Who) -> tuple[TokenTable, Ints]:
+    """The distinct `rows`, and where each of `rows` is among them."""
+    feeder.require_fit(rows, who)
+    first, places = _distinct(row.key() for row in rows)
+    return TokenTable(feeder, [rows[index] for index in first]), places
+
+
+def tensor_table(feeder: Feeder, items: Sequence[Batch], who: Who) -> tuple[TensorTable, Ints]:
+    """The distinct `items`, and where each of `items` is among them."""
+    rows = [_tensors(item.inputs, who(index)) for index, item in enumerate(items)]
+    spans: list[Spans] = list(index_spans([_own_spans(item) for item in items]))
+    expected = _form(rows[0])
+    for index, row in enumerate(rows):
+        if _form(row) != expected:
+            raise InputError(
+                f"{who(index)} is {_form(row)}, but {who(0)} is {expected}. "
+                "Inputs other than text and input_ids must have one shape and dtype."
+            )
+    columns = {key: torch.stack([row[key] for row in rows]) for key in expected}
+    for column in columns.values():
+        if len(bad := (~column.isfinite()).nonzero()):
+            raise InputError(f"{who(int(bad[0, 0]))} holds NaN or infinite values.")
+    flat = [column.cpu().reshape(len(rows), -1).view(torch.uint8) for column in columns.values()]
+    raw = torch.cat(flat, dim=1).numpy()
+    first, places = _distinct(
+        (data.tobytes(), spans_key(own)) for data, own in zip(raw, spans, strict=True)
+    )
+    kept_spans = [spans[index] for index in first] if any(spans) else None
+    return TensorTable(feeder, {key: c[first] for key, c in columns.items()}, kept_spans), places
+
+
+def _own_spans(item: Batch) -> dict[str, Any]:
+    return spans_by_row(item.spans, 1)[0]
+
+
+def _form(row: dict[int | str, Tensor]) -> dict[int | str, tuple[list[int], torch.dtype]]:
+    return {key: (list(value.shape), value.dtype) for key, value in row.items()}
+
+
+def _tensors(value: Any, who: str) -> dict[int | str, Tensor]:
+    if is_text(value):
+        raise InputError(f"{who} is text, but other inputs are not. Use one form for all.")
+    parts: dict[int | str, Any] = {}
+    if isinstance(value, Mapping):
+        parts.update(value)
+    elif isinstance(value, Tensor | tuple):
+        parts.update(enumerate(value if isinstance(value, tuple) else (value,)))
+    try:
+        if parts:
+            return {key: torch.as_tensor(part).detach() for key, part in parts.items()}
+    except (TypeError, ValueError, RuntimeError):
+        pass
+    raise InputError(
+        f"{who} must be one unbatched input: a string, a (first, second) pair of strings, a "
+        f"tensor, or a tuple or mapping of tensors. It is {value!r:.80}."
+    )
+
+
+def _distinct(keys: Iterable[Hashable]) -> tuple[list[int], Ints]:
+    """The first index of each distinct key, and each key's place in that list."""
+    seen: dict[Hashable, int] = {}
+    owners = [seen.setdefault(key, index) for index, key in enumerate(keys)]
+    first = list(seen.values())
+    return first, np.searchsorted(first, owners).astype(np.int64)

@@ -1,0 +1,69 @@
+"""Rows of token ids, and padding them into a batch."""
+
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from intervene.indexing import hashable
+from intervene.inputs.layout import Layout, Spans
+from intervene.readings import Ints, filled, on_device
+
+
+@dataclass(frozen=True)
+class TokenRow:
+    """One unpadded row.
+
+    Attributes:
+        fields: `input_ids`, and any other keyword that has one int a token.
+        length: How many tokens a site can select. Later ones are a teacher-forced answer.
+    """
+
+    fields: Mapping[str, tuple[int, ...]]
+    length: int
+    spans: Spans
+
+    def __len__(self) -> int:
+        return len(self.fields["input_ids"])
+
+    def key(self) -> Hashable:
+        """Equal for rows that are the same input."""
+        return tuple(sorted(self.fields.items())), self.length, spans_key(self.spans)
+
+    def followed_by(self, ids: Sequence[int]) -> "TokenRow":
+        """This row with more tokens, which no site selects."""
+        fields = {}
+        for name, values in self.fields.items():
+            step = int(name == "position_ids")
+            more = [values[-1] + step * (i + 1) for i in range(len(ids))]
+            fields[name] = (*values, *(ids if name == "input_ids" else more))
+        return TokenRow(fields, self.length, self.spans)
+
+
+def spans_key(spans: Spans) -> Hashable:
+    """Equal for equal spans."""
+    return tuple((name, hashable(spans[name])) for name in sorted(spans))
+
+
+def pad(
+    rows: Sequence[TokenRow], pad_id: int, device: torch.device, starts: Ints | None = None
+) -> tuple[dict[str, torch.Tensor], Layout]:
+    """Keywords for a batch of `rows`, each from its entry of `starts` onward.
+
+    Padding goes on the right, where it shifts no model's positions.
+    """
+    first = [0] * len(rows) if starts is None else starts.tolist()
+    counts = np.array([len(row) - start for row, start in zip(rows, first, strict=True)])
+    mask = filled(counts, counts.max())
+    arrays = {"attention_mask": mask.astype(np.int64)}
+    for name in rows[0].fields:
+        arrays[name] = np.full(mask.shape, pad_id if name == "input_ids" else 0, dtype=np.int64)
+        arrays[name][mask] = [
+            value
+            for row, start in zip(rows, first, strict=True)
+            for value in row.fields[name][start:]
+        ]
+    columns = [range(-start, row.length - start) for row, start in zip(rows, first, strict=True)]
+    layout = Layout(len(rows), mask.shape[1], columns, [row.spans for row in rows])
+    return {name: on_device(array, device) for name, array in arrays.items()}, layout

@@ -1,0 +1,123 @@
+"""The wrapper through which a model is read and edited."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from intervene.edits import Edit
+from intervene.engine.hooks import naming
+from intervene.engine.network import Network
+from intervene.engine.run import run
+from intervene.engine.survey import declared_sites, measured_sites
+from intervene.engine.window import joined
+from intervene.errors import InputError
+from intervene.identity import Identity
+from intervene.sites import Site, require_site
+
+
+@dataclass(frozen=True, eq=False)
+class Result:
+    """What one call gives.
+
+    Attributes:
+        output: Whatever the model returns.
+        reads: For each name, `[batch, tokens, width]`, or `[batch, width]` where there is no token
+            axis. A row that selects fewer tokens than another ends in zeros.
+        counts: For each name, how many of a row's tokens in `reads` are real: `[batch]`.
+    """
+
+    output: Any
+    reads: dict[str, Tensor]
+    counts: dict[str, Tensor]
+
+
+class IntervenableModel:
+    """Runs any `nn.Module` with edits and reads. Between calls the module is untouched.
+
+    Args:
+        net: The model. It is neither copied nor changed.
+        tokenizer: Needed only for text inputs and text labels.
+    """
+
+    def __init__(self, net: nn.Module, *, tokenizer: Any = None) -> None:
+        if not isinstance(net, nn.Module):
+            raise InputError(f"net must be a loaded torch.nn.Module, not {type(net).__name__}.")
+        if tokenizer is not None and not callable(tokenizer):
+            raise InputError(f"tokenizer must be a loaded one, not {type(tokenizer).__name__}.")
+        self._network = Network(net, tokenizer)
+
+    @property
+    def net(self) -> nn.Module:
+        """The wrapped module."""
+        return self._network.net
+
+    @property
+    def tokenizer(self) -> Any:
+        """The tokenizer, or `None`."""
+        return self._network.feeder.tokenizer
+
+    def __call__(
+        self,
+        base: Any,
+        edits: Iterable[Edit] | Edit = (),
+        *,
+        read: Mapping[str, Site] | None = None,
+        forward_kwargs: Mapping[str, Any] | None = None,
+    ) -> Result:
+        """Run the model on `base`, in its present mode and with gradients if they are enabled.
+
+        Args:
+            base: A string, a pair of strings, a list of those, a mapping of keywords, a tensor, a
+                tuple of positional arguments, or an `iv.Batch` of any of these.
+            edits: Those at one site apply in list order.
+            read: Sites to read, by name. Reads see edited values.
+            forward_kwargs: More keywords for the base run, such as `output_hidden_states`.
+        """
+        listed = list(edits) if isinstance(edits, Iterable) else [edits]
+        for edit in listed:
+            if not isinstance(edit, Edit):
+                raise InputError(
+                    f"edits must hold edits such as iv.Swap(site, source), not {edit!r:.80}."
+                )
+            if edit._made_for is not None:
+                edit._made_for.require(self._identity, f"The edit at {edit.site}")
+        if not isinstance(read := {} if read is None else read, Mapping):
+            raise InputError("read must map names to sites, as in read={'h': site}.")
+        sites = [require_site(site, f"read[{name!r}]") for name, site in read.items()]
+
+        inputs = self._network.feeder.prepare(base, forward_kwargs)
+        output, readings = run(self._network, inputs, listed, sites)
+        reads, counts = {}, {}
+        for (name, site), reading in zip(read.items(), readings, strict=True):
+            dtype = reading.values.dtype
+            if site.across != "each":
+                with naming(site):
+                    reading = joined(reading) if site.across == "concat" else reading.averaged()
+            values = reading.zero_filled().to(dtype)
+            reads[name] = values if reading.has_tokens else values[:, 0]
+            counts[name] = torch.from_numpy(reading.counts)
+        return Result(output, reads, counts)
+
+    def sites(self, inputs: Any = None) -> dict[Site, int | None]:
+        """The sites of this model, with their widths.
+
+        These are the named components, if the model has them. Otherwise they are the outputs of
+        its submodules, with a width of `None` where only a run can tell.
+
+        Args:
+            inputs: Run on this, and list every submodule that fires too, with its measured width.
+        """
+        named = self._network.architecture.named_sites()
+        if inputs is None:
+            return {**named} or declared_sites(self.net)
+        return {**named, **measured_sites(self._network, self._network.feeder.prepare(inputs))}
+
+    @property
+    def _identity(self) -> Identity:
+        return self._network.architecture.identity
+
+    def __repr__(self) -> str:
+        return f"IntervenableModel({type(self.net).__name__})"

@@ -1,0 +1,133 @@
+"""Sites: frozen values that say where in a model to read or edit."""
+
+from dataclasses import KW_ONLY, dataclass, fields
+from typing import Any, Literal
+
+from intervene.errors import SiteError, suggest
+from intervene.indexing import Selector, hashable, normalise, whole_number
+
+Across = Literal["each", "concat", "mean"]
+Side = Literal["input", "output"]
+
+
+@dataclass(frozen=True, repr=False)
+class Site:
+    """A place in a model: a named component, a layer, tokens and dimensions.
+
+    Args:
+        component: A name such as `"block_output"`. `IntervenableModel.sites` lists them.
+        layer: Counts from 0; negative layers count from the end.
+        token: An int, a slice, a list, the name of a span, or `None` for all. Tokens count over
+            each row's unpadded tokens.
+        dims: An int, a slice or a list of dimensions, or `None` for all. A basis sees only these.
+        across: How several tokens meet a basis: `"each"` token by token, `"concat"` as one long
+            vector, or `"mean"`, which writes a source's mean to every base token.
+    """
+
+    component: str
+    _: KW_ONLY
+    layer: int | None = None
+    token: Selector | str | None = None
+    dims: Selector | None = None
+    across: Across = "each"
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.component, str):
+            raise SiteError(f"A site is named by a string, not by {type(self.component).__name__}.")
+        if self.across not in (modes := ("each", "concat", "mean")):
+            raise SiteError(f"across={self.across!r} is unknown. {suggest(self.across, modes)}")
+        if self.layer is not None:
+            object.__setattr__(self, "layer", whole_number(self.layer, "layer", error=SiteError))
+        if self.token is not None and not isinstance(self.token, str):
+            object.__setattr__(self, "token", normalise(self.token, "token"))
+        if self.dims is not None:
+            object.__setattr__(self, "dims", normalise(self.dims, "dims"))
+
+    @staticmethod
+    def module(
+        path: str,
+        *,
+        side: Side = "output",
+        token: Selector | str | None = None,
+        dims: Selector | None = None,
+        across: Across = "each",
+        key: int | str | None = None,
+        call: int | None = None,
+    ) -> "Site":
+        """The input or output of the submodule at a dotted path.
+
+        Args:
+            path: As in `net.named_modules()`.
+            side: `"input"` or `"output"`.
+            key: Which argument, tuple entry or mapping key holds the tensor. The default is the
+                first tensor.
+            call: Which call is meant, from 0, if one forward pass calls the module several times.
+        """
+        return ModuleSite(
+            path, side=side, token=token, dims=dims, across=across, key=key, call=call
+        )
+
+    def __hash__(self) -> int:
+        return hash(tuple(hashable(getattr(self, field.name)) for field in fields(self)))
+
+    def __repr__(self) -> str:
+        options = "".join(
+            f", {field.name}={getattr(self, field.name)!r}"
+            for field in fields(self)[1:]
+            if getattr(self, field.name) != field.default
+        )
+        name = "Site.module" if isinstance(self, ModuleSite) else "Site"
+        return f"{name}({self.component!r}{options})"
+
+
+@dataclass(frozen=True, repr=False, kw_only=True)
+class ModuleSite(Site):
+    """What `Site.module` returns. Its `component` is the dotted path."""
+
+    side: Side = "output"
+    key: int | str | None = None
+    call: int | None = None
+
+    __hash__ = Site.__hash__
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.side not in ("input", "output"):
+            raise SiteError(f"side must be 'input' or 'output', not {self.side!r}.")
+        for name in ("call",) if isinstance(self.key, str) else ("call", "key"):
+            if (value := getattr(self, name)) is not None:
+                number = whole_number(value, name, minimum=0, error=SiteError)
+                object.__setattr__(self, name, number)
+
+
+def require_site(value: object, what: str) -> Site:
+    """`value`, if it is a site."""
+    if not isinstance(value, Site):
+        raise SiteError(
+            f"{what} must be a Site, not {type(value).__name__}. "
+            "Use iv.Site(component, layer=...) or iv.Site.module(path)."
+        )
+    return value
+
+
+def site_to_record(site: Site) -> dict[str, Any]:
+    """A site as JSON data."""
+    record = {field.name: getattr(site, field.name) for field in fields(site)}
+    for name, value in record.items():
+        if isinstance(value, slice):
+            record[name] = {"start": value.start, "stop": value.stop, "step": value.step}
+    if isinstance(site, ModuleSite):
+        del record["layer"]
+        record["path"] = record.pop("component")
+    return record
+
+
+def site_from_record(record: dict[str, Any]) -> Site:
+    """The inverse of `site_to_record`."""
+    options: dict[str, Any] = {
+        name: slice(value["start"], value["stop"], value["step"])
+        if isinstance(value, dict)
+        else value
+        for name, value in record.items()
+    }
+    return Site.module(**options) if "path" in options else Site(**options)
