@@ -150,7 +150,7 @@ class Noise(Edit):
             return values + self.std * torch.randn_like(values)
         generator = torch.Generator().manual_seed(self.seed)
         noise = torch.randn(values.shape, generator=generator, device="cpu")
-        return values + self.std * noise.to(values.device)
+        return values + self.std * noise.to(values)
 
 
 @dataclass(frozen=True, eq=False)

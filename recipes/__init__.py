@@ -1,0 +1,1 @@
+"""Experiments, written against the public API. Run one with `python -m recipes.NAME`."""

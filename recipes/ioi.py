@@ -1,0 +1,145 @@
+"""Find the direction in GPT-2 that says which of two names is the indirect object.
+
+In "Mary and John went to the market. John handed a key to", the answer is the name that is not
+repeated. The hypothesis is that the model holds the *slot* of that name, first or second, at the
+last token. If so, taking that variable from a prompt whose answer is in the other slot makes the
+model say the repeated name instead.
+"""
+
+import argparse
+import random
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+import intervene as iv
+
+# Each name is one GPT-2 token. No test name is seen in training.
+TRAIN_NAMES = (
+    "Mary John Alice Robert Sarah Michael Emma David Laura James Anna Daniel Kate Paul Julia Mark "
+    "Lisa Peter Rachel Thomas Susan Brian Karen Kevin Amy Jason Helen Eric Nancy Scott"
+).split()
+TEST_NAMES = (
+    "Emily George Linda Steven Rebecca Andrew Jessica Richard Hannah Charles Megan Henry Diana "
+    "Frank Claire Patrick"
+).split()
+PLACES = "market station school garden office beach library hospital".split()
+THINGS = "key book ring drink ticket letter basket snack".split()
+# These make prompts of 15, 17, 19 and 21 tokens. They were chosen because GPT-2 answers each
+# correctly at least 95% of the time on names from neither list above.
+OPENINGS = (
+    "Today, {} and {} were at the {}.",
+    "Yesterday, {} and {} spent the morning at the {}.",
+    "Last week, {} and {} spent a long day at the {}.",
+    "On Monday, {} and {} had a long talk at the {}, and afterwards",
+)
+
+
+@dataclass(frozen=True)
+class Prompt:
+    """A prompt, and the causal model's view of it."""
+
+    text: str
+    names: list[str]
+    slot: int  # which of the names is the answer
+
+
+def write(opening: str, names: list[str], slot: int, place: str, thing: str) -> Prompt:
+    """The prompt whose answer is `names[slot]`."""
+    text = f"{opening.format(*names, place)} {names[1 - slot]} handed a {thing} to"
+    return Prompt(text, names, slot)
+
+
+def make_examples(names: list[str], count: int, flips: int, seed: int) -> list[iv.Example]:
+    """`count` examples, of which the first `flips` have a source with its answer in the other slot.
+
+    A flip's source is its base with the two names in the other order. Both prompts have the same
+    answer, so copying the source's answer cannot pass for moving its slot.
+    """
+    rng = random.Random(seed)
+    examples = []
+    for index in range(count):
+        opening, place, thing = rng.choice(OPENINGS), rng.choice(PLACES), rng.choice(THINGS)
+        base = write(opening, rng.sample(names, 2), rng.randrange(2), place, thing)
+        if index < flips:
+            source = write(opening, base.names[::-1], 1 - base.slot, place, thing)
+        else:  # the answer changes and its slot does not, so the swap should change nothing
+            source = write(opening, base.names[::-1], base.slot, place, thing)
+        examples.append(
+            iv.Example(
+                base.text,
+                {"slot": source.text},
+                " " + base.names[source.slot],
+                base_label=" " + base.names[base.slot],
+            )
+        )
+    return examples
+
+
+def show_flip(model: iv.IntervenableModel, alignment: iv.Alignment, example: iv.Example) -> None:
+    """Print the model's answer to one prompt, before and after the swap."""
+    print(f"\nbase:    {example.base}\nsource:  {example.sources['slot']}")
+    for name, edits in (("before", []), ("after", alignment.swaps(example.sources))):
+        with torch.no_grad():
+            chance, token = model(example.base, edits).output.logits[0, -1].softmax(-1).max(-1)
+        print(f"{name + ':':8} {model.tokenizer.decode(token)!r} with probability {chance:.2f}")
+
+
+def main(argv: list[str] | None = None) -> None:
+    """Train, evaluate beside the controls, show a flip and save."""
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--model", default="openai-community/gpt2")
+    parser.add_argument("--layer", type=int, default=8, help="counted from 0 (default: 8)")
+    parser.add_argument("--rank", type=int, default=1)
+    parser.add_argument("--epochs", type=int, default=10)
+    parser.add_argument("--seed", type=int, default=0, help="for the data, start and order")
+    parser.add_argument("--device", default="cpu")
+    parser.add_argument(
+        "--out", type=Path, default=Path("runs/ioi"), help="folder for the alignment"
+    )
+    args = parser.parse_args(argv)
+
+    net = AutoModelForCausalLM.from_pretrained(args.model)
+    model = iv.IntervenableModel(
+        net.to(args.device), tokenizer=AutoTokenizer.from_pretrained(args.model)
+    )
+    train = make_examples(TRAIN_NAMES, count=200, flips=100, seed=args.seed)
+    test = make_examples(TEST_NAMES, count=100, flips=100, seed=args.seed)
+
+    site = iv.Site("block_output", layer=args.layer, token=-1)
+    rotation = iv.Rotation(net.config.hidden_size, {"slot": args.rank}, seed=args.seed)
+    start = iv.Alignment({site: rotation})
+    began = time.perf_counter()
+    fit = iv.train_das(
+        model, start, train, epochs=args.epochs, batch_size=20, lr=1e-2, seed=args.seed
+    )
+    print(f"\nTrained {site}, rank {args.rank}, in {time.perf_counter() - began:.0f} s")
+    print(fit.plan)
+    fit.alignment.save_pretrained(args.out)
+
+    learned = iv.evaluate(model, fit.alignment, test)
+    untrained = iv.evaluate(model, start, test)  # training left `start` at its random direction
+    print(f"\nHeld-out IIA on {learned.count} flips with unseen names, with 95% intervals")
+    for name, score in (
+        ("learned direction", learned),
+        ("random direction", untrained),
+        ("no intervention", learned.no_intervention),
+    ):
+        print(f"  {name:18} {score.iia:.2f}  [{score.interval[0]:.2f}, {score.interval[1]:.2f}]")
+
+    unswapped = [iv.Example(example.base, {}, example.base_label) for example in test]
+    print(
+        f"The model's own accuracy on those prompts is {iv.evaluate(model, start, unswapped).iia:.2f}."
+    )
+
+    if learned.scores.any():
+        print("\nThe first test prompt that gives the counterfactual answer:", end="")
+        show_flip(model, fit.alignment, test[int(learned.scores.argmax())])
+    print(f"\nSaved to {args.out}. Load it with iv.Alignment.from_pretrained({str(args.out)!r}).")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,75 @@
+"""The same results on a GPU."""
+
+import accelerate
+import pytest
+import torch
+from torch.testing import assert_close
+
+import intervene as iv
+from tests import zoo
+from tests.helpers import align, both_paths, tensor_examples, text_examples, train, wrap
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+SITE = iv.Site("block_output", layer=1, token=-2)
+
+
+@pytest.mark.parametrize("family", zoo.FAMILIES)
+def test_a_fit_matches_the_cpu(family, tmp_path):
+    model, examples = wrap(family), text_examples()
+    expected = train(model, align(SITE), examples)
+    scores = iv.evaluate(model, expected.alignment, examples).scores
+    model.net.cuda()
+    fit = both_paths(model, align(SITE), examples)
+    assert fit.plan.shortcuts == expected.plan.shortcuts
+    assert_close(fit.losses, expected.losses, atol=1e-3, rtol=1e-3)
+    assert fit.alignment[SITE].weight.is_cuda
+    fit.alignment.save_pretrained(tmp_path)
+    loaded = iv.Alignment.from_pretrained(tmp_path)
+    assert torch.equal(loaded[SITE].matrix, fit.alignment[SITE].matrix.cpu())
+    assert torch.equal(iv.evaluate(model, loaded, examples).scores, scores)
+
+
+@pytest.mark.parametrize("precision", ["bfloat16", "float16", "autocast", "tf32"])
+@pytest.mark.parametrize("family", zoo.FAMILIES)
+def test_low_precision_keeps_the_shortcuts(family, precision, monkeypatch):
+    model = wrap(family)
+    model.net.to("cuda", getattr(torch, precision) if "float" in precision else torch.float32)
+    if precision == "tf32":
+        monkeypatch.setattr(torch.backends.cuda.matmul, "allow_tf32", True)
+    with torch.autocast("cuda", torch.bfloat16, enabled=precision == "autocast"):
+        fit = both_paths(model, align(SITE), text_examples(), tolerance=0.1)
+    assert fit.plan.fallbacks == {}
+    assert fit.alignment[SITE].matrix.dtype == torch.float32
+
+
+def test_edits_built_on_the_cpu():
+    model = wrap("gpt2")
+    edits = [
+        *align(SITE).swaps({"X": zoo.OTHERS}, rows={"X": torch.tensor([True, False, True])}),
+        iv.Add(SITE, torch.randn(zoo.WIDTH)),
+        iv.Noise(iv.Site("mlp_output", layer=0, dims=[3, 1]), seed=0),
+        iv.Mean(SITE, zoo.OTHERS, subspace=iv.Neurons(zoo.WIDTH, {"X": 4})),
+    ]
+    expected = model(zoo.TEXTS, edits).output.logits
+    model.net.cuda()
+    assert_close(model(zoo.TEXTS, edits).output.logits.cpu(), expected, atol=1e-3, rtol=1e-3)
+
+
+def test_examples_on_the_cpu_train_a_module_on_the_gpu():
+    site = iv.Site.module("2")
+    expected = train(iv.IntervenableModel(zoo.mlp()), align(site), tensor_examples()).losses
+    fit = both_paths(iv.IntervenableModel(zoo.mlp().cuda()), align(site), tensor_examples())
+    assert_close(fit.losses, expected, atol=1e-4, rtol=1e-4)
+
+
+def test_layers_offloaded_to_the_host():
+    model = wrap("llama")
+    expected = train(model, align(SITE), text_examples())
+    device_map = dict.fromkeys(
+        ["model.embed_tokens", "model.norm", "model.rotary_emb", "lm_head"], 0
+    )
+    device_map |= {"model.layers.0": 0, "model.layers.1": "cpu", "model.layers.2": "cpu"}
+    accelerate.dispatch_model(model.net, device_map)
+    fit = both_paths(model, align(SITE), text_examples())
+    assert fit.plan.shortcuts == expected.plan.shortcuts
+    assert_close(fit.losses, expected.losses, atol=1e-3, rtol=1e-3)
