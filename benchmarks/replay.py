@@ -99,9 +99,8 @@ def main(argv: list[str] | None = None) -> int:
         runs = [timed_fit(model, examples, args.epochs, replay) for _ in range(args.repeats)]
         seconds = [run[0] for run in runs]
         times[replay], fits[replay] = statistics.median(seconds), runs[0][1]
-        print(
-            f"replay={replay!s:5} {times[replay]:8.2f} s  ({min(seconds):.2f} to {max(seconds):.2f})"
-        )
+        spread = f"{min(seconds):.2f} to {max(seconds):.2f}"
+        print(f"replay={replay!s:5} {times[replay]:8.2f} s  ({spread})")
     gap = max(abs(a - b) for a, b in zip(fits[True].losses, fits[False].losses, strict=True))
     print(f"speed-up     {times[False] / times[True]:8.1f} x")
     print(f"largest difference in {len(fits[True].losses)} losses: {gap:.1e}")

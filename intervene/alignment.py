@@ -1,7 +1,7 @@
 """Alignments: which subspace of which site stands for each variable of a causal model."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, Self
 
 from torch import nn
@@ -51,6 +51,9 @@ class Alignment(nn.Module):
     def items(self) -> list[tuple[Site, Basis]]:
         """Each site with its basis."""
         return list(self._by_site.items())
+
+    def __iter__(self) -> Iterator[Site]:
+        return iter(self._by_site)
 
     def __getitem__(self, site: Site) -> Basis:
         if site not in self._by_site:

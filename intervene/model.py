@@ -18,7 +18,7 @@ from intervene.identity import Identity
 from intervene.sites import Site, require_site
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, kw_only=True)
 class Result:
     """What one call gives.
 
@@ -99,7 +99,7 @@ class IntervenableModel:
             values = reading.zero_filled().to(dtype)
             reads[name] = values if reading.has_tokens else values[:, 0]
             counts[name] = torch.from_numpy(reading.counts)
-        return Result(output, reads, counts)
+        return Result(output=output, reads=reads, counts=counts)
 
     def sites(self, inputs: Any = None) -> dict[Site, int | None]:
         """The sites of this model, with their widths.

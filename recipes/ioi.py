@@ -131,9 +131,8 @@ def main(argv: list[str] | None = None) -> None:
         print(f"  {name:18} {score.iia:.2f}  [{score.interval[0]:.2f}, {score.interval[1]:.2f}]")
 
     unswapped = [iv.Example(example.base, {}, example.base_label) for example in test]
-    print(
-        f"The model's own accuracy on those prompts is {iv.evaluate(model, start, unswapped).iia:.2f}."
-    )
+    accuracy = iv.evaluate(model, start, unswapped).iia
+    print(f"The model's own accuracy on those prompts is {accuracy:.2f}.")
 
     if learned.scores.any():
         print("\nThe first test prompt that gives the counterfactual answer:", end="")

@@ -76,7 +76,9 @@ def test_any_job_gives_the_same_losses_on_both_paths(family, places, tokens, cla
     ]
     labels = range(zoo.CLASSES) if classifier else [" cat", " red dog", " big playing"]
     examples = [
-        iv.Example(pool[i % 5], {n: pool[(i + 1 + i // 5) % 5] for n in names}, rng.choice(labels))
+        iv.Example(
+            pool[i % 5], dict.fromkeys(names, pool[(i + 1 + i // 5) % 5]), rng.choice(labels)
+        )
         for i, names in enumerate(["X", "Y", "XY", "", "X", "Y", "XY", "X"])
     ]
     first = iv.Site(places[0][0], layer=places[0][1], token=token, across=across, dims=slice(8))

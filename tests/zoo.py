@@ -75,7 +75,7 @@ def mlp():
 
 
 def place(net, component, layer):
-    """The module and side of a component, by other routes than the library's where there are any."""
+    """The module and side of a component, where possible by another route than the library's."""
     family = net.config.model_type
     if family == "gpt2":
         block, embedding = net.transformer.h[layer or 0], net.transformer.drop

@@ -46,6 +46,11 @@ class Architecture:
         self._stack = self._stacks[0] if len(self._stacks) == 1 else None
 
     @property
+    def is_from_transformers(self) -> bool:
+        """Whether the model follows the conventions of Hugging Face's."""
+        return hasattr(getattr(self.net, "config", None), "model_type")
+
+    @property
     def max_tokens(self) -> int | None:
         """The longest row that the table of positions allows, if there is one."""
         if self._stack is None or self._stack.family.positions == "relative":

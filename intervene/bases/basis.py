@@ -1,6 +1,6 @@
 """What every basis offers."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Protocol, runtime_checkable
 
@@ -40,8 +40,8 @@ class Basis(nn.Module):
             raise InputError(f"There is no subspace {name!r}. {suggest(name, self.sizes)}")
         return Subspace(self, name)
 
-    def __contains__(self, name: object) -> bool:
-        return name in self.sizes
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.sizes)
 
     def encode(self, x: Tensor) -> Tensor:
         """The features of `x` in all the named subspaces, in order."""
@@ -51,8 +51,8 @@ class Basis(nn.Module):
         """`x` with those features replaced. Whatever they do not span is kept."""
         return self._bind()[None].update(x, features)
 
-    def extra_repr(self) -> str:
-        return f"{self.width}, {self.sizes}"
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.width}, {self.sizes})"
 
     def _bind(self) -> Mapping[str | None, Coordinates]:
         """Each subspace at the parameters' present values; `None` keys all of them together."""

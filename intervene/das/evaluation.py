@@ -18,7 +18,7 @@ from intervene.indexing import whole_number
 from intervene.model import IntervenableModel
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, kw_only=True)
 class Score:
     """The mean score of some examples.
 
@@ -38,7 +38,7 @@ class Score:
         return f"{self.iia:.3f}  [{low:.3f}, {high:.3f}]  n={self.count}"
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, kw_only=True)
 class Evaluation(Score):
     """The score of all the examples, and of groups of them.
 
@@ -105,16 +105,13 @@ def evaluate(
     # A graded metric cannot say whether the unedited model gives the label.
     missed = (unedited == 0).numpy() & _is_binary(unedited)
     changed = torch.from_numpy(np.where(data.changes < 0, missed, data.changes == 1))
-    total = _score(scores)
     return Evaluation(
-        total.iia,
-        total.interval,
-        total.count,
-        by_variable,
-        _score(scores[changed]) if changed.any() else None,
-        _score(unedited),
-        scores,
-        how,
+        **vars(_score(scores)),
+        by_variable=by_variable,
+        changed=_score(scores[changed]) if changed.any() else None,
+        no_intervention=_score(unedited),
+        scores=scores,
+        plan=how,
     )
 
 
@@ -144,4 +141,4 @@ def _score(scores: Tensor) -> Score:
         if count > 1:
             half = stats.t.ppf(0.975, count - 1) * scores.double().std().item() / count**0.5
         low, high = mean - half, mean + half
-    return Score(mean, (float(low), float(high)), count)
+    return Score(iia=mean, interval=(float(low), float(high)), count=count)

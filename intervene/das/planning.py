@@ -25,7 +25,7 @@ _SHORTCUTS = {
 }
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Plan:
     """How a job ran.
 
@@ -86,7 +86,9 @@ def plan(plain: Runner, batch_size: int, *, replay: bool, progress: bool) -> tup
     for name, reason in fallbacks.items():
         logger.warning("Running without the shortcut %s: %s", name, reason)
     size = runner.replay.nbytes if runner.replay else 0
-    return runner, Plan(names, fallbacks, len(plain.data.table), size)
+    return runner, Plan(
+        shortcuts=names, fallbacks=fallbacks, inputs=len(plain.data.table), cache_bytes=size
+    )
 
 
 class _Planner:
@@ -150,7 +152,9 @@ class _Planner:
         network, data = self.plain.network, self.plain.data
         points = [network.architecture.locate(site) for site in self.plain.alignment.sites]
         try:
-            return find_cuts(network.net, data.table.batch(data.bases[self.probe[:2]]), points)
+            return find_cuts(
+                network.architecture, data.table.batch(data.bases[self.probe[:2]]), points
+            )
         except Exception as error:
             self.fallbacks["skip_upstream"] = _describe(error)
             return []

@@ -66,7 +66,9 @@ class Runner:
             )
         # A module that is not from transformers and gives class scores for each token is taken to
         # be a language model too.
-        is_plain = not hasattr(self.network.net, "config") and self.data.labels.are_classes
+        is_plain = (
+            not self.network.architecture.is_from_transformers and self.data.labels.are_classes
+        )
         return at_labels(logits) if logits.ndim == 3 and (head or is_plain) else logits
 
     def _swaps(self, examples: Ints, subspace: Coordinates | None) -> list[Swap]:

@@ -23,7 +23,7 @@ from intervene.model import IntervenableModel
 from intervene.readings import Ints
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, kw_only=True)
 class Fit:
     """What `train_das` gives.
 
@@ -127,7 +127,13 @@ def train_das(
     if best:
         trained.load_state_dict(best[2])
     trained.zero_grad()
-    return Fit(trained, history, stepper.losses, best[1] if best else epochs, how)
+    return Fit(
+        alignment=trained,
+        history=history,
+        losses=stepper.losses,
+        epoch=best[1] if best else epochs,
+        plan=how,
+    )
 
 
 def _require_swaps(data: dataset.Dataset, examples: Ints) -> None:

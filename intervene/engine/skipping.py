@@ -17,7 +17,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import TreeSpec, tree_flatten, tree_unflatten
 
-from intervene.architectures import Point
+from intervene.architectures import Architecture, Point
 from intervene.engine.hooks import Step, forward
 from intervene.inputs import Inputs, Layout
 
@@ -92,11 +92,12 @@ class Cut:
                     vars(module)["forward"] = own
 
 
-def find_cuts(net: nn.Module, inputs: Inputs, points: Sequence[Point]) -> list[Cut]:
+def find_cuts(architecture: Architecture, inputs: Inputs, points: Sequence[Point]) -> list[Cut]:
     """Cuts that lie before all of `points`, the one that saves most first.
 
     None is known to be right: the caller compares each with the plain run.
     """
+    net = architecture.net
     first, running, finished = _trace(net, inputs, points)
     listed = {
         child: list(module.children())
@@ -118,7 +119,7 @@ def find_cuts(net: nn.Module, inputs: Inputs, points: Sequence[Point]) -> list[C
     places = [(first, len(finished))]
     places += [(entry, done) for entry, done in reversed(running) if entry.module is not net]
     cuts = []
-    if not hasattr(net, "config"):  # a transformer needs its embeddings and rotary tables anyway
+    if not architecture.is_from_transformers:  # those need their embeddings and rotary tables
         cuts += [cut(point, done) for point, done in places]
     block = next((point.module for point, _ in reversed(places) if point.module in listed), None)
     if block is not None:

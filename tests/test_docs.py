@@ -1,0 +1,38 @@
+"""The examples in the README and the docs run, and their links lead somewhere."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def code_of(page):
+    return "\n".join(re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), flags=re.DOTALL))
+
+
+@pytest.mark.parametrize(
+    "page",
+    [
+        pytest.param(page, id=page.name, marks=[pytest.mark.pretrained] * ("gpt2" in code_of(page)))
+        for page in PAGES
+        if code_of(page)
+    ],
+)
+def test_examples_run(page, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    exec(compile(code_of(page), page.name, "exec"), {})
+    if page.name == "README.md":
+        printed = dict(
+            re.findall(r"^(IIA|no intervention) +([\d.]+)", capsys.readouterr().out, re.M)
+        )
+        assert float(printed["IIA"]) > 0.5 > float(printed["no intervention"])
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links(page):
+    for path, anchor in re.findall(r"\]\(([\w./]+)(?:#([\w-]+))?\)", page.read_text("utf-8")):
+        headings = re.findall(r"^#+ (.*)", (page.parent / path).read_text("utf-8"), flags=re.M)
+        assert not anchor or anchor in [heading.lower().replace(" ", "-") for heading in headings]
