@@ -33,6 +33,7 @@ def test_examples_run(page, tmp_path, monkeypatch, capsys):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links(page):
-    for path, anchor in re.findall(r"\]\(([\w./]+)(?:#([\w-]+))?\)", page.read_text("utf-8")):
+    prose = re.sub(r"```.*?```", "", page.read_text("utf-8"), flags=re.DOTALL)
+    for path, anchor in re.findall(r"\]\(([\w./]+)(?:#([\w-]+))?\)", prose):
         headings = re.findall(r"^#+ (.*)", (page.parent / path).read_text("utf-8"), flags=re.M)
         assert not anchor or anchor in [heading.lower().replace(" ", "-") for heading in headings]
