@@ -61,12 +61,14 @@ def write(path: str | os.PathLike[str], archive: Archive) -> None:
 
     folder.mkdir(parents=True, exist_ok=True)
     earlier = None
-    with contextlib.suppress(StorageError):
-        earlier = _read_manifest(folder)["tensors"]["file"]
+    with contextlib.suppress(StorageError):  # a damaged save is simply replaced
+        earlier = _read_manifest(folder)
+    if earlier and earlier["kind"] != archive.kind:
+        raise StorageError(f"{folder} holds a saved {earlier['kind']}. Use a folder for each save.")
     _replace(folder / name, data)
     _replace(folder / MANIFEST, (json.dumps(manifest, indent=2) + "\n").encode())
-    if earlier and earlier != name:
-        (folder / earlier).unlink(missing_ok=True)
+    if earlier and earlier["tensors"]["file"] != name:
+        (folder / earlier["tensors"]["file"]).unlink(missing_ok=True)
 
 
 @contextlib.contextmanager

@@ -299,3 +299,41 @@ def test_bad_jobs():
     one_logit = iv.IntervenableModel(nn.Sequential(nn.Linear(6, 16), nn.Linear(16, 1)))
     with pytest.raises(iv.InputError, match="two classes or more"):
         train(one_logit, align(HIDDEN), examples)
+
+
+def test_one_unreachable_site_among_others_warns():
+    dead = iv.Site("block_output", layer=2, token=0)
+    bases = {LAST: iv.Rotation(16, {"X": 1}, seed=0), dead: iv.Rotation(16, {"Y": 1}, seed=0)}
+    with pytest.warns(
+        UserWarning, match=r"no gradient at Site\('block_output', layer=2, token=0\)\."
+    ):
+        train(wrap("gpt2"), iv.Alignment(bases), text_examples())
+
+
+class Wrapper(nn.Module):
+    def __init__(self, finish):
+        super().__init__()
+        self.inner, self.finish = zoo.build("gpt2"), finish
+
+    def forward(self, input_ids, **options):
+        return self.finish(self.inner(input_ids, **options).logits)
+
+
+def test_answers_as_ids_and_for_a_model_inside_a_module():
+    def examples(label):
+        pairs = zip(zoo.TEXTS, zoo.OTHERS, strict=True)
+        return [iv.Example(base, {"X": source, "Y": source}, label) for base, source in pairs]
+
+    expected = train(wrap("gpt2"), align(LAST), examples(" red dog")).losses
+    ids = [zoo.WORDS.index("red"), zoo.WORDS.index("dog")]
+    for label in (ids, torch.tensor(ids)):
+        assert train(wrap("gpt2"), align(LAST), examples(label)).losses == expected
+    model = iv.IntervenableModel(Wrapper(lambda logits: logits), tokenizer=zoo.tokenizer())
+    assert_close(both_paths(model, align(LAST), examples(" red dog")).losses, expected)
+
+
+@pytest.mark.parametrize("replay", [False, True])
+def test_a_model_that_ignores_the_mask_warns(replay):
+    model = iv.IntervenableModel(Wrapper(lambda logits: logits[:, -1]), tokenizer=zoo.tokenizer())
+    with pytest.warns(UserWarning, match="depend on the batch"):
+        evaluate(model, align(LAST), text_examples(), replay=replay)

@@ -148,3 +148,9 @@ def test_bad_arguments():
         model("the cat", read=[site])
     with pytest.raises(iv.InputError, match="both in the input"):
         model("the cat", forward_kwargs={"input_ids": None})
+
+
+def test_a_pair_warns_where_the_tokenizer_would_just_join_it():
+    model = iv.IntervenableModel(zoo.build("gpt2"), tokenizer=zoo.tokenizer(sep_token=None))
+    with pytest.warns(UserWarning, match="For two rows, use a list"):
+        model(("the cat", "a dog"))

@@ -172,14 +172,30 @@ def faint_residual(net, x):
     return net.c(net.b(early.tanh()) + 1e-6 * early)
 
 
+def rare_gate(net, x):
+    """No example takes the other branch, so no comparison of logits could find it."""
+    early = net.a(x)
+    gate = early[:, :1] > 100
+    hidden = net.b(early)
+    return net.c(torch.where(gate, -hidden, hidden))
+
+
+def rare_branch(net, x):
+    early = net.a(x)
+    hidden = net.b(early)
+    return net.c(-hidden if early.max().item() > 100 else hidden)
+
+
 @pytest.mark.parametrize(
     ("wiring", "shortcuts", "dropped"),
     [
         (lambda net, x: net.c(net.act(net.b(net.act(net.a(x))))), 2, []),
         (faint_residual, 1, ["skip_upstream"]),
+        (rare_gate, 1, ["skip_upstream"]),
+        (rare_branch, 1, ["skip_upstream"]),
         (lambda net, x: net.c(net.b(net.a(x - x.mean(0) / 2))), 0, ["cache_sources"]),
     ],
-    ids=["shared activation", "residual round the site", "rows that mix"],
+    ids=["shared activation", "residual round the site", "gate", "branch", "rows that mix"],
 )
 def test_plain_modules_keep_only_the_shortcuts_that_are_right(wiring, shortcuts, dropped):
     model = iv.IntervenableModel(Wired(wiring))

@@ -136,6 +136,8 @@ def test_missing_things(saved):
         iv.Alignment.from_pretrained(saved / "absent")
     with pytest.raises(iv.StorageError, match="holds an alignment.*iv.Alignment.from_pretrained"):
         iv.Edit.from_pretrained(saved)
+    with pytest.raises(iv.StorageError, match="holds a saved alignment"):
+        iv.Zero(LAST).save_pretrained(saved)
     with pytest.raises(iv.StorageError, match="it is a file"):
         align(LAST).save_pretrained(saved / "intervene.json")
     tensor_file(saved).unlink()

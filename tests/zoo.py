@@ -35,7 +35,7 @@ def tokenizer(special=False, **options):
     core.pre_tokenizer = pre_tokenizers.Whitespace()
     if special:
         core.post_processor = processors.BertProcessing(("[SEP]", 3), ("[CLS]", 2))
-    options = {"pad_token": "[PAD]", **options}
+    options = {"pad_token": "[PAD]", "sep_token": "[SEP]", **options}
     return transformers.PreTrainedTokenizerFast(tokenizer_object=core, **options)
 
 

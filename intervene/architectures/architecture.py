@@ -51,6 +51,11 @@ class Architecture:
         return hasattr(getattr(self.net, "config", None), "model_type")
 
     @property
+    def hides_padding(self) -> bool:
+        """Whether the model is known to give a right-padded row what it gives alone."""
+        return self._stack is not None and self.is_from_transformers
+
+    @property
     def max_tokens(self) -> int | None:
         """The longest row that the table of positions allows, if there is one."""
         if self._stack is None or self._stack.family.positions == "relative":
@@ -70,11 +75,17 @@ class Architecture:
         flags = [getattr(module, "is_causal", None) for module in self.net.modules()]
         return {flag for flag in flags if isinstance(flag, bool)} == {True}
 
+    @property
+    def fills_masks(self) -> bool:
+        """Whether the model is a masked language model."""
+        return type(self.net).__name__.endswith("ForMaskedLM")
+
     @cached_property
     def _generates(self) -> bool:
         can_generate = getattr(self.net, "can_generate", None)
-        is_masked = type(self.net).__name__.endswith("ForMaskedLM")
-        return bool(can_generate and can_generate() and not (is_masked or self._is_encoder_decoder))
+        return bool(
+            can_generate and can_generate() and not (self.fills_masks or self._is_encoder_decoder)
+        )
 
     @property
     def language_head(self) -> nn.Module | None:
@@ -154,6 +165,8 @@ class Architecture:
             )
         for depth in range(len(parts) + 1):
             owner = self.net.get_submodule(".".join(parts[:depth]))
+            if isinstance(owner, nn.TransformerEncoder | nn.TransformerDecoder):
+                owner = owner.layers[0]
             if isinstance(owner, nn.TransformerEncoderLayer | nn.TransformerDecoderLayer):
                 owner = owner.self_attn
             if getattr(owner, "batch_first", True) is False:

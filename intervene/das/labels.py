@@ -65,20 +65,33 @@ def encode(network: Network, label: Any, prompt: Any, who: str) -> list[Any]:
     """The targets for one label. `prompt` is the base input that an answer continues."""
     if label is None:
         raise InputError(f"{who} is None.")
+    architecture, tokenizer = network.architecture, network.feeder.tokenizer
+    is_language_model = architecture.language_head is not None
     if isinstance(label, str):
-        if network.architecture.language_head is None:
-            return [_class_index(network, label, who)]
-        return _answer_ids(network.feeder.tokenizer, label, prompt, who)
+        if architecture.fills_masks:
+            raise InputError(
+                f"{who} is text, but answers for a masked language model are not supported. Wrap "
+                "it in a module that returns the logits at the mask, and give token ids."
+            )
+        if is_language_model or (tokenizer is not None and not _class_names(network)):
+            return _answer_ids(tokenizer, label, prompt, who)
+        return [_class_index(network, label, who)]
+    ids = label.tolist() if hasattr(label, "tolist") else label
+    if is_language_model and isinstance(ids, list | tuple) and {*map(type, ids)} == {int}:
+        return list(ids)
     if getattr(label, "ndim", None) == 0:
         label = label.item()
     return [int(label) if isinstance(label, int) else label]
 
 
+def _class_names(network: Network) -> dict[int, str]:
+    return getattr(getattr(network.net, "config", None), "id2label", None) or {}
+
+
 def _class_index(network: Network, name: str, who: str) -> int:
-    id2label = getattr(getattr(network.net, "config", None), "id2label", None)
-    if not id2label:
+    classes = {text: int(index) for index, text in _class_names(network).items()}
+    if not classes:
         raise InputError(f"{who} is {name!r}, but the model names no classes. Give the index.")
-    classes = {text: int(index) for index, text in id2label.items()}
     if name not in classes:
         raise InputError(f"{who} is {name!r}, which is not a class. {suggest(name, classes)}")
     return classes[name]

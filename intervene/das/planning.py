@@ -1,6 +1,7 @@
 """Choosing the shortcuts for a job, each only after it has matched the plain run."""
 
 import logging
+import warnings
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -9,9 +10,11 @@ import torch
 from torch import Tensor
 
 from intervene.das.runner import Runner
+from intervene.das.tolerance import mismatch
 from intervene.engine.prefix import cache_keyword
 from intervene.engine.replay import Needs, Replay
 from intervene.engine.skipping import Cut, find_cuts
+from intervene.errors import InterveneError
 from intervene.inputs.tables import TokenTable
 from intervene.readings import Ints
 
@@ -80,8 +83,10 @@ def plan(plain: Runner, batch_size: int, *, replay: bool, progress: bool) -> tup
     runner = plain
     names: tuple[str, ...] = ()
     fallbacks: dict[str, str] = {}
-    if replay:
-        with torch.no_grad():
+    with torch.no_grad():
+        if batch_size > 1:
+            _check_padding(plain)
+        if replay:
             runner, names = _Planner(plain, batch_size, fallbacks).choose(progress)
     for name, reason in fallbacks.items():
         logger.warning("Running without the shortcut %s: %s", name, reason)
@@ -89,6 +94,22 @@ def plan(plain: Runner, batch_size: int, *, replay: bool, progress: bool) -> tup
     return runner, Plan(
         shortcuts=names, fallbacks=fallbacks, inputs=len(plain.data.table), cache_bytes=size
     )
+
+
+def _check_padding(plain: Runner) -> None:
+    """Warn if the padding that the library adds changes a row's logits."""
+    lengths = plain.data.table.lengths(plain.data.bases)
+    if plain.network.architecture.hides_padding or not np.ptp(lengths):
+        return
+    pair = np.array([lengths.argmin(), lengths.argmax()])
+    alone, padded = (plain.logits(examples, swap=False) for examples in (pair[:1], pair))
+    if alone.shape[1:] == padded.shape[1:] and mismatch(padded[: len(alone)], alone):
+        warnings.warn(
+            f"{plain.data.name(pair[0])} gives other logits beside a longer input than alone, so "
+            "results will depend on the batch. Does the model ignore attention_mask? Use inputs "
+            "of one length, or batch_size=1.",
+            stacklevel=4,
+        )
 
 
 class _Planner:
@@ -192,10 +213,12 @@ class _Planner:
             wanted, free = cache.projected_nbytes(self.needs), _free_memory(found.device)
             if wanted > free / 2:
                 return f"its cache needs {wanted / 1e9:.1f} GB, and {free / 1e9:.1f} GB are free"
-        return _mismatch(found, self.expected) or runner
+        return mismatch(found, self.expected) or runner
 
 
 def _describe(error: Exception) -> str:
+    if isinstance(error, InterveneError):
+        return str(error)
     return f"it raised {type(error).__name__}: {error}"
 
 
@@ -204,30 +227,3 @@ def _free_memory(device: torch.device) -> int:
         spare = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         return torch.cuda.mem_get_info(device)[0] + spare
     return int(psutil.virtual_memory().available)
-
-
-def _mismatch(found: Tensor, expected: Tensor) -> str | None:
-    """How `found` differs from `expected` by more than rounding, if it does.
-
-    Rounding in the last layer grows with the logits' size, and that in earlier layers with their
-    spread. The two are allowed for apart, or GPT-2's offset of about -100 would hide real faults.
-    """
-    if found.shape != expected.shape:
-        return f"it gave logits {list(found.shape)}, and the plain run {list(expected.shape)}"
-    eps = torch.finfo(expected.dtype).eps if expected.is_floating_point() else 0.0
-    device = expected.device.type
-    if torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device):
-        eps = max(eps, torch.finfo(torch.get_autocast_dtype(device)).eps)
-    if device == "cuda" and torch.backends.cuda.matmul.fp32_precision == "tf32":
-        eps = max(eps, torch.finfo(torch.float16).eps)
-    # Entries that both runs mask with the same infinity agree.
-    masked = expected.isinf() & (found == expected)
-    a, b = (x.masked_fill(masked, 0).cpu().double().reshape(len(x), -1) for x in (found, expected))
-    error = (a - b).square().mean(1).sqrt().max().item()
-    size, spread = b.square().mean().sqrt().item(), (b - b.mean(1, keepdim=True)).std(correction=0)
-    allowed = max(2 * eps, 1e-5) * size + max(8 * eps, 1e-4) * spread.item()
-    if error <= allowed:
-        return None
-    if a.isnan().any():
-        return "its logits are NaN, so the model uses more than the cached activation"
-    return f"its logits differ from the plain run's by {error:.2g}, where {allowed:.2g} is allowed"

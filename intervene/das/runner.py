@@ -17,6 +17,7 @@ from intervene.engine.hooks import Step, naming
 from intervene.engine.network import Network
 from intervene.engine.replay import Replay
 from intervene.engine.run import run
+from intervene.engine.unknown import require_known
 from intervene.errors import InputError
 from intervene.inputs import Inputs, Layout
 from intervene.readings import Ints, on_device
@@ -54,7 +55,7 @@ class Runner:
             # The head's input is cut down, not the model's, so that a soft cap after it still runs.
             last.append(Step(Point(head, "input"), lambda hidden: at_labels(hidden)[None]))
         if self.replay:
-            logits = _logits(self.replay.run(rows, inputs, edits, last))
+            logits = require_known(_logits(self.replay.run(rows, inputs, edits, last)))
         else:
             logits = _logits(run(self.network, inputs, edits)[0])
         if last:
@@ -69,7 +70,14 @@ class Runner:
         is_plain = (
             not self.network.architecture.is_from_transformers and self.data.labels.are_classes
         )
-        return at_labels(logits) if logits.ndim == 3 and (head or is_plain) else logits
+        if logits.ndim == 3 and (head is not None or is_plain):
+            return at_labels(logits)
+        if self.data.labels.counts[examples].max() > 1:
+            raise InputError(
+                "An answer of several tokens needs logits [batch, tokens, vocabulary], but the "
+                f"model gave {list(logits.shape)}."
+            )
+        return logits
 
     def _swaps(self, examples: Ints, subspace: Coordinates | None) -> list[Swap]:
         edits = []

@@ -156,7 +156,8 @@ class _Stepper:
         self, examples: Ints, batch_size: int, tick: Callable[[], object]
     ) -> dict[str, float]:
         """One pass over `examples`. Results stay on the device until it ends, so no step waits."""
-        losses, scores, sizes, moved = [], [], [], []
+        losses, scores, sizes = [], [], []
+        moved: dict[Tensor, Tensor] = {}
         for start in range(0, len(examples), batch_size):
             batch = examples[start : start + batch_size]
             logits = self.runner.logits(batch)
@@ -165,7 +166,9 @@ class _Stepper:
             if loss.requires_grad:
                 loss.backward(inputs=self.parameters)
                 if not self.losses:
-                    moved += [p.grad.any() for p in self.parameters if p.grad is not None]
+                    for p in self.parameters:
+                        if p.grad is not None:
+                            moved[p] = p.grad.any() | moved.get(p, False)
                 self.optimizer.step()
             losses.append(loss.detach())
             scores.append(self.scorer.scores(logits, batch))
@@ -178,12 +181,25 @@ class _Stepper:
                     f"The loss is {value} at step {step}. Check the inputs and any custom loss; a "
                     "float16 model may need bfloat16 or float32."
                 )
-        if not self.losses and not (moved and torch.stack(moved).any()):
-            raise SiteError(
-                f"The loss has no gradient with respect to the alignment at "
-                f"{self.runner.alignment.sites}. Either those sites cannot reach the labelled "
-                "output, or every source equals its base there. Choose another layer or token."
-            )
+        if not self.losses:
+            self._require_gradients({p: bool(flag) for p, flag in moved.items()})
         self.losses += values
         mean = sum(value * size for value, size in zip(values, sizes, strict=True)) / len(examples)
         return {"loss": mean, "iia": torch.cat(scores).cpu().double().mean().item()}
+
+    def _require_gradients(self, moved: dict[Tensor, bool]) -> None:
+        """Raise if no parameter had a gradient in the first epoch, and warn if only some did."""
+        pairs = self.runner.alignment.items()
+        if any(moved.values()):
+            pairs = [
+                (s, b) for s, b in pairs if any(not moved.get(p, True) for p in b.parameters())
+            ]
+        problem = (
+            f"The loss has no gradient at {', '.join(repr(site) for site, _ in pairs)}. Either "
+            "that cannot reach the labelled output, or every source equals its base there. "
+            "Choose another layer or token."
+        )
+        if not any(moved.values()):
+            raise SiteError(problem)
+        if pairs:
+            warnings.warn(problem, stacklevel=4)

@@ -1,8 +1,8 @@
 """Skipping the modules upstream of a cached activation.
 
 The model's own `forward` still runs, so its masks, positions and head are untouched. Skipped
-modules return NaN: if anything downstream needs more of them than the cached tensor, the result is
-NaN, and the comparison with the plain run fails whatever its tolerance.
+modules return `Unknown` tensors, so a model that needs more of them than the cached activation
+raises, however small the effect.
 """
 
 import contextlib
@@ -19,6 +19,7 @@ from torch.utils._pytree import TreeSpec, tree_flatten, tree_unflatten
 
 from intervene.architectures import Architecture, Point
 from intervene.engine.hooks import Step, forward
+from intervene.engine.unknown import unknown
 from intervene.inputs import Inputs, Layout
 
 
@@ -48,7 +49,7 @@ class _Blank:
         for leaf in self.leaves:
             if leaf is not None and leaf not in made:
                 shape = [sizes.get(size, size) for size in leaf[0]]
-                made[leaf] = torch.full(shape, torch.nan, dtype=leaf[1], device=leaf[2])
+                made[leaf] = unknown(shape, *leaf[1:])
         return tree_unflatten([made.get(leaf) for leaf in self.leaves], self.spec)
 
 

@@ -27,7 +27,8 @@ class Window:
         if x.ndim < 2 or len(x) != layout.size:
             raise SiteError(
                 f"the activation has shape {list(x.shape)}, but a site needs [batch, ..., width] "
-                f"and the input has {layout.size} rows. Batch the input, or choose another module."
+                f"and the input has {layout.size} rows. Batch the input, or pass the tensor that "
+                "you want through an nn.Identity with its batch axis first, and name that."
             )
         self._shape = x.shape
         self._has_tokens = x.ndim == 3

@@ -1,6 +1,7 @@
 """Tokenising text, and finding spans in it."""
 
 import re
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -28,6 +29,12 @@ def tokenise(
     if tokenizer is None:
         raise InputError("Text needs a tokenizer: iv.IntervenableModel(net, tokenizer=tok).")
     distinct = list(dict.fromkeys(texts))
+    if any(isinstance(t, tuple) for t in distinct) and not getattr(tokenizer, "sep_token", None):
+        warnings.warn(
+            "A tuple of two strings is one sentence pair, and this tokenizer has no separator to "
+            "put between them. For two rows, use a list.",
+            stacklevel=4,
+        )
     place = {text: index for index, text in enumerate(distinct)}
     encoded = tokenizer(distinct, padding=False, truncation=False)
     names = [name for name in ("input_ids", "token_type_ids") if name in encoded]
