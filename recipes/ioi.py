@@ -121,17 +121,18 @@ def main(argv: list[str] | None = None) -> None:
     fit.alignment.save_pretrained(args.out)
 
     learned = iv.evaluate(model, fit.alignment, test)
-    untrained = iv.evaluate(model, start, test)  # training left `start` at its random direction
+    # Training left `start` at its random direction. The examples with no source share its cache,
+    # and give the model's own accuracy.
+    unswapped = [iv.Example(example.base, {}, example.base_label) for example in test]
+    controls = iv.evaluate(model, start, test + unswapped)
     print(f"\nHeld-out IIA on {learned.count} flips with unseen names, with 95% intervals")
     for name, score in (
         ("learned direction", learned),
-        ("random direction", untrained),
+        ("random direction", controls.by_variable["slot"]),
         ("no intervention", learned.no_intervention),
     ):
         print(f"  {name:18} {score.iia:.2f}  [{score.interval[0]:.2f}, {score.interval[1]:.2f}]")
-
-    unswapped = [iv.Example(example.base, {}, example.base_label) for example in test]
-    accuracy = iv.evaluate(model, start, unswapped).iia
+    accuracy = controls.scores[len(test) :].mean()
     print(f"The model's own accuracy on those prompts is {accuracy:.2f}.")
 
     if learned.scores.any():
