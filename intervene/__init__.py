@@ -4,6 +4,20 @@ from intervene.alignment import Alignment
 from intervene.bases import Basis, Neurons, Rotation, Subspace
 from intervene.das import Evaluation, Example, Fit, Plan, Score, evaluate, train_das
 from intervene.edits import Add, Apply, Edit, Mean, Noise, Set, Swap, Zero
+from intervene.effects import (
+    CausalEffect,
+    MediatedEffects,
+    PriorCurve,
+    SequenceEffect,
+    ace,
+    credo_penalty,
+    fit_mediators,
+    individual_effect,
+    lookback,
+    measure_effects,
+    sequence_ace,
+    site_ace,
+)
 from intervene.errors import InputError, InterveneError, ModelMismatchError, SiteError, StorageError
 from intervene.inputs import Batch
 from intervene.model import IntervenableModel, Result
@@ -17,6 +31,7 @@ __all__ = [
     "Apply",
     "Basis",
     "Batch",
+    "CausalEffect",
     "Edit",
     "Evaluation",
     "Example",
@@ -25,13 +40,16 @@ __all__ = [
     "IntervenableModel",
     "InterveneError",
     "Mean",
+    "MediatedEffects",
     "ModelMismatchError",
     "Neurons",
     "Noise",
     "Plan",
+    "PriorCurve",
     "Result",
     "Rotation",
     "Score",
+    "SequenceEffect",
     "Set",
     "Site",
     "SiteError",
@@ -39,6 +57,14 @@ __all__ = [
     "Subspace",
     "Swap",
     "Zero",
+    "ace",
+    "credo_penalty",
     "evaluate",
+    "fit_mediators",
+    "individual_effect",
+    "lookback",
+    "measure_effects",
+    "sequence_ace",
+    "site_ace",
     "train_das",
 ]

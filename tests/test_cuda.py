@@ -73,3 +73,34 @@ def test_layers_offloaded_to_the_host():
     fit = both_paths(model, align(SITE), text_examples())
     assert fit.plan.shortcuts == expected.plan.shortcuts
     assert_close(fit.losses, expected.losses, atol=1e-3, rtol=1e-3)
+
+
+@pytest.mark.parametrize("method", ["exact", "taylor", "hessian_free"])
+def test_effects_match_the_cpu(method):
+    torch.manual_seed(0)
+    layer, data = torch.nn.LSTM(2, 3, batch_first=True).eval(), torch.randn(9, 3, 2)
+
+    def results(x):
+        def f(rows):
+            return layer(rows)[0]
+
+        return iv.sequence_ace(f, x, method=method).strength, iv.lookback(f, x)
+
+    expected = results(data)
+    layer.cuda()
+    assert_close(results(data.cuda()), expected, atol=1e-3, rtol=1e-3)
+
+
+def test_credo_and_hidden_curves_match_the_cpu():
+    net, x = zoo.mlp(), torch.randn(30, 6)
+    mediators = iv.fit_mediators(x, {1: [0]})
+
+    def results():
+        penalty = iv.credo_penalty(net, x, {(0, 0): 1.0}, effect="total", mediators=mediators)
+        effects = iv.measure_effects(net, x, 0, mediators=mediators)
+        curve = iv.site_ace(iv.IntervenableModel(net), iv.Site.module("2", dims=1), x)
+        return penalty.cpu(), effects.total, curve.effect, iv.individual_effect(net, x[0], 0, [1])
+
+    expected = results()
+    net.cuda()
+    assert_close(results(), expected, atol=1e-4, rtol=1e-4)

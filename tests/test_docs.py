@@ -34,6 +34,7 @@ def test_examples_run(page, tmp_path, monkeypatch, capsys):
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links(page):
     prose = re.sub(r"```.*?```", "", page.read_text("utf-8"), flags=re.DOTALL)
-    for path, anchor in re.findall(r"\]\(([\w./]+)(?:#([\w-]+))?\)", prose):
-        headings = re.findall(r"^#+ (.*)", (page.parent / path).read_text("utf-8"), flags=re.M)
+    for path, anchor in re.findall(r"\]\(([\w./-]+)(?:#([\w-]+))?\)", prose):
+        target = (page.parent / path).read_bytes().decode(errors="replace")
+        headings = re.findall(r"^#+ (.*)", target, flags=re.M)
         assert not anchor or anchor in [heading.lower().replace(" ", "-") for heading in headings]

@@ -3,10 +3,12 @@
 import re
 
 import pytest
+import torch
 
 import intervene as iv
+from benchmarks import ace as ace_benchmark
 from benchmarks import replay
-from recipes import ioi
+from recipes import ace, credo, ioi, ioi_curve
 
 
 def test_ioi_labels_follow_from_the_text():
@@ -37,9 +39,51 @@ def test_ioi_finds_the_direction(tmp_path, capsys):
     assert before != after
     assert iv.Alignment.from_pretrained(tmp_path).variables == ("slot",)
 
+    ioi_curve.main(["--alignment", str(tmp_path), "--prompts", "8", "--out", str(tmp_path)])
+    rows = re.findall(r"^ +-?[\d.]+  ([\d.]+) ([\d.]+) ", capsys.readouterr().out, flags=re.M)
+    low, high = sorted(float(first) - float(second) for first, second in (rows[0], rows[-1]))
+    assert low < -0.3 < 0.3 < high
+    assert (tmp_path / "ioi-curve.png").exists()
+
 
 def test_the_benchmark_compares_both_paths(monkeypatch, capsys):
     tiny = {"model_type": "gpt2", "vocab_size": 50, "n_embd": 16, "n_head": 2, "n_layer": 4}
     monkeypatch.setitem(replay.SHAPES, "tiny", tiny)
     assert replay.main(["--random", "tiny", "--epochs", "1"]) == 0
     assert "reuse_prefix" in capsys.readouterr().out
+
+
+def test_petals_matter_more_than_sepals():
+    effects, accuracy = ace.iris(seed=0)
+    strength = effects.strength.amax(1)
+    assert accuracy > 0.9
+    assert strength[2:].min() > strength[:2].max()
+
+
+def test_only_the_first_three_steps_have_an_effect():
+    steps, accuracy, _ = ace.sequences(seed=0)
+    strength = steps.strength.flatten()
+    assert (accuracy, len(strength)) == (1, 14)
+    assert strength[:3].min() > 10 * strength[3:].max()
+
+
+@pytest.mark.parametrize("effect", ["controlled", "natural", "total"])
+def test_a_true_prior_cuts_the_error_fivefold_at_no_cost(effect):
+    study = credo.synthetic(effect, seed=0)
+    plain, guided = (credo.run(study, weight, 0, effect == "controlled") for weight in (0, 1))
+    assert guided.error <= plain.error / 5
+    assert guided.score >= plain.score - 1
+
+
+def test_the_effect_recipes_write_their_figures(tmp_path, monkeypatch, capsys):
+    for recipe in (ace, credo):
+        monkeypatch.setattr(recipe, "fit", lambda net, loss, *args, **options: loss().backward())
+        recipe.main(["--seeds", "0", "--out", str(tmp_path)])
+    assert {file.stem for file in tmp_path.glob("*.png")} == {"iris", "sequences", "credo"}
+    assert "| diabetes | CREDO |" in capsys.readouterr().out
+
+
+def test_the_ace_benchmarks_loop_computes_the_same_thing():
+    net, data, values = ace_benchmark.mlp(4, 3, 0), torch.randn(30, 4), torch.tensor([-1.0, 2])
+    found = iv.ace(net, data, 0, values, method="taylor").expectation
+    torch.testing.assert_close(found, ace_benchmark.looped_taylor(net, data, values))

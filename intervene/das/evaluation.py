@@ -13,6 +13,7 @@ from intervene.das.examples import Example
 from intervene.das.planning import Plan, plan
 from intervene.das.runner import Runner
 from intervene.das.scoring import Judge, Scorer
+from intervene.engine.network import frozen
 from intervene.errors import InputError
 from intervene.indexing import whole_number
 from intervene.model import IntervenableModel
@@ -89,7 +90,7 @@ def evaluate(
     network = model._network
     data = dataset.build(network, alignment, {"test": test})
     scorer = Scorer(data, None, metric)
-    with network.frozen():
+    with frozen(network.net):
         runner, how = plan(
             Runner(network, alignment, data), batch_size, replay=replay, progress=progress
         )

@@ -17,6 +17,7 @@ from intervene.das.examples import Example
 from intervene.das.planning import Plan, plan
 from intervene.das.runner import Runner
 from intervene.das.scoring import Judge, Scorer
+from intervene.engine.network import frozen
 from intervene.errors import InputError, SiteError
 from intervene.indexing import whole_number
 from intervene.model import IntervenableModel
@@ -92,7 +93,7 @@ def train_das(
 
     network = model._network
     parts = {"train": train} if validation is None else {"train": train, "validation": validation}
-    with torch.inference_mode(False), torch.enable_grad(), network.frozen():
+    with torch.inference_mode(False), torch.enable_grad(), frozen(network.net):
         data = dataset.build(network, alignment, parts)
         examples = data.splits["train"]
         _require_swaps(data, examples)

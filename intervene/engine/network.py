@@ -23,25 +23,26 @@ class Network:
             counts_padding=self.architecture.counts_padding,
         )
 
-    @contextlib.contextmanager
-    def frozen(self) -> Iterator[None]:
-        """Evaluation mode with no trainable weights, undone module by module on the way out."""
-        modes = [(module, module.training) for module in self.net.modules()]
-        # By name, because accelerate makes new parameter objects each time it loads offloaded ones.
-        trainable = [
-            (module, name)
-            for module, _ in modes
-            for name, parameter in module.named_parameters(recurse=False)
-            if parameter.requires_grad
-        ]
-        try:
-            self.net.eval()
-            for module, name in trainable:
-                module.get_parameter(name).requires_grad_(False)
-            yield
-        finally:
-            self.net.train(modes[0][1])
-            for module, mode in modes:
-                module.training = mode
-            for module, name in trainable:
-                module.get_parameter(name).requires_grad_(True)
+
+@contextlib.contextmanager
+def frozen(net: nn.Module) -> Iterator[None]:
+    """Evaluation mode with no trainable weights, undone module by module on the way out."""
+    modes = [(module, module.training) for module in net.modules()]
+    # By name, because accelerate makes new parameter objects each time it loads offloaded ones.
+    trainable = [
+        (module, name)
+        for module, _ in modes
+        for name, parameter in module.named_parameters(recurse=False)
+        if parameter.requires_grad
+    ]
+    try:
+        net.eval()
+        for module, name in trainable:
+            module.get_parameter(name).requires_grad_(False)
+        yield
+    finally:
+        net.train(modes[0][1])
+        for module, mode in modes:
+            module.training = mode
+        for module, name in trainable:
+            module.get_parameter(name).requires_grad_(True)

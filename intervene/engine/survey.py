@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from intervene.engine.containers import change_output
-from intervene.engine.network import Network
+from intervene.engine.network import Network, frozen
 from intervene.errors import SiteError
 from intervene.inputs import Inputs
 from intervene.sites import Site
@@ -40,7 +40,7 @@ def measured_sites(network: Network, inputs: Inputs) -> dict[Site, int]:
             change_output(output, None, measure)
         calls[module] += 1
 
-    with contextlib.ExitStack() as stack, network.frozen(), torch.no_grad():
+    with contextlib.ExitStack() as stack, frozen(network.net), torch.no_grad():
         for module in paths:
             stack.enter_context(module.register_forward_hook(record))
         network.net(*inputs.args, **inputs.kwargs)

@@ -1,0 +1,63 @@
+"""The CREDO regulariser."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from intervene.effects.data import as_table, column
+from intervene.effects.function import Function
+from intervene.effects.mediators import Equation
+from intervene.effects.priors import Prior, violation
+from intervene.effects.slopes import Kind, Reference, require_kind, row_slopes
+from intervene.errors import InputError
+
+
+def credo_penalty(
+    f: Function,
+    x: Any,
+    priors: Mapping[tuple[int, int], Prior],
+    *,
+    effect: Kind = "controlled",
+    mediators: Mapping[int, Equation] | None = None,
+    reference: Reference = 0.0,
+    margin: float = 0.0,
+) -> Tensor:
+    """How far a model's causal effects are from priors, as a term to add to a training loss.
+
+    It is the mean over rows of `max(0, sum of |slope - prior| - margin)`, and is differentiable in
+    the model's parameters.
+
+    Args:
+        f: A module or a function from `[rows, features]` to outputs.
+        x: A batch of rows.
+        priors: For each `(output, feature)`: a slope, `"increasing"`, `"decreasing"`, an
+            `iv.PriorCurve`, or a function from the rows to their slopes.
+        effect: `"controlled"` holds every other input at its value in the row. `"natural"` holds
+            the mediators where they would be with the feature at `reference`. `"total"` lets them
+            follow the feature.
+        mediators: For each column that other inputs cause, a function from the rows to its mean.
+        reference: The untreated value, or one for each feature. Only `"natural"` uses it.
+        margin: The total deviation that a row is allowed for free.
+    """
+    require_kind(effect)
+    if effect != "controlled" and mediators is None:
+        raise InputError(
+            f"effect={effect!r} needs mediators=; without any it is the controlled effect. "
+            "Pass mediators={} if there truly are none."
+        )
+    if not margin >= 0:
+        raise InputError(f"margin must not be negative, but is {margin}.")
+    if not (isinstance(priors, Mapping) and priors) or not all(
+        isinstance(key, tuple) and len(key) == 2 for key in priors
+    ):
+        raise InputError("priors must map (output, feature) pairs to priors, as {(0, 2): 1.5}.")
+    rows = as_table(x, f, "x")
+    pairs = [(output, column(feature, rows.shape[1])) for output, feature in priors]
+    slopes = row_slopes(f, rows, pairs, effect, mediators, reference)
+    deviations = [
+        violation(prior, slope, rows, feature)
+        for prior, slope, (_, feature) in zip(priors.values(), slopes, pairs, strict=True)
+    ]
+    return (torch.stack(deviations).sum(0) - margin).relu().mean()

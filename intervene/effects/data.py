@@ -1,0 +1,78 @@
+"""Checking a user's rows, features and values."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from intervene.errors import InputError, suggest
+from intervene.indexing import whole_number
+
+
+def as_numbers(given: Any, what: str) -> Tensor:
+    """A tensor as it is, or anything that NumPy can read as float64."""
+    if isinstance(given, Tensor):
+        return given.detach()
+    try:
+        return torch.from_numpy(np.array(given, dtype=np.float64))
+    except (TypeError, ValueError) as error:
+        raise InputError(f"{what} must be an array of numbers: {error}") from None
+
+
+def as_rows(data: Any, f: object, what: str = "data", *, keep_integers: bool = False) -> Tensor:
+    """`data` as a finite tensor `[rows, ...]`, in the dtype and on the device that `f` expects."""
+    rows = as_numbers(data, what)
+    if rows.ndim < 2 or not rows.numel():
+        raise InputError(f"{what} must be [rows, features] and not empty, not {list(rows.shape)}.")
+    if not rows.isfinite().all():
+        bad = (~rows.isfinite()).flatten(1).nonzero()
+        raise InputError(
+            f"{what} holds NaN or infinite values in {len(bad[:, 0].unique())} rows, first in row "
+            f"{int(bad[0, 0])}, feature {int(bad[0, 1])}. Drop or fill those rows."
+        )
+    dtype = rows.dtype
+    if not isinstance(data, Tensor) or not rows.is_floating_point():
+        dtype = torch.get_default_dtype()
+    weights = f.parameters() if isinstance(f, nn.Module) else ()
+    if (weight := next((w for w in weights if w.is_floating_point()), None)) is not None:
+        rows, dtype = rows.to(weight.device), weight.dtype
+    return rows if keep_integers and not rows.is_floating_point() else rows.to(dtype)
+
+
+def as_values(values: Any) -> Tensor:
+    """The values to set a feature to, as a float64 vector on the host."""
+    found: Tensor = torch.atleast_1d(as_numbers(values, "values")).cpu().double()
+    if found.ndim != 1 or not len(found) or not found.isfinite().all():
+        raise InputError(f"values must be a non-empty list of finite numbers, not {values!r:.80}.")
+    return found
+
+
+def feature_names(data: Any, names: Sequence[str] | None, width: int) -> list[str]:
+    """The given names, or a data frame's, or `x0`, `x1` and so on."""
+    given = getattr(data, "columns", None) if names is None else names
+    found = [f"x{index}" for index in range(width)] if given is None else list(map(str, given))
+    if len(found) != width:
+        raise InputError(f"There are {len(found)} names for {width} features.")
+    return found
+
+
+def column(feature: Any, width: int, names: Sequence[str] = (), what: str = "feature") -> int:
+    """The index from 0 of a feature or output, given by index or by name."""
+    if isinstance(feature, str) and names:
+        if names.count(feature) != 1:
+            raise InputError(f"No single {what} is named {feature!r}. {suggest(feature, names)}")
+        return names.index(feature)
+    index = whole_number(feature, f"Each {what}")
+    if not -width <= index < width:
+        raise InputError(f"There is no {what} {index}: there are {width}, counted from 0.")
+    return index % width
+
+
+def as_table(data: Any, f: object, what: str) -> Tensor:
+    """As `as_rows`, for exactly two axes."""
+    rows = as_rows(data, f, what)
+    if rows.ndim != 2:
+        raise InputError(f"{what} must be [rows, features], not {list(rows.shape)}.")
+    return rows

@@ -1,0 +1,159 @@
+"""E[f(x) | do(columns = setting)], by three methods, within a memory bound."""
+
+import warnings
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from intervene.effects.function import (
+    Function,
+    differentiating,
+    gradient,
+    not_differentiable,
+    outputs,
+    profile,
+    required_gradient,
+)
+from intervene.effects.modes import Float64
+from intervene.errors import InputError, suggest
+from intervene.indexing import whole_number
+
+Method = Literal["exact", "taylor", "hessian_free"]
+DEFAULT_MEMORY = 2**27
+
+# How many times the memory of a plain forward pass each method takes for one row.
+_COST = {"exact": 2, "taylor": 16, "hessian_free": 8}
+# In units of the data's spread. Rounding and truncation errors are then both below about 1e-7.
+_STEP = 1e-3
+_KINKS = {
+    *("relu", "relu6", "leaky_relu", "prelu", "rrelu", "rnn_relu", "hardtanh", "hardsigmoid"),
+    *("hardswish", "threshold", "max_pool1d", "max_pool2d", "max_pool3d", "maximum", "minimum"),
+    *("abs", "clamp", "clamp_min", "clamp_max", "clip", "round", "floor", "ceil", "sign", "argmax"),
+}
+
+
+class Expectation:
+    """The mean output of `f` over `rows` under interventions. Use it within `measuring(f)`."""
+
+    def __init__(self, f: Function, rows: Tensor, method: Method, memory: int) -> None:
+        if method not in _COST:
+            raise InputError(f"method={method!r} is unknown. {suggest(method, _COST)}")
+        found = profile(f, rows)
+        if method != "exact" and not rows.is_floating_point():
+            raise not_differentiable(f"its input is {rows.dtype}")
+        if method != "exact" and (kinks := found.operations & _KINKS):
+            warnings.warn(
+                f"f uses {', '.join(sorted(kinks))}, whose kinks a second-order expansion cannot "
+                f"see: method={method!r} can be off by more than 1 on a probability. "
+                "Use method='exact'.",
+                stacklevel=3,
+            )
+        self.dtype = torch.promote_types(found.dtype, torch.float32)
+        self._f, self._method = f, method
+        self._shape, self._rows = rows.shape[1:], rows.flatten(1)
+        budget = whole_number(memory, "memory", minimum=1)
+        self._batch = max(1, budget // (_COST[method] * found.row_bytes))
+        if method == "hessian_free":
+            self._require_smooth_code()
+
+    def __call__(self, columns: Sequence[int], settings: Tensor) -> Tensor:
+        """`[settings, outputs]` in float64 on the host, for `settings` `[settings, columns]`."""
+        index, rows = list(columns), self._rows
+        settings = settings.to(rows.device)
+        if self._method == "exact":
+            settings = settings.to(rows.dtype)
+
+            def intervened(setting: Tensor, row: Tensor) -> Tensor:
+                x = rows[row]
+                x[:, index] = settings[setting]
+                return self._outputs(x)
+
+            return self._summed(intervened, len(settings), len(rows)) / len(rows)
+
+        # f(mu) + tr(H Sigma) / 2, where tr(H Sigma) is the sum of v'Hv over any directions whose
+        # outer products add up to Sigma. Zeroing their columns zeroes Sigma's row and column.
+        by_differences = self._method == "hessian_free"
+        dtype = torch.float64 if by_differences else rows.dtype
+        centres = self._mean.repeat(len(settings), 1)
+        centres[:, index] = settings.double()
+        directions = self._directions.clone()
+        directions[:, index] = 0
+        centres, directions = centres.to(dtype), directions.to(dtype)
+        evaluate = self._outputs64 if by_differences else self._outputs
+        at_mean = self._summed(lambda setting, _: evaluate(centres[setting]), len(centres), 1)
+
+        def curvature(setting: Tensor, direction: Tensor) -> Tensor:
+            x, v = centres[setting], directions[direction]
+            if not by_differences:
+                return self._second_derivative(x, v)
+            middle = at_mean.to(x.device)[setting]
+            ahead, behind = (evaluate(x.add(v, alpha=step)) for step in (_STEP, -_STEP))
+            return ((ahead - middle) + (behind - middle)) / _STEP**2
+
+        return at_mean + self._summed(curvature, len(centres), len(directions)) / 2
+
+    @cached_property
+    def _mean(self) -> Tensor:
+        return self._rows.mean(0, dtype=torch.float64)
+
+    @cached_property
+    def _directions(self) -> Tensor:
+        """Scaled eigenvectors of the 1/N covariance, in standard units so that none is lost."""
+        width = self._rows.shape[1]
+        covariance = self._mean.new_zeros(width, width)
+        for chunk in self._rows.split(self._batch):
+            centred = chunk - self._mean
+            covariance += centred.T @ centred / len(self._rows)
+        scale = covariance.diagonal().sqrt()
+        unit = torch.where(scale > 0, scale, 1)
+        variances, vectors = torch.linalg.eigh(covariance / unit / unit[:, None])
+        keep = variances > 1e-12
+        keep[-1] = True
+        directions: Tensor = (vectors[:, keep] * variances[keep].clamp(min=0).sqrt()).T * scale
+        return directions
+
+    def _summed(self, term: Callable[[Tensor, Tensor], Tensor], outer: int, inner: int) -> Tensor:
+        """For each `i < outer`, the sum of `term(i, j)` over `j < inner`, in batches of pairs."""
+        sums = []
+        inner_step = min(inner, self._batch)
+        device = self._rows.device
+        for i in torch.arange(outer, device=device).split(self._batch // inner_step):
+            total = torch.zeros((), dtype=torch.float64)
+            for j in torch.arange(inner, device=device).split(inner_step):
+                y = term(i.repeat_interleave(len(j)), j.repeat(len(i)))
+                total = total + y.reshape(len(i), len(j), -1).sum(1, dtype=torch.float64)
+            sums.append(total)
+        return torch.cat(sums).cpu()
+
+    def _outputs(self, x: Tensor) -> Tensor:
+        return outputs(self._f, x.reshape(-1, *self._shape))
+
+    def _outputs64(self, x: Tensor) -> Tensor:
+        with Float64():
+            return self._outputs(x)
+
+    def _require_smooth_code(self) -> None:
+        """Differences mean nothing for steps, or for code outside torch, which may round."""
+        with differentiating():
+            x = self._rows[:2].clone().requires_grad_()
+            required_gradient(self._outputs(x.clone()), x)
+
+    def _second_derivative(self, x: Tensor, v: Tensor) -> Tensor:
+        """d2/dt2 of f(x + t v) for every row and output at once.
+
+        The derivative of the outputs weighted by `u` is linear in `u`, so a last backward pass, to
+        `u`, parts the outputs again.
+        """
+        with differentiating():
+            t = torch.zeros(len(x), 1, dtype=x.dtype, device=x.device, requires_grad=True)
+            y = self._outputs(x.clone() + t * v.clone())
+            u = torch.ones_like(y, requires_grad=True)
+            first = required_gradient(y * u, t, create_graph=True)
+            if gradient(first, u) is None:
+                raise not_differentiable("its backward pass has no derivative")
+            second = gradient(first, t, create_graph=True)
+            parted = None if second is None else gradient(second, u)
+        return torch.zeros_like(u) if parted is None else parted

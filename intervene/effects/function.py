@@ -1,0 +1,119 @@
+"""Calling and differentiating a user's function."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from intervene.das.tolerance import mismatch
+from intervene.effects.modes import Survey
+from intervene.engine.network import frozen
+from intervene.errors import InputError, InterveneError
+from intervene.model import IntervenableModel
+
+Function = Callable[[Tensor], Any]
+
+
+@contextlib.contextmanager
+def measuring(f: Function) -> Iterator[None]:
+    """No gradients, and evaluation mode if `f` is a module."""
+    if isinstance(f, IntervenableModel):
+        raise InputError(
+            "f is an IntervenableModel. Pass model.net, or use iv.site_ace for a site."
+        )
+    if not callable(f):
+        raise InputError(f"f must be a module or a function, not {type(f).__name__}.")
+    with frozen(f) if isinstance(f, nn.Module) else contextlib.nullcontext(), torch.no_grad():
+        yield
+
+
+def raw_outputs(f: Function, x: Tensor) -> Tensor:
+    """`f(x)` as a floating-point tensor with a row for each row of `x`."""
+    result = f(x)
+    result = getattr(result, "logits", result)
+    if not isinstance(result, Tensor) and not hasattr(result, "__array__"):
+        raise InputError(
+            f"f must return a tensor or an array, not {type(result).__name__}. "
+            "Wrap it in a function that picks the output."
+        )
+    y = torch.as_tensor(result)
+    if y.shape[:1] != x.shape[:1]:
+        raise InputError(f"f must give a row for each of {len(x)} rows, not {list(y.shape)}.")
+    return y if y.is_floating_point() else y.to(torch.get_default_dtype())
+
+
+def outputs(f: Function, x: Tensor) -> Tensor:
+    """`f(x)` as `[rows, outputs]`."""
+    return raw_outputs(f, x).reshape(len(x), -1)
+
+
+@dataclass(frozen=True)
+class Profile:
+    """What a few rows showed of a function."""
+
+    dtype: torch.dtype
+    row_bytes: int
+    operations: set[str]
+
+
+def profile(f: Function, rows: Tensor) -> Profile:
+    """Try `f` on some of `rows`, raising unless each row's output depends on that row alone."""
+    picks = torch.linspace(0, len(rows) - 1, 4).long()
+    results, surveys = [], []
+    for count in (2, 4):
+        with Survey() as survey:
+            results.append(outputs(f, rows[picks[:count]]))
+        surveys.append(survey)
+    few, more = results
+    if more.isfinite().all() and mismatch(more[:2], few):
+        raise InputError(
+            "f gives a row another output in another batch. It must be deterministic and treat "
+            "rows apart: call net.eval() to switch off dropout and batch statistics."
+        )
+    grown = max((surveys[1].nbytes - surveys[0].nbytes) // 2, 0)
+    return Profile(few.dtype, grown + rows[0].nbytes + few[0].nbytes, surveys[1].names)
+
+
+def not_differentiable(cause: str, what: str = "f") -> InputError:
+    """The error for a function that autograd cannot follow."""
+    return InputError(
+        f"{what} cannot be differentiated: {cause}. Write it in torch, with no detach, no_grad or "
+        "NumPy. Only method='exact' of the ACE functions needs no derivatives."
+    )
+
+
+@contextlib.contextmanager
+def differentiating(what: str = "f") -> Iterator[None]:
+    """Gradients on, with autograd's refusals turned into a clear error."""
+    # cuDNN's recurrent kernels have no derivative in evaluation mode, and no second one at all.
+    enabled, torch.backends.cudnn.enabled = torch.backends.cudnn.enabled, False
+    try:
+        with torch.inference_mode(False), torch.enable_grad():
+            yield
+    except InterveneError:
+        raise
+    except RuntimeError as error:
+        if any(hint in str(error) for hint in ("requires grad", "derivative", "differentiate")):
+            raise not_differentiable(str(error).split(". ")[0].rstrip("."), what) from error
+        raise
+    finally:
+        torch.backends.cudnn.enabled = enabled
+
+
+def gradient(y: Tensor, x: Tensor, *, create_graph: bool = False) -> Tensor | None:
+    """The gradient of `y.sum()`, or `None` if autograd sees no path from `x`."""
+    if not y.requires_grad:
+        return None
+    return torch.autograd.grad(
+        y.sum(), x, retain_graph=True, create_graph=create_graph, allow_unused=True
+    )[0]
+
+
+def required_gradient(y: Tensor, x: Tensor, *, create_graph: bool = False) -> Tensor:
+    """As `gradient`, where no path is an error."""
+    if (found := gradient(y, x, create_graph=create_graph)) is None:
+        raise not_differentiable("no gradient reaches its input")
+    return found

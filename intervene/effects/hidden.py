@@ -1,0 +1,142 @@
+"""The dose-response curve of a neuron or a direction inside a model, on the cached engine."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from tqdm.auto import tqdm
+
+from intervene.alignment import Alignment
+from intervene.bases import Coordinates, Neurons
+from intervene.bases.basis import bind_all
+from intervene.das import dataset
+from intervene.das.evaluation import require_job
+from intervene.das.examples import Example
+from intervene.das.labels import encode
+from intervene.das.planning import plan
+from intervene.das.runner import Runner
+from intervene.edits import Zero
+from intervene.effects.curves import CausalEffect
+from intervene.effects.doses import plan_doses
+from intervene.effects.function import outputs
+from intervene.engine.network import frozen
+from intervene.errors import InputError
+from intervene.indexing import whole_number
+from intervene.inputs.batch import as_batch
+from intervene.model import IntervenableModel
+from intervene.readings import Ints, precise
+from intervene.sites import Site
+
+
+@dataclass
+class _Hold:
+    """Stands in for a swap's subspace: it holds one coordinate at `values`, or notes its own."""
+
+    subspace: Coordinates | None
+    values: Tensor | None = None
+    seen: list[Tensor] = field(default_factory=list)
+
+    def encode(self, x: Tensor) -> Tensor:
+        features = x if self.subspace is None else self.subspace.encode(x)
+        if features.shape[-1] != 1:
+            raise InputError(
+                f"a curve needs one coordinate, and there are {features.shape[-1]}. Select one "
+                "neuron with dims=, or pass a subspace of size 1."
+            )
+        return features
+
+    def update(self, x: Tensor, features: Tensor) -> Tensor:
+        if self.values is None:
+            self.seen.append(self.encode(x).flatten())
+            return x
+        held = self.values.to(features)[:, None, None].expand_as(features)
+        return held if self.subspace is None else self.subspace.update(x, held)
+
+
+def site_ace(
+    model: IntervenableModel,
+    site: Site,
+    inputs: Sequence[Any],
+    values: Any = None,
+    *,
+    subspace: Coordinates | None = None,
+    output: Callable[[Tensor], Tensor] | None = None,
+    labels: Sequence[Sequence[Any]] | None = None,
+    bounds: tuple[float, float] | None = None,
+    batch_size: int = 64,
+    replay: bool = True,
+    progress: bool = True,
+) -> CausalEffect:
+    """`ace` for one hidden coordinate: hold it at each value, and average the model's output.
+
+    Args:
+        site: Where the coordinate is. Every token that it selects is held.
+        inputs: Unbatched inputs, as in an `Example`.
+        values: The default is an even grid over the coordinate's own range on `inputs`.
+        subspace: A subspace of size 1. Without it, the site must select one neuron with `dims`.
+        output: Maps the logits (a language model's at the last token) to the outputs to average.
+        labels: For each input, the classes or one-token answers whose outputs to keep.
+        replay: Use the self-checking shortcuts of `train_das`.
+    """
+    Zero(site, subspace=subspace)  # checks both
+    if isinstance(inputs, str) or not hasattr(inputs, "__len__") or not len(inputs):
+        raise InputError("inputs must be a non-empty list of unbatched inputs.")
+    batch_size = whole_number(batch_size, "batch_size", minimum=1)
+    # Each input is swapped with itself, which tells the planner all that it needs; `_Hold` then
+    # takes the place of the basis.
+    alignment = Alignment({site: Neurons(1, {"held": 1})})
+    require_job(model, alignment)
+    network = model._network
+    examples = [Example(item, {"held": item}, 0) for item in inputs]
+    data = dataset.build(network, alignment, {"inputs": examples})
+    kept = None if labels is None else _label_indices(model, inputs, labels)
+
+    with frozen(network.net), torch.no_grad():
+        plain = Runner(network, alignment, data)
+        runner, _ = plan(plain, batch_size, replay=replay, progress=progress)
+        (bound,) = bind_all([subspace])
+
+        def run(rows: Ints, hold: _Hold) -> Tensor:
+            logits = precise(runner.logits(rows, subspace=hold))
+            y = outputs(output or (lambda same: same), logits).cpu()
+            if kept is not None and not 0 <= kept.min() <= kept.max() < y.shape[1]:
+                raise InputError(f"labels must be from 0 to {y.shape[1] - 1} for these outputs.")
+            return y if kept is None else y.gather(1, kept[torch.from_numpy(rows)])
+
+        natural = _Hold(bound)
+        for start in range(0, len(data), batch_size):
+            sample = run(np.arange(start, min(start + batch_size, len(data))), natural)
+
+        def expect(points: Tensor) -> Tensor:
+            total = torch.zeros(len(points), sample.shape[1], dtype=torch.float64)
+            batches = torch.arange(len(points) * len(data)).split(batch_size)
+            for pairs in tqdm(batches, desc="holding", leave=False, disable=not progress):
+                point, rows = pairs // len(data), pairs % len(data)
+                total.index_add_(0, point, run(rows.numpy(), _Hold(bound, points[point])).double())
+            return total / len(data)
+
+        name = getattr(subspace, "name", None) or repr(site)
+        doses = plan_doses(name, torch.cat(natural.seen), values, bounds, categorical=False)
+        return CausalEffect(doses.curve(expect, sample.dtype))
+
+
+def _label_indices(
+    model: IntervenableModel, inputs: Sequence[Any], labels: Sequence[Sequence[Any]]
+) -> Tensor:
+    labels = labels.tolist() if hasattr(labels, "tolist") else labels
+    counts = {len(own) if isinstance(own, list | tuple) else 0 for own in labels}
+    if len(labels) != len(inputs) or len(counts) != 1 or 0 in counts:
+        raise InputError(f"labels must hold {len(inputs)} lists of one length, one for each input.")
+    indices = []
+    for row, (item, own) in enumerate(zip(inputs, labels, strict=True)):
+        for label in own:
+            found = encode(
+                model._network, label, as_batch(item).inputs, f"A label of inputs[{row}]"
+            )
+            if len(found) != 1 or not isinstance(found[0], int):
+                raise InputError(f"The label {label!r} of inputs[{row}] is not one class or token.")
+            indices += found
+    return torch.tensor(indices).reshape(len(inputs), -1)

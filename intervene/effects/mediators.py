@@ -1,0 +1,157 @@
+"""Structural equations among a model's inputs: applying them, and fitting them to data."""
+
+import graphlib
+import itertools
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from intervene.effects.data import as_numbers, as_rows, column
+from intervene.effects.function import differentiating, gradient, not_differentiable
+from intervene.errors import InputError
+from intervene.indexing import whole_number
+
+Equation = Callable[[Tensor], Tensor]
+
+
+def per_row(function: Callable[[Tensor], Any], x: Tensor, what: str) -> Tensor:
+    """`function(x)` as `[rows]`. A `[rows, 1]` result would otherwise broadcast into a square."""
+    result = function(x.clone())
+    if not isinstance(result, Tensor) or result.shape not in ((len(x),), (len(x), 1)):
+        found = list(result.shape) if isinstance(result, Tensor) else type(result).__name__
+        raise InputError(f"{what} must return one value a row, [{len(x)}], not {found}.")
+    return result.reshape(len(x)).to(x.dtype)
+
+
+def with_column(x: Tensor, index: int, value: Tensor | float) -> Tensor:
+    """A copy of `x` with one column replaced."""
+    new = x.clone()
+    new[:, index] = value
+    return new
+
+
+class Mediators:
+    """Equations bound to observed rows. A row's noise is its residual, and it keeps it."""
+
+    def __init__(
+        self, equations: Mapping[int, Equation] | None, x: Tensor, *, smooth: bool
+    ) -> None:
+        equations = {} if equations is None else equations
+        if not isinstance(equations, Mapping) or not all(map(callable, equations.values())):
+            raise InputError(
+                "mediators must map columns to functions of the rows. For a graph of parents, "
+                "use iv.fit_mediators(data, graph)."
+            )
+        self._equations = {column(c, x.shape[1], what="mediator"): e for c, e in equations.items()}
+        self._x = x
+        self._predicted: dict[int, Tensor] = {}
+        parents: dict[int, list[int]] = {}
+        for index in self._equations:
+            with differentiating(f"The equation of column {index}"):
+                leaf = x.clone().requires_grad_()
+                predicted = self._evaluate(index, leaf)
+                slopes = gradient(predicted, leaf)
+            if slopes is None and smooth:
+                raise not_differentiable("it has no gradient", f"The equation of column {index}")
+            parents[index] = [] if slopes is None else slopes.any(0).nonzero().flatten().tolist()
+            self._predicted[index] = predicted.detach()
+        self._order = [index for index in _ordered(parents) if index in self._equations]
+
+    def under(self, treatment: int, value: Tensor | float) -> Tensor:
+        """The rows had `treatment` been set to `value`, with its descendants following."""
+        x = with_column(self._x, treatment, value)
+        order = [index for index in self._order if index != treatment]
+        # One pass is enough unless an equation has a parent that its gradient does not show, as a
+        # threshold does. An acyclic graph settles within a pass for each mediator.
+        for _ in range(len(order) + 1):
+            before = x
+            for index in order:
+                change = self._evaluate(index, x) - self._predicted[index]
+                x = with_column(x, index, self._x[:, index] + change)
+            if torch.equal(x, before):
+                return x
+        if not x.isfinite().all():
+            raise InputError(f"The mediators are NaN or infinite with column {treatment} changed.")
+        raise InputError(
+            "The mediators never settle, so their graph has a cycle or an equation is random. "
+            "An equation gives a column's mean from its parents, with no noise."
+        )
+
+    def _evaluate(self, index: int, x: Tensor) -> Tensor:
+        return per_row(self._equations[index], x, f"The equation of column {index}")
+
+
+def _ordered(parents: Mapping[int, Iterable[int]]) -> list[int]:
+    try:
+        return list(graphlib.TopologicalSorter(parents).static_order())
+    except graphlib.CycleError as error:
+        cycle = " -> ".join(map(str, error.args[1]))
+        raise InputError(f"The graph has a cycle, through the columns {cycle}.") from None
+
+
+@dataclass(frozen=True)
+class _Polynomial:
+    """A polynomial in standardised columns. Each term lists the parents that it multiplies."""
+
+    parents: list[int]
+    mean: Tensor
+    scale: Tensor
+    terms: list[list[int]]
+    weights: Tensor
+
+    def design(self, x: Tensor) -> Tensor:
+        z = (x[:, self.parents].double() - self.mean.to(x.device)) / self.scale.to(x.device)
+        return torch.stack([z[:, term].prod(1) for term in self.terms], dim=1)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return (self.design(x) @ self.weights.to(x.device)).to(x.dtype)
+
+
+def fit_mediators(
+    data: Any, graph: Mapping[int, Sequence[int]], *, degree: int = 1
+) -> dict[int, Equation]:
+    """Fit structural equations by least squares, for use as `mediators=`.
+
+    They are right if each column's noise is additive and independent of its parents.
+
+    Args:
+        data: `[rows, features]`.
+        graph: For each mediator's column, the columns of its parents.
+        degree: Of each polynomial, products of parents included.
+    """
+    x = as_rows(as_numbers(data, "data"), None).flatten(1).cpu().double()
+    degree = whole_number(degree, "degree", minimum=1)
+    if not isinstance(graph, Mapping) or not all(
+        isinstance(own, list | tuple | set) and own for own in graph.values()
+    ):
+        raise InputError("graph must map each mediator's column to a list of its parents' columns.")
+    width = x.shape[1]
+    parents = {
+        column(c, width): sorted({column(p, width) for p in own}) for c, own in graph.items()
+    }
+    _ordered(parents)
+    equations: dict[int, Equation] = {}
+    for index, own in parents.items():
+        for parent in own:
+            if len(x[:, parent].unique()) == 1:
+                raise InputError(f"Column {parent} is constant, so its effect cannot be fitted.")
+        # Powers of a two-valued column say nothing new.
+        highest = [len(x[:, parent].unique()) - 1 for parent in own]
+        terms = [
+            list(term)
+            for size in range(degree + 1)
+            for term in itertools.combinations_with_replacement(range(len(own)), size)
+            if all(term.count(i) <= most for i, most in enumerate(highest))
+        ]
+        shape = _Polynomial(own, x[:, own].mean(0), x[:, own].std(0), terms, torch.empty(0))
+        fit = torch.linalg.lstsq(shape.design(x), x[:, [index]], rcond=1e-6, driver="gelsd")
+        if fit.rank < len(terms):
+            raise InputError(
+                f"The data cannot tell apart the {len(terms)} terms of column {index}: its parents "
+                f"{own} are collinear, or there are too few rows for degree {degree}."
+            )
+        equations[index] = replace(shape, weights=fit.solution[:, 0])
+    return equations

@@ -1,0 +1,63 @@
+"""Watching and steering the torch calls of a function, which may close over any model."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves, tree_map
+
+from intervene.errors import InputError
+
+
+class Survey(TorchFunctionMode):
+    """Records which functions run, and the bytes of all their results."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.names: set[str] = set()
+        self.nbytes = 0
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **kwargs or {})
+        self.names.add(getattr(func, "__name__", "").strip("_"))
+        self.nbytes += sum(x.nbytes for x in tree_leaves(result) if isinstance(x, Tensor))
+        return result
+
+
+class Float64(TorchFunctionMode):
+    """Runs every floating-point operation in float64, leaving the model's weights as they are."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in (Tensor.float, Tensor.half, Tensor.bfloat16):
+            func = Tensor.double
+        args, kwargs = tree_map(_widen, (args, kwargs or {}))
+        result = func(*args, **kwargs)
+        # New tensors are widened at birth, so that a later write to one is not lost in a copy.
+        return _widen(result) if isinstance(result, Tensor) else result
+
+
+def _widen(value: Any) -> Any:
+    if isinstance(value, Tensor) and value.is_floating_point():
+        return value.double()
+    return torch.float64 if isinstance(value, torch.dtype) and value.is_floating_point else value
+
+
+class RowWise(TorchFunctionMode):
+    """Makes batch normalisation use its running statistics.
+
+    With the batch's own, the sum of the outputs hardly depends on any input, and the slopes taken
+    from that sum would all be near zero.
+    """
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is functional.batch_norm and kwargs["training"]:
+            x, mean, variance = args
+            if mean is None:
+                raise InputError(
+                    "f has batch normalisation without running statistics, so a row has no slope "
+                    "of its own. Use track_running_stats=True, or layer normalisation."
+                )
+            args, kwargs = (x, mean.clone(), variance.clone()), kwargs | {"training": False}
+        return func(*args, **kwargs or {})

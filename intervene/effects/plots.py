@@ -1,0 +1,121 @@
+"""Drawing effects. matplotlib is imported on first use, and users' text is never read as maths."""
+
+import math
+import textwrap
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, cast
+
+import numpy as np
+from torch import Tensor
+
+from intervene.effects.data import column
+from intervene.effects.doses import Curve
+from intervene.errors import InputError
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
+
+_MOST_PANELS, _MOST_LINES = 36, 10
+
+
+def _panels(rows: int, columns: int, size: tuple[float, float]) -> tuple["Figure", list["Axes"]]:
+    from matplotlib import pyplot
+
+    figure, axes = pyplot.subplots(
+        rows, columns, figsize=size, sharey=True, squeeze=False, layout="constrained"
+    )
+    return figure, list(axes.flat)
+
+
+def _legend(owner: Any, handles: Sequence[Any], labels: Sequence[str], **options: Any) -> None:
+    # The labels are set afterwards, because matplotlib drops those that start with an underscore.
+    legend = owner.legend(handles, ["label"] * len(labels), frameon=False, **options)
+    for text, label in zip(legend.get_texts(), labels, strict=True):
+        text.set(text=label, parse_math=False)
+
+
+def effect_curves(
+    curves: Sequence[Curve], outputs: Sequence[int] | None, labels: Sequence[str] | None
+) -> "Figure":
+    """A panel for each curve."""
+    count = len(curves[0].baseline)
+    drawn = [
+        column(o, count, what="output") for o in (range(count) if outputs is None else outputs)
+    ]
+    if len(curves) > _MOST_PANELS or not 0 < len(drawn) <= _MOST_LINES:
+        raise InputError(
+            f"{len(curves)} features and {len(drawn)} outputs will not fit: a plot holds up to "
+            f"{_MOST_PANELS} and {_MOST_LINES}. Plot result[i], or choose some with outputs=."
+        )
+    labels = [f"output {index}" for index in drawn] if labels is None else list(labels)
+    if len(labels) != len(drawn):
+        raise InputError(f"There are {len(labels)} labels for {len(drawn)} outputs.")
+    columns = min(len(curves), max(4, math.ceil(len(curves) ** 0.5)))
+    rows = math.ceil(len(curves) / columns)
+    figure, axes = _panels(rows, columns, (2.4 + 2.6 * columns, 0.6 + 2.6 * rows))
+    for ax in axes[len(curves) :]:
+        ax.remove()
+    for place, (ax, curve) in enumerate(zip(axes, curves, strict=False)):
+        order = curve.values.argsort()
+        x = curve.values[order].numpy()
+        ax.axhline(0, color="0.8", linewidth=0.8)
+        lines = []
+        for index in drawn:
+            effect, fitted, std = (
+                part[order, index].numpy() for part in (curve.effect, curve.fitted, curve.std)
+            )
+            lines += ax.plot(x, effect, "o" if curve.is_discrete or len(x) == 1 else "-")
+            if not curve.is_discrete:
+                band = fitted - 1.96 * std, fitted + 1.96 * std
+                ax.fill_between(x, *band, color=lines[-1].get_color(), alpha=0.25, linewidth=0)
+        if curve.is_discrete:
+            ax.set_xticks(x)
+        ax.set_xlabel(textwrap.fill(curve.name, 32), parse_math=False)
+        if place % columns == 0:
+            ax.set_ylabel("average causal effect")
+    _legend(figure, lines, labels, loc="outside right upper")
+    return figure
+
+
+def step_heatmap(strength: Tensor, names: Sequence[str], output: int | None) -> "Figure":
+    """`strength` `[steps, features, outputs]`, with steps across and features down."""
+    from matplotlib.ticker import MaxNLocator
+
+    if output is not None:
+        strength = strength[:, :, [column(output, strength.shape[2], what="output")]]
+    figure, (ax,) = _panels(1, 1, (7.5, min(2 + 0.3 * len(names), 14)))
+    image = ax.imshow(strength.amax(2).T.numpy(), aspect="auto", vmin=0, interpolation="nearest")
+    ax.set_yticks(range(len(names)), names, parse_math=False)
+    ax.xaxis.set_major_locator(MaxNLocator(15, integer=True))
+    ax.set_xlabel("step")
+    figure.colorbar(image, label="range of the effect")
+    return figure
+
+
+def against_prior(
+    ax: "Axes | None",
+    learned: tuple[Tensor, Tensor],
+    label: str,
+    prior: tuple[Tensor, Tensor] | None,
+    sign: int | None,
+    reference: float,
+    titles: tuple[str, str],
+) -> "Figure":
+    """A learned curve, with a prior's curve or the quadrants that a monotone prior allows."""
+    ax = _panels(1, 1, (5, 3.6))[1][0] if ax is None else ax
+    order = learned[0].argsort()
+    x, y = (part[order].numpy() for part in learned)
+    ax.plot(x, y, label=label, gid="intervene")
+    if prior is not None:
+        ax.plot(prior[0].numpy(), prior[1].numpy(), "k--", label="prior", gid="intervene")
+    if sign is not None:
+        ends = np.array([min(x[0], reference), reference, reference, max(x[-1], reference)])
+        reach = 1.1 * max(np.abs(line.get_ydata()).max() for line in ax.lines) * sign
+        heights = [-reach, -reach, reach, reach]
+        ax.fill_between(ends, heights, color="0.9", label="prior allows", gid="intervene")
+    ax.set_xlabel(titles[0], parse_math=False)
+    ax.set_ylabel(titles[1])
+    ours = {str(a.get_label()): a for a in ax.get_children() if a.get_gid() == "intervene"}
+    _legend(ax, list(ours.values()), list(ours), fontsize="x-small")
+    return cast("Figure", ax.get_figure(root=True))

@@ -1,0 +1,181 @@
+"""Causal effects in recurrent models: of each step and feature, and how far back they reach."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from intervene.effects import plots
+from intervene.effects.curves import CausalEffect
+from intervene.effects.data import as_numbers, as_rows, feature_names
+from intervene.effects.doses import plan_doses
+from intervene.effects.expectation import DEFAULT_MEMORY, Expectation, Method
+from intervene.effects.function import (
+    Function,
+    differentiating,
+    measuring,
+    raw_outputs,
+    required_gradient,
+)
+from intervene.errors import InputError
+from intervene.indexing import whole_number
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+Feedback = Callable[[Tensor, Tensor], Tensor]
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class SequenceEffect:
+    """The effect of every step and feature on a sequence's last output.
+
+    Attributes:
+        steps: For each step from the first, the result for all its features.
+    """
+
+    steps: list[CausalEffect]
+
+    @property
+    def strength(self) -> Tensor:
+        """`[steps, features, outputs]`: the highest expectation less the lowest."""
+        return torch.stack([step.strength for step in self.steps])
+
+    def plot(self, *, output: int | None = None) -> "Figure":
+        """A step x feature heatmap of `strength`, for one output or the largest over all."""
+        return plots.step_heatmap(self.strength, self.steps[0].names, output)
+
+
+def sequence_ace(
+    f: Function,
+    data: Any,
+    values: Any = None,
+    *,
+    feedback: Feedback | None = None,
+    method: Method = "exact",
+    bounds: tuple[float, float] | None = None,
+    names: Sequence[str] | None = None,
+    memory: int = DEFAULT_MEMORY,
+) -> SequenceEffect:
+    """`ace` for each step and feature of a sequence, on the output at its last step.
+
+    Args:
+        f: Maps `[rows, steps, features]` to `[rows, outputs]` or `[rows, steps, outputs]`.
+        data: `[rows, steps, features]`, or a list of `[steps, features]` of any lengths. A step's
+            effect is averaged over the sequences that have it.
+        feedback: Where outputs feed back, maps a step's outputs `[rows, outputs]` and the next
+            step's recorded inputs `[rows, features]` to that step's new inputs. Every input after
+            the intervention is then made anew.
+    """
+    with measuring(f):
+        groups = _by_length(data, f)
+        width = groups[0].shape[2]
+        labels = feature_names(None, names, width)
+        steps = []
+        for step in range(groups[-1].shape[1]):
+            having = [group for group in groups if group.shape[1] > step]
+            seen = torch.cat([group[:, step] for group in having])
+            plans = [
+                plan_doses(f"{label} at step {step}", seen[:, index], values, bounds)
+                for index, label in enumerate(labels)
+            ]
+            unrolled = partial(_unroll, f, feedback, step)
+            parts = [(len(g) / len(seen), Expectation(unrolled, g, method, memory)) for g in having]
+            curves = [
+                doses.curve(partial(_pooled, parts, step * width + index), parts[0][1].dtype)
+                for index, doses in enumerate(plans)
+            ]
+            steps.append(
+                CausalEffect([replace(c, name=n) for c, n in zip(curves, labels, strict=True)])
+            )
+    return SequenceEffect(steps=steps)
+
+
+def lookback(
+    f: Function,
+    data: Any,
+    *,
+    feedback: Feedback | None = None,
+    threshold: float = 0.01,
+    batch_size: int = 256,
+) -> int:
+    """How many steps before the last an input still moves the last output.
+
+    That is the largest `k` at which the mean norm of `dy_t / dx_(t-k)` is at least `threshold`
+    times its largest value. The other arguments are those of `sequence_ace`.
+    """
+    if not 0 < threshold <= 1:
+        raise InputError(f"threshold must be above 0 and at most 1, not {threshold}.")
+    batch_size = whole_number(batch_size, "batch_size", minimum=1)
+    with measuring(f):
+        groups = _by_length(data, f)
+        totals, counts = torch.zeros(2, groups[-1].shape[1], dtype=torch.float64)
+        for batch in (batch for group in groups for batch in group.split(batch_size)):
+            length = batch.shape[1]
+            if feedback is None:
+                norms = _jacobian_norms(partial(_unroll, f, None, 0), batch)
+            else:  # the inputs that are made anew differ from step to step
+                each = [
+                    _jacobian_norms(partial(_unroll, f, feedback, s), batch) for s in range(length)
+                ]
+                norms = torch.stack(each).diagonal()
+            totals[:length] += norms.flip(0)
+            counts[:length] += len(batch)
+    influence = totals / counts
+    if not influence.max() > 0:
+        raise InputError("The output's derivative is zero or NaN at every step of this data.")
+    return int((influence >= threshold * influence.max()).nonzero().max())
+
+
+def _by_length(data: Any, f: Function) -> list[Tensor]:
+    """The sequences as one `[rows, steps, features]` for each length, shortest first."""
+    if isinstance(data, list | tuple) and data:
+        by_length: dict[int, list[Tensor]] = {}
+        width = as_numbers(data[0], "data[0]").shape[1:]
+        for index, item in enumerate(data):
+            sequence = as_rows(item, f, f"data[{index}]")
+            if sequence.shape[1:] != width:
+                raise InputError(f"data[{index}] has other features than data[0].")
+            by_length.setdefault(len(sequence), []).append(sequence)
+        groups = [torch.stack(by_length[length]) for length in sorted(by_length)]
+    else:
+        groups = [as_rows(data, f)]
+    if groups[0].ndim != 3:
+        raise InputError(f"data must be [rows, steps, features], not {list(groups[0].shape)}.")
+    return groups
+
+
+def _last_output(f: Function, x: Tensor) -> Tensor:
+    y = raw_outputs(f, x)
+    return y[:, -1] if y.ndim == 3 else y.reshape(len(x), -1)
+
+
+def _unroll(f: Function, feedback: Feedback | None, step: int, x: Tensor) -> Tensor:
+    """The last output, with the inputs after `step` made anew if outputs feed back."""
+    if feedback is None:
+        return _last_output(f, x)
+    made = x[:, : step + 1]
+    for recorded in x.unbind(1)[step + 1 :]:
+        new: object = feedback(_last_output(f, made), recorded.clone())
+        if not isinstance(new, Tensor) or new.shape != recorded.shape:
+            raise InputError(f"feedback must return the next inputs, {list(recorded.shape)}.")
+        made = torch.cat([made, new[:, None]], dim=1)
+    return _last_output(f, made)
+
+
+def _pooled(parts: list[tuple[float, Expectation]], column: int, values: Tensor) -> Tensor:
+    found = [share * expectation([column], values[:, None]) for share, expectation in parts]
+    if len({part.shape for part in found}) > 1:
+        raise InputError("f's outputs depend on the length. Return [rows, steps, outputs].")
+    return torch.stack(found).sum(0)
+
+
+def _jacobian_norms(f: Function, batch: Tensor) -> Tensor:
+    """For each step, the norm of the outputs' Jacobian there, summed over the rows."""
+    with differentiating():
+        x = batch.clone().requires_grad_()
+        squares = [required_gradient(y, x).double().square().sum(2) for y in f(x.clone()).unbind(1)]
+    return torch.stack(squares).sum(0).sqrt().sum(0).cpu()
