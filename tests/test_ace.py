@@ -173,8 +173,26 @@ def test_binary_and_categorical_features(method):
 
 def test_integer_codes_reach_an_embedding():
     net = nn.Sequential(nn.Embedding.from_pretrained(torch.tensor([[1.0], [2], [6]])), nn.Flatten())
-    result = iv.ace(net, torch.tensor([[0, 1], [1, 1], [2, 0]]), 0, categorical=[0, 1])
-    assert result.effect.tolist() == [[-2, 0], [-1, 0], [3, 0]]
+    codes = torch.tensor([[0, 1], [1, 1], [2, 0]])
+    for data in (codes, codes.numpy()):
+        assert iv.ace(net, data, 0, categorical=[0, 1]).effect.tolist() == [
+            [-2, 0],
+            [-1, 0],
+            [3, 0],
+        ]
+    assert iv.ace(nn.Linear(2, 1), codes, 0, categorical=[0]).effect.shape == (3, 1)
+
+
+def test_a_refused_function_keeps_its_batch_statistics():
+    net = nn.BatchNorm1d(3)
+    with pytest.raises(iv.InputError, match=r"net.eval\(\)"):
+        iv.ace(lambda x: net(x), ROWS, 0)
+    assert not net.running_mean.any()
+
+
+def test_a_feature_that_float32_blurs_warns():
+    with pytest.warns(UserWarning, match="Feature 1 of data varies too little"):
+        iv.ace(quadratic, ROWS.numpy() + np.array([0, 1.7e9, 0]), 0)
 
 
 def test_exact_takes_a_model_from_outside_torch():
@@ -186,7 +204,9 @@ def test_exact_takes_a_model_from_outside_torch():
 
 
 def test_individual_effect():
-    for row in (ROWS[3], [3, 5, 4]):
+    with pytest.raises(iv.InputError, match="one row"):
+        iv.individual_effect(quadratic, ROWS, 0, [0])
+    for row in (ROWS[3], ROWS[3:], [3, 5, 4]):
         assert iv.individual_effect(quadratic, row, 0, [0, 3, 4]).tolist() == [[-24], [0], [12]]
 
 
@@ -218,6 +238,7 @@ def test_kinks_get_a_warning(method):
         torch.no_grad()(quadratic),
     ],
 )
+@pytest.mark.filterwarnings("ignore:f uses gt")
 def test_a_function_without_derivatives(f, method):
     with pytest.raises(iv.InputError, match="cannot be differentiated.*method='exact'"):
         iv.ace(f, ROWS, 0, method=method)
@@ -271,6 +292,7 @@ def test_a_constant_feature():
         ({"f": lambda x: (x, x)}, "not tuple"),
         ({"f": lambda x: x.log()}, "NaN or infinite with x0 set to 0"),
         ({"f": lambda x: x - x.mean(0)}, "another output in another batch"),
+        ({"f": lambda x: x.cumsum(0)}, "batch_first=True"),
         ({"f": lambda x: x + torch.randn_like(x)}, "deterministic"),
         ({"f": iv.IntervenableModel(zoo.mlp())}, "site_ace"),
     ],

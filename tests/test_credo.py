@@ -39,6 +39,13 @@ def test_the_reference_moves_the_natural_effect():
     assert penalty(0, effect="natural", reference={0: 2}) == 23
 
 
+def test_without_mediators_only_the_controlled_effect_is_given():
+    found = iv.measure_effects(f, ROWS, 0)
+    assert list(found.slopes) == ["controlled"]
+    with pytest.raises(iv.InputError, match="total effect needs mediators="):
+        _ = found.total
+
+
 def test_the_three_curves():
     a = torch.tensor([0.0, 1, 3])
     found = iv.measure_effects(f, ROWS, 0, a, mediators=MEDIATORS, reference=1.5)
@@ -191,6 +198,9 @@ def test_bad_graphs(data, graph, message):
         ({"mediators": {1: lambda x: x[:, 0].detach()}}, "column 1 cannot be differentiated"),
         ({"mediators": {1: lambda x: x}}, "one value a row"),
         ({"mediators": {1: [0]}}, "fit_mediators"),
+        ({"f": lambda x: f(x - x.mean(0))}, "treat rows apart"),
+        ({"f": ROWS}, "module or a function"),
+        ({"priors": {(0, 0): torch.sin}}, "iv.PriorCurve"),
         ({"mediators": None}, "needs mediators="),
         ({"effect": "direct"}, "is unknown"),
         ({"effect": "natural", "reference": {1: 0}}, "no value for feature 0"),

@@ -52,6 +52,16 @@ def test_learned_effect_against_a_prior(prior):
     assert "prior allows" in texts(effects.plot("increasing"))
 
 
+def test_a_total_prior_is_drawn_with_the_mediators_following():
+    effects = iv.measure_effects(
+        lambda x: x[:, 1] ** 2 / 2, DATA, 0, mediators={1: lambda x: 2 * x[:, 0]}
+    )
+    learned, prior = effects.plot(lambda x: 2 * x[:, 1], effect="total").axes[0].lines
+    assert np.interp(learned.get_xdata(), *prior.get_data()) == pytest.approx(
+        learned.get_ydata(), abs=1e-3
+    )
+
+
 def test_importing_the_library_does_not_import_matplotlib():
     script = "import sys, intervene; sys.exit('matplotlib' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", script], check=False).returncode == 0

@@ -47,6 +47,7 @@ def test_a_step_is_averaged_over_the_sequences_that_have_it():
     rows = [*DATA[:3, :2], *DATA[3:, :3]]
     expected = torch.tensor([(3 / 2 + 9 / 4) / 12, (3 + 9 / 2) / 12, 1])
     assert_close(iv.sequence_ace(leaky, rows, [0, 1]).strength[:, 0, 0], expected)
+    assert iv.sequence_ace(leaky, [*rows, DATA[0, :4]]).counts == [13, 13, 10, 1]
 
 
 @pytest.mark.parametrize(("f", "feedback"), [(leaky, None), (memoryless, feed_back)])
@@ -88,3 +89,7 @@ def test_bad_arguments():
         iv.sequence_ace(leaky, DATA, feedback=lambda outputs, recorded: outputs)
     with pytest.raises(iv.InputError, match="cannot be differentiated"):
         iv.lookback(lambda x: leaky(x).detach(), DATA)
+    steps_first = nn.GRU(2, 3)
+    for function in (iv.sequence_ace, iv.lookback):
+        with pytest.raises(iv.InputError, match="batch_first=True"):
+            function(lambda x: steps_first(x)[0], DATA)

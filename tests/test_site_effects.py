@@ -70,6 +70,7 @@ def test_more_values_run_nothing_upstream_again():
     [
         ({"subspace": None}, "one coordinate, and there are 16"),
         ({"subspace": DIRECTION["Y"]}, "one coordinate, and there are 2"),
+        ({"output": lambda y: y.softmax(0)}, "treat rows apart"),
         ({"inputs": "the cat"}, "non-empty list"),
         ({"labels": [" cat", " dog", " red"]}, "3 lists of one length"),
         ({"labels": [[" red cat"]] * 3}, "not one class or token"),

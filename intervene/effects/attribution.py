@@ -4,8 +4,9 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from intervene.effects.curves import CausalEffect
 from intervene.effects.data import as_numbers, as_rows, as_values, column, feature_names
@@ -50,7 +51,8 @@ def ace(
         memory: About how many bytes one batch may take.
     """
     with measuring(f):
-        width = as_rows(data, f).flatten(1).shape[1]
+        rows = as_rows(data, f)
+        width = rows[0].numel()
         labels = feature_names(data, names, width)
         groups = _groups(categorical, labels)
         listed = range(width) if feature is None else _listed(feature)
@@ -58,7 +60,8 @@ def ace(
             raise InputError("feature is an empty list.")
         indices = [column(item, width, labels) for item in listed]
         targets = list(dict.fromkeys(groups.get(index, (index,)) for index in indices))
-        rows = as_rows(data, f, keep_integers=all(target[0] in groups for target in targets))
+        if all(target[0] in groups for target in targets) and _takes_codes(f, data):
+            rows = torch.as_tensor(data).to(rows.device)
 
         plans = [
             _doses(
@@ -79,16 +82,31 @@ def ace(
 
 
 def individual_effect(f: Function, row: Any, feature: int, values: Any) -> Tensor:
-    """`f(row with feature = value) - f(row)` for one unbatched row, as `[values, outputs]`."""
+    """`f(row with feature = value) - f(row)` for one row `[features]`, as `[values, outputs]`."""
     with measuring(f):
-        batch = row[None] if isinstance(row, Tensor) else as_numbers(row, "row")[None].numpy()
-        rows = as_rows(batch, f, "row")
+        given = as_numbers(row, "row")
+        if given.shape[:-1] not in ((), (1,)):
+            raise InputError(
+                f"row must be one row, [features], not {list(given.shape)}. If the model takes "
+                "more axes, flatten the row and reshape it inside f."
+            )
+        batch = given.reshape(1, -1)
+        rows = as_rows(batch if isinstance(row, Tensor) else batch.numpy(), f, "row")
         index = column(feature, rows.numel())
         expectation = Expectation(f, rows, "exact", DEFAULT_MEMORY)
         effect = expectation([index], as_values(values)[:, None]) - outputs(f, rows.clone()).cpu()
     if not effect.isfinite().all():
         raise InputError("The output is NaN or infinite for this row at some of the values.")
     return effect.to(expectation.dtype)
+
+
+def _takes_codes(f: Function, data: Any) -> bool:
+    """Whether `data` is of integers, and should reach `f` so."""
+    if not isinstance(data, Tensor | np.ndarray) or "int" not in str(data.dtype):
+        return False
+    if isinstance(f, nn.Module):
+        return any(isinstance(module, nn.Embedding | nn.EmbeddingBag) for module in f.modules())
+    return isinstance(data, Tensor)
 
 
 def _is_list(value: Any) -> bool:
@@ -117,7 +135,10 @@ def _doses(
     if len(labels) == 1:
         return plan_doses(labels[0], seen, values, bounds, categorical=categorical)
     if len(bad := (((seen != 0) & (seen != 1)).any(1) | (seen.sum(1) != 1)).nonzero()):
-        raise InputError(f"{labels} is not one-hot in row {int(bad[0])}: it needs exactly one 1.")
+        raise InputError(
+            f"{labels} is not one-hot in row {int(bad[0])}: it needs exactly one 1. "
+            "If a category was dropped, add its column back and drop it inside f."
+        )
     return plan_doses(
         " / ".join(labels), torch.arange(len(labels)).double(), values, None, categorical=True
     )

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from intervene.effects.data import as_table, column
-from intervene.effects.function import Function
+from intervene.effects.data import as_table, column, feature_names
+from intervene.effects.function import Function, require_function
 from intervene.effects.mediators import Equation
 from intervene.effects.priors import Prior, violation
 from intervene.effects.slopes import Kind, Reference, require_kind, row_slopes
@@ -17,7 +17,7 @@ from intervene.errors import InputError
 def credo_penalty(
     f: Function,
     x: Any,
-    priors: Mapping[tuple[int, int], Prior],
+    priors: Mapping[tuple[int, Any], Prior],
     *,
     effect: Kind = "controlled",
     mediators: Mapping[int, Equation] | None = None,
@@ -41,12 +41,8 @@ def credo_penalty(
         reference: The untreated value, or one for each feature. Only `"natural"` uses it.
         margin: The total deviation that a row is allowed for free.
     """
-    require_kind(effect)
-    if effect != "controlled" and mediators is None:
-        raise InputError(
-            f"effect={effect!r} needs mediators=; without any it is the controlled effect. "
-            "Pass mediators={} if there truly are none."
-        )
+    require_function(f)
+    require_kind(effect, has_mediators=mediators is not None)
     if not margin >= 0:
         raise InputError(f"margin must not be negative, but is {margin}.")
     if not (isinstance(priors, Mapping) and priors) or not all(
@@ -54,7 +50,8 @@ def credo_penalty(
     ):
         raise InputError("priors must map (output, feature) pairs to priors, as {(0, 2): 1.5}.")
     rows = as_table(x, f, "x")
-    pairs = [(output, column(feature, rows.shape[1])) for output, feature in priors]
+    names = feature_names(x, None, rows.shape[1])
+    pairs = [(output, column(feature, rows.shape[1], names)) for output, feature in priors]
     slopes = row_slopes(f, rows, pairs, effect, mediators, reference)
     deviations = [
         violation(prior, slope, rows, feature)

@@ -1,5 +1,6 @@
 """Checking a user's rows, features and values."""
 
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -21,7 +22,7 @@ def as_numbers(given: Any, what: str) -> Tensor:
         raise InputError(f"{what} must be an array of numbers: {error}") from None
 
 
-def as_rows(data: Any, f: object, what: str = "data", *, keep_integers: bool = False) -> Tensor:
+def as_rows(data: Any, f: object, what: str = "data") -> Tensor:
     """`data` as a finite tensor `[rows, ...]`, in the dtype and on the device that `f` expects."""
     rows = as_numbers(data, what)
     if rows.ndim < 2 or not rows.numel():
@@ -38,7 +39,17 @@ def as_rows(data: Any, f: object, what: str = "data", *, keep_integers: bool = F
     weights = f.parameters() if isinstance(f, nn.Module) else ()
     if (weight := next((w for w in weights if w.is_floating_point()), None)) is not None:
         rows, dtype = rows.to(weight.device), weight.dtype
-    return rows if keep_integers and not rows.is_floating_point() else rows.to(dtype)
+    cast = rows.to(dtype)
+    if dtype != rows.dtype and len(rows) > 1:
+        spread = (rows.amax(0) - rows.amin(0)).flatten()
+        lost = (cast.to(rows.dtype) - rows).abs().amax(0).flatten()
+        if len(blurred := ((lost > spread / 100) & (spread > 0)).nonzero()):
+            warnings.warn(
+                f"Feature {int(blurred[0])} of {what} varies too little for its size to survive "
+                f"{dtype}. Centre it, or use a float64 tensor and model.",
+                stacklevel=3,
+            )
+    return cast
 
 
 def as_values(values: Any) -> Tensor:

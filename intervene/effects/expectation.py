@@ -32,6 +32,7 @@ _KINKS = {
     *("relu", "relu6", "leaky_relu", "prelu", "rrelu", "rnn_relu", "hardtanh", "hardsigmoid"),
     *("hardswish", "threshold", "max_pool1d", "max_pool2d", "max_pool3d", "maximum", "minimum"),
     *("abs", "clamp", "clamp_min", "clamp_max", "clip", "round", "floor", "ceil", "sign", "argmax"),
+    *("gt", "ge", "lt", "le"),
 }
 
 

@@ -17,15 +17,20 @@ from intervene.model import IntervenableModel
 Function = Callable[[Tensor], Any]
 
 
-@contextlib.contextmanager
-def measuring(f: Function) -> Iterator[None]:
-    """No gradients, and evaluation mode if `f` is a module."""
+def require_function(f: object) -> None:
+    """Raise unless `f` can be called on rows."""
     if isinstance(f, IntervenableModel):
         raise InputError(
             "f is an IntervenableModel. Pass model.net, or use iv.site_ace for a site."
         )
     if not callable(f):
         raise InputError(f"f must be a module or a function, not {type(f).__name__}.")
+
+
+@contextlib.contextmanager
+def measuring(f: Function) -> Iterator[None]:
+    """No gradients, and evaluation mode if `f` is a module."""
+    require_function(f)
     with frozen(f) if isinstance(f, nn.Module) else contextlib.nullcontext(), torch.no_grad():
         yield
 
@@ -63,18 +68,25 @@ def profile(f: Function, rows: Tensor) -> Profile:
     """Try `f` on some of `rows`, raising unless each row's output depends on that row alone."""
     picks = torch.linspace(0, len(rows) - 1, 4).long()
     results, surveys = [], []
-    for count in (2, 4):
+    # The second batch has other neighbours and another order, as a model may look only backwards.
+    for batch in (picks[:2], picks.flip(0)):
         with Survey() as survey:
-            results.append(outputs(f, rows[picks[:count]]))
+            results.append(outputs(f, rows[batch]))
         surveys.append(survey)
     few, more = results
-    if more.isfinite().all() and mismatch(more[:2], few):
-        raise InputError(
-            "f gives a row another output in another batch. It must be deterministic and treat "
-            "rows apart: call net.eval() to switch off dropout and batch statistics."
-        )
+    if more.isfinite().all() and mismatch(more.flip(0)[:2], few):
+        raise mixes_rows()
     grown = max((surveys[1].nbytes - surveys[0].nbytes) // 2, 0)
     return Profile(few.dtype, grown + rows[0].nbytes + few[0].nbytes, surveys[1].names)
+
+
+def mixes_rows() -> InputError:
+    """The error for a function whose output for a row is not that row's alone."""
+    return InputError(
+        "The function gives a row another output in another batch. It must be deterministic and "
+        "treat rows apart: call net.eval(), use batch_first=True, and take no mean or softmax over "
+        "the first axis."
+    )
 
 
 def not_differentiable(cause: str, what: str = "f") -> InputError:

@@ -20,8 +20,9 @@ from intervene.das.planning import plan
 from intervene.das.runner import Runner
 from intervene.edits import Zero
 from intervene.effects.curves import CausalEffect
+from intervene.effects.data import as_rows
 from intervene.effects.doses import plan_doses
-from intervene.effects.function import outputs
+from intervene.effects.function import outputs, profile
 from intervene.engine.network import frozen
 from intervene.errors import InputError
 from intervene.indexing import whole_number
@@ -77,7 +78,7 @@ def site_ace(
         inputs: Unbatched inputs, as in an `Example`.
         values: The default is an even grid over the coordinate's own range on `inputs`.
         subspace: A subspace of size 1. Without it, the site must select one neuron with `dims`.
-        output: Maps the logits (a language model's at the last token) to the outputs to average.
+        output: Maps a batch of logits (a language model's at the last token) to what is averaged.
         labels: For each input, the classes or one-token answers whose outputs to keep.
         replay: Use the self-checking shortcuts of `train_das`.
     """
@@ -90,6 +91,8 @@ def site_ace(
     alignment = Alignment({site: Neurons(1, {"held": 1})})
     require_job(model, alignment)
     network = model._network
+    if isinstance(inputs, np.ndarray) and inputs.dtype.kind == "f":
+        inputs = list(as_rows(inputs, model.net, "inputs"))
     examples = [Example(item, {"held": item}, 0) for item in inputs]
     data = dataset.build(network, alignment, {"inputs": examples})
     kept = None if labels is None else _label_indices(model, inputs, labels)
@@ -106,6 +109,8 @@ def site_ace(
                 raise InputError(f"labels must be from 0 to {y.shape[1] - 1} for these outputs.")
             return y if kept is None else y.gather(1, kept[torch.from_numpy(rows)])
 
+        if output is not None:  # check that it treats rows apart
+            profile(output, precise(runner.logits(np.arange(len(data))[:4], swap=False)))
         natural = _Hold(bound)
         for start in range(0, len(data), batch_size):
             sample = run(np.arange(start, min(start + batch_size, len(data))), natural)

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -14,7 +15,7 @@ from intervene.effects.expectation import DEFAULT_MEMORY, Expectation
 from intervene.effects.function import Function, measuring
 from intervene.effects.mediators import Equation, Mediators, with_column
 from intervene.effects.priors import SIGNS, Prior, prior_slopes
-from intervene.effects.slopes import KINDS, Kind, Reference, reference_of, require_kind, row_slopes
+from intervene.effects.slopes import Kind, Reference, reference_of, require_kind, row_slopes
 from intervene.errors import InputError
 from intervene.indexing import whole_number
 
@@ -31,21 +32,36 @@ class MediatedEffects:
         name: The feature's name.
         reference: The value at which every curve is zero.
         values: What the feature was set to.
-        controlled: The change in the mean output, with all other inputs as in the data.
-        natural: The same, with the mediators where they would be at `reference`.
-        total: The same, with the mediators following the feature.
-        slopes: For each of those three names, the slopes `[rows, outputs]` that CREDO penalises.
+        slopes: For each effect by name, the slopes `[rows, outputs]` that CREDO penalises.
     """
 
     name: str
     reference: float
     values: Tensor = field(repr=False)
-    controlled: Tensor = field(repr=False)
-    natural: Tensor = field(repr=False)
-    total: Tensor = field(repr=False)
     slopes: dict[str, Tensor] = field(repr=False)
+    _curves: dict[str, Tensor] = field(repr=False)
     _rows: Tensor = field(repr=False)
     _feature: int = field(repr=False)
+    _graph: Mediators = field(repr=False)
+
+    @property
+    def controlled(self) -> Tensor:
+        """The change in the mean output, with all other inputs as in the data."""
+        return self._curve("controlled")
+
+    @property
+    def natural(self) -> Tensor:
+        """The same, with the mediators where they would be at `reference`."""
+        return self._curve("natural")
+
+    @property
+    def total(self) -> Tensor:
+        """The same, with the mediators following the feature."""
+        return self._curve("total")
+
+    def _curve(self, effect: str) -> Tensor:
+        require_kind(effect, has_mediators=effect in self._curves)
+        return self._curves[effect]
 
     def plot(
         self,
@@ -60,21 +76,21 @@ class MediatedEffects:
 
         Pass the same `ax` to draw several models together.
         """
-        require_kind(effect)
-        learned = getattr(self, effect)
+        learned = self._curve(effect)
         learned = learned[:, column(output, learned.shape[1], what="output")]
         sign = SIGNS.get(prior) if isinstance(prior, str) else None
-        curve = None if prior is None or sign else self._integral(prior)
+        curve = None if prior is None or sign else self._integral(prior, effect)
         titles = self.name, f"{effect} effect"
         return plots.against_prior(
             ax, (self.values, learned), label, curve, sign, self.reference, titles
         )
 
-    def _integral(self, prior: Prior) -> tuple[Tensor, Tensor]:
+    def _integral(self, prior: Prior, effect: Kind) -> tuple[Tensor, Tensor]:
         """The curve with the prior's mean slope over the rows, through zero at the reference."""
         grid = torch.linspace(self.values.min(), self.values.max(), 200, dtype=torch.float64)
         grid = torch.cat([grid, grid.new_tensor([self.reference])]).unique()
-        each = (with_column(self._rows, self._feature, value) for value in grid.tolist())
+        moved = self._graph.under if effect == "total" else partial(with_column, self._rows)
+        each = (moved(self._feature, value) for value in grid.tolist())
         slopes = torch.tensor([prior_slopes(prior, x, self._feature).mean().item() for x in each])
         area = torch.cat([grid.new_zeros(1), torch.cumulative_trapezoid(slopes.double(), grid)])
         return grid, area - area[grid == self.reference]
@@ -91,7 +107,9 @@ def measure_effects(
     names: Sequence[str] | None = None,
     batch_size: int = 4096,
 ) -> MediatedEffects:
-    """The three effects of `feature` that `credo_penalty` can shape. With no mediators they agree.
+    """The three effects of `feature` that `credo_penalty` can shape.
+
+    Without `mediators`, only the controlled one is known.
 
     `data`, `values` and `names` are as in `ace`; `mediators` and `reference` as in `credo_penalty`.
     """
@@ -108,29 +126,28 @@ def measure_effects(
             return Expectation(f, x, "exact", DEFAULT_MEMORY)([index], settings)
 
         graph = Mediators(mediators, rows, smooth=True)
-        found = [
-            means(rows, points),
-            means(graph.under(index, untreated), points),
-            torch.cat([means(graph.under(index, point.item()), point[None]) for point in points]),
-        ]
-        if not all(part.isfinite().all() for part in found):
+        found: dict[Kind, Tensor] = {"controlled": means(rows, points)}
+        if mediators is not None:
+            found["natural"] = means(graph.under(index, untreated), points)
+            found["total"] = torch.cat(
+                [means(graph.under(index, p.item()), p[None]) for p in points]
+            )
+        if not all(part.isfinite().all() for part in found.values()):
             raise InputError(f"The output is NaN or infinite at some values of {labels[index]}.")
-        pairs = [(output, index) for output in range(found[0].shape[1])]
+        pairs = [(output, index) for output in range(found["controlled"].shape[1])]
         slopes: dict[str, Tensor] = {}
-        for kind in KINDS:
+        for kind in found:
             each = (
                 row_slopes(f, x, pairs, kind, mediators, untreated) for x in rows.split(batch_size)
             )
             slopes[kind] = torch.cat([torch.stack(own, dim=1) for own in each]).cpu()
     dtype = torch.promote_types(rows.dtype, torch.float32)
-    controlled, natural, total = ((part[1:] - part[0]).to(dtype) for part in found)
     return MediatedEffects(
         name=labels[index],
         reference=untreated,
         values=grid.to(dtype),
-        controlled=controlled,
-        natural=natural,
-        total=total,
+        _curves={kind: (part[1:] - part[0]).to(dtype) for kind, part in found.items()},
+        _graph=graph,
         slopes=slopes,
         _rows=rows,
         _feature=index,

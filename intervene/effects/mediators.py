@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from intervene.effects.data import as_numbers, as_rows, column
+from intervene.effects.data import as_numbers, as_rows, column, feature_names
 from intervene.effects.function import differentiating, gradient, not_differentiable
 from intervene.errors import InputError
 from intervene.indexing import whole_number
@@ -111,7 +111,7 @@ class _Polynomial:
 
 
 def fit_mediators(
-    data: Any, graph: Mapping[int, Sequence[int]], *, degree: int = 1
+    data: Any, graph: Mapping[Any, Sequence[int | str]], *, degree: int = 1
 ) -> dict[int, Equation]:
     """Fit structural equations by least squares, for use as `mediators=`.
 
@@ -119,7 +119,7 @@ def fit_mediators(
 
     Args:
         data: `[rows, features]`.
-        graph: For each mediator's column, the columns of its parents.
+        graph: For each mediator's column, those of its parents, by index or a data frame's names.
         degree: Of each polynomial, products of parents included.
     """
     x = as_rows(as_numbers(data, "data"), None).flatten(1).cpu().double()
@@ -129,8 +129,10 @@ def fit_mediators(
     ):
         raise InputError("graph must map each mediator's column to a list of its parents' columns.")
     width = x.shape[1]
+    names = feature_names(data, None, width)
     parents = {
-        column(c, width): sorted({column(p, width) for p in own}) for c, own in graph.items()
+        column(c, width, names): sorted({column(p, width, names) for p in own})
+        for c, own in graph.items()
     }
     _ordered(parents)
     equations: dict[int, Equation] = {}

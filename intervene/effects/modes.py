@@ -20,6 +20,8 @@ class Survey(TorchFunctionMode):
         self.nbytes = 0
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is functional.batch_norm and kwargs["training"]:  # before it alters the statistics
+            raise InputError("f normalises by the batch's statistics. Call net.eval() first.")
         result = func(*args, **kwargs or {})
         self.names.add(getattr(func, "__name__", "").strip("_"))
         self.nbytes += sum(x.nbytes for x in tree_leaves(result) if isinstance(x, Tensor))

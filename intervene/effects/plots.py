@@ -30,7 +30,7 @@ def _panels(rows: int, columns: int, size: tuple[float, float]) -> tuple["Figure
 
 def _legend(owner: Any, handles: Sequence[Any], labels: Sequence[str], **options: Any) -> None:
     # The labels are set afterwards, because matplotlib drops those that start with an underscore.
-    legend = owner.legend(handles, ["label"] * len(labels), frameon=False, **options)
+    legend = owner.legend(handles, ["label"] * len(labels), edgecolor="none", **options)
     for text, label in zip(legend.get_texts(), labels, strict=True):
         text.set(text=label, parse_math=False)
 
@@ -46,7 +46,8 @@ def effect_curves(
     if len(curves) > _MOST_PANELS or not 0 < len(drawn) <= _MOST_LINES:
         raise InputError(
             f"{len(curves)} features and {len(drawn)} outputs will not fit: a plot holds up to "
-            f"{_MOST_PANELS} and {_MOST_LINES}. Plot result[i], or choose some with outputs=."
+            f"{_MOST_PANELS} and {_MOST_LINES}. Plot result[i], choose some with outputs=, "
+            "or draw result.strength as an image."
         )
     labels = [f"output {index}" for index in drawn] if labels is None else list(labels)
     if len(labels) != len(drawn):

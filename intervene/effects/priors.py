@@ -42,7 +42,7 @@ def prior_slopes(prior: Prior, x: Tensor, feature: int) -> Tensor:
         if found is None:
             raise not_differentiable("it has no gradient", what)
     elif callable(prior):
-        found = per_row(prior, x, what)
+        found = per_row(prior, x, f"{what}, which gives slopes unless it is an iv.PriorCurve,")
     elif isinstance(prior, Tensor) and prior.shape in ((), (len(x),)):
         found = prior.to(x).expand(len(x))
     elif isinstance(prior, Real) and math.isfinite(prior):

@@ -17,6 +17,7 @@ from intervene.effects.function import (
     Function,
     differentiating,
     measuring,
+    profile,
     raw_outputs,
     required_gradient,
 )
@@ -35,9 +36,11 @@ class SequenceEffect:
 
     Attributes:
         steps: For each step from the first, the result for all its features.
+        counts: For each step, the number of sequences that have it.
     """
 
     steps: list[CausalEffect]
+    counts: list[int]
 
     @property
     def strength(self) -> Tensor:
@@ -74,12 +77,16 @@ def sequence_ace(
         groups = _by_length(data, f)
         width = groups[0].shape[2]
         labels = feature_names(None, names, width)
-        steps = []
+        everywhere = torch.cat([group.flatten(0, 1) for group in groups])
+        steps, counts = [], []
         for step in range(groups[-1].shape[1]):
             having = [group for group in groups if group.shape[1] > step]
             seen = torch.cat([group[:, step] for group in having])
+            counts.append(len(seen))
+            # A step that only the longest sequence has borrows its range from all the steps.
+            ranges = seen if len(seen) > 1 else everywhere
             plans = [
-                plan_doses(f"{label} at step {step}", seen[:, index], values, bounds)
+                plan_doses(f"{label} at step {step}", ranges[:, index], values, bounds)
                 for index, label in enumerate(labels)
             ]
             unrolled = partial(_unroll, f, feedback, step)
@@ -91,7 +98,7 @@ def sequence_ace(
             steps.append(
                 CausalEffect([replace(c, name=n) for c, n in zip(curves, labels, strict=True)])
             )
-    return SequenceEffect(steps=steps)
+    return SequenceEffect(steps=steps, counts=counts)
 
 
 def lookback(
@@ -112,6 +119,7 @@ def lookback(
     batch_size = whole_number(batch_size, "batch_size", minimum=1)
     with measuring(f):
         groups = _by_length(data, f)
+        profile(partial(_unroll, f, feedback, 0), groups[-1])
         totals, counts = torch.zeros(2, groups[-1].shape[1], dtype=torch.float64)
         for batch in (batch for group in groups for batch in group.split(batch_size)):
             length = batch.shape[1]

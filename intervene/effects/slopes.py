@@ -7,7 +7,13 @@ import torch
 from torch import Tensor
 
 from intervene.effects.data import as_values, column
-from intervene.effects.function import Function, differentiating, outputs, required_gradient
+from intervene.effects.function import (
+    Function,
+    differentiating,
+    mixes_rows,
+    outputs,
+    required_gradient,
+)
 from intervene.effects.mediators import Equation, Mediators, with_column
 from intervene.effects.modes import RowWise
 from intervene.errors import InputError, suggest
@@ -17,10 +23,15 @@ KINDS: tuple[Kind, ...] = ("controlled", "natural", "total")
 Reference = float | Mapping[int, float]
 
 
-def require_kind(effect: str) -> None:
-    """Raise unless `effect` is one of `KINDS`."""
+def require_kind(effect: str, *, has_mediators: bool) -> None:
+    """Raise unless `effect` is one of `KINDS`, and can be known."""
     if effect not in KINDS:
         raise InputError(f"effect={effect!r} is unknown. {suggest(effect, KINDS)}")
+    if effect != "controlled" and not has_mediators:
+        raise InputError(
+            f"The {effect} effect needs mediators=; without any it is the controlled effect. "
+            "Pass mediators={} if there truly are none."
+        )
 
 
 def reference_of(reference: Reference, feature: int) -> float:
@@ -64,6 +75,8 @@ def row_slopes(
                 rows = graph.under(feature, leaf[:, feature]) if effect == "total" else leaf.clone()
                 with RowWise():
                     passes[key] = leaf, outputs(f, rows)
+                if len(passes) == 1:
+                    _require_rows_apart(*passes[key])
             leaf, y = passes[key]
             output = column(output, y.shape[1], what="output")
             if (key, output) not in gradients:
@@ -72,3 +85,10 @@ def row_slopes(
                 )
             found.append(gradients[key, output][:, feature])
     return found
+
+
+def _require_rows_apart(x: Tensor, y: Tensor) -> None:
+    """Slopes come from the gradient of a sum over rows, which needs each to depend on its own."""
+    # Squares, because the plain sum of a softmax over outputs has no gradient at all.
+    if required_gradient(y[::2].square(), x)[1::2].abs().gt(0).any():
+        raise mixes_rows()
