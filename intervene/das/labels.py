@@ -76,9 +76,10 @@ def encode(network: Network, label: Any, prompt: Any, who: str) -> list[Any]:
         if is_language_model or (tokenizer is not None and not _class_names(network)):
             return _answer_ids(tokenizer, label, prompt, who)
         return [_class_index(network, label, who)]
-    ids = label.tolist() if hasattr(label, "tolist") else label
-    if is_language_model and isinstance(ids, list | tuple) and {*map(type, ids)} == {int}:
-        return list(ids)
+    if is_language_model:
+        ids = label.tolist() if hasattr(label, "tolist") else label
+        if isinstance(ids, list | tuple) and {*map(type, ids)} == {int}:
+            return list(ids)
     if getattr(label, "ndim", None) == 0:
         label = label.item()
     return [int(label) if isinstance(label, int) else label]

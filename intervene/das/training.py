@@ -22,6 +22,7 @@ from intervene.errors import InputError, SiteError
 from intervene.indexing import whole_number
 from intervene.model import IntervenableModel
 from intervene.readings import Ints
+from intervene.sites import Site
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -190,17 +191,16 @@ class _Stepper:
 
     def _require_gradients(self, moved: dict[Tensor, bool]) -> None:
         """Raise if no parameter had a gradient in the first epoch, and warn if only some did."""
-        pairs = self.runner.alignment.items()
-        if any(moved.values()):
-            pairs = [
-                (s, b) for s, b in pairs if any(not moved.get(p, True) for p in b.parameters())
-            ]
-        problem = (
-            f"The loss has no gradient at {', '.join(repr(site) for site, _ in pairs)}. Either "
-            "that cannot reach the labelled output, or every source equals its base there. "
-            "Choose another layer or token."
-        )
+        alignment = self.runner.alignment
         if not any(moved.values()):
-            raise SiteError(problem)
-        if pairs:
-            warnings.warn(problem, stacklevel=4)
+            raise SiteError(_no_gradient(alignment.sites))
+        stuck = {parameter for parameter, has_moved in moved.items() if not has_moved}
+        if sites := [site for site, basis in alignment.items() if stuck & {*basis.parameters()}]:
+            warnings.warn(_no_gradient(sites), stacklevel=4)
+
+
+def _no_gradient(sites: Iterable[Site]) -> str:
+    return (
+        f"The loss has no gradient at {', '.join(map(repr, sites))}. Either that cannot reach the "
+        "labelled output, or every source equals its base there. Choose another layer or token."
+    )

@@ -137,11 +137,11 @@ def fit_mediators(
     _ordered(parents)
     equations: dict[int, Equation] = {}
     for index, own in parents.items():
-        for parent in own:
-            if len(x[:, parent].unique()) == 1:
-                raise InputError(f"Column {parent} is constant, so its effect cannot be fitted.")
-        # Powers of a two-valued column say nothing new.
+        # A column with n distinct values has n - 1 powers that say anything new.
         highest = [len(x[:, parent].unique()) - 1 for parent in own]
+        if 0 in highest:
+            constant = own[highest.index(0)]
+            raise InputError(f"Column {constant} is constant, so its effect cannot be fitted.")
         terms = [
             list(term)
             for size in range(degree + 1)

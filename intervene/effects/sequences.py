@@ -79,6 +79,7 @@ def sequence_ace(
         labels = feature_names(None, names, width)
         everywhere = torch.cat([group.flatten(0, 1) for group in groups])
         steps, counts = [], []
+        by_length: dict[int, Expectation] = {}
         for step in range(groups[-1].shape[1]):
             having = [group for group in groups if group.shape[1] > step]
             seen = torch.cat([group[:, step] for group in having])
@@ -89,8 +90,10 @@ def sequence_ace(
                 plan_doses(f"{label} at step {step}", ranges[:, index], values, bounds)
                 for index, label in enumerate(labels)
             ]
-            unrolled = partial(_unroll, f, feedback, step)
-            parts = [(len(g) / len(seen), Expectation(unrolled, g, method, memory)) for g in having]
+            if step == 0 or feedback is not None:  # otherwise every step has the same function
+                unrolled = partial(_unroll, f, feedback, step)
+                by_length = {g.shape[1]: Expectation(unrolled, g, method, memory) for g in having}
+            parts = [(len(g) / len(seen), by_length[g.shape[1]]) for g in having]
             curves = [
                 doses.curve(partial(_pooled, parts, step * width + index), parts[0][1].dtype)
                 for index, doses in enumerate(plans)
