@@ -2,7 +2,7 @@
 
 from intervene.alignment import Alignment
 from intervene.bases import Basis, Neurons, Rotation, Subspace
-from intervene.das import Evaluation, Example, Fit, Plan, Score, evaluate, train_das
+from intervene.das import Cache, Evaluation, Example, Fit, Plan, Score, evaluate, train_das
 from intervene.edits import Add, Apply, Edit, Mean, Noise, Set, Swap, Zero
 from intervene.effects import (
     CausalEffect,
@@ -31,6 +31,7 @@ __all__ = [
     "Apply",
     "Basis",
     "Batch",
+    "Cache",
     "CausalEffect",
     "Edit",
     "Evaluation",

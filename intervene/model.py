@@ -95,7 +95,8 @@ class IntervenableModel:
             dtype = reading.values.dtype
             if site.across != "each":
                 with naming(site):
-                    reading = joined(reading) if site.across == "concat" else reading.averaged()
+                    is_mean = site.across == "mean"
+                    reading = reading.averaged() if is_mean else joined(reading, site.pad_to)
             values = reading.zero_filled().to(dtype)
             reads[name] = values if reading.has_tokens else values[:, 0]
             counts[name] = torch.from_numpy(reading.counts)

@@ -22,6 +22,8 @@ class Site:
         dims: An int, a slice or a list of dimensions, or `None` for all. A basis sees only these.
         across: How several tokens meet a basis: `"each"` token by token, `"concat"` as one long
             vector, or `"mean"`, which writes a source's mean to every base token.
+        pad_to: With `"concat"`, add zeros up to this many tokens, so that rows may differ in
+            length. What an edit writes past a row's end is dropped.
     """
 
     component: str
@@ -30,12 +32,18 @@ class Site:
     token: Selector | str | None = None
     dims: Selector | None = None
     across: Across = "each"
+    pad_to: int | None = None
 
     def __post_init__(self) -> None:
         if not isinstance(self.component, str):
             raise SiteError(f"A site is named by a string, not by {type(self.component).__name__}.")
         if self.across not in (modes := ("each", "concat", "mean")):
             raise SiteError(f"across={self.across!r} is unknown. {suggest(self.across, modes)}")
+        if self.pad_to is not None:
+            if self.across != "concat":
+                raise SiteError("pad_to= needs across='concat'.")
+            count = whole_number(self.pad_to, "pad_to", minimum=1, error=SiteError)
+            object.__setattr__(self, "pad_to", count)
         if self.layer is not None:
             object.__setattr__(self, "layer", whole_number(self.layer, "layer", error=SiteError))
         if self.token is not None and not isinstance(self.token, str):
@@ -51,6 +59,7 @@ class Site:
         token: Selector | str | None = None,
         dims: Selector | None = None,
         across: Across = "each",
+        pad_to: int | None = None,
         key: int | str | None = None,
         call: int | None = None,
     ) -> "Site":
@@ -64,7 +73,14 @@ class Site:
             call: Which call is meant, from 0, if one forward pass calls the module several times.
         """
         return ModuleSite(
-            path, side=side, token=token, dims=dims, across=across, key=key, call=call
+            path,
+            side=side,
+            token=token,
+            dims=dims,
+            across=across,
+            pad_to=pad_to,
+            key=key,
+            call=call,
         )
 
     def __hash__(self) -> int:

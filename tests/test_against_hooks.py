@@ -60,6 +60,8 @@ def test_training_step_on_both_paths(family, component, layer):
     )
     assert check_step(model, alignment, examples, expected, False).shortcuts == ()
     shortcuts = ALL_SHORTCUTS if family in ("gpt2", "llama") else ALL_SHORTCUTS[:2]
+    if family in ("bert", "roberta"):
+        shortcuts += ("trim_logits",)
     assert check_step(model, alignment, examples, expected, True).shortcuts == shortcuts
 
 

@@ -1,5 +1,6 @@
 """One model's structure: its named components, their widths, and its identity."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -79,6 +80,23 @@ class Architecture:
     def fills_masks(self) -> bool:
         """Whether the model is a masked language model."""
         return type(self.net).__name__.endswith("ForMaskedLM")
+
+    @property
+    def classifies(self) -> bool:
+        """Whether the model is a classifier of whole sequences."""
+        return type(self.net).__name__.endswith("ForSequenceClassification")
+
+    def first_token_points(self, sites: Iterable[Site]) -> list[Point]:
+        """The tensors that can be cut to their first token, if the output needs no other token."""
+        if not self.classifies or self._stack is None or not self._stack.family.after_attention:
+            return []
+        block = self._stack.blocks[-1]
+        inside = {*block.modules()}
+        for point in map(self.locate, sites):
+            if point.module in inside and (point.module, point.side) != (block, "input"):
+                return []
+        module = block.get_submodule(self._stack.family.after_attention)
+        return [Point(module, "input", key) for key in (0, 1)]
 
     @cached_property
     def _generates(self) -> bool:

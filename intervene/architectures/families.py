@@ -17,11 +17,14 @@ class Family:
         positions: `"columns"` if a table of positions is indexed by column, padding included;
             `"tokens"` if it is indexed from the padding id by real tokens; `"relative"` if there
             is no table.
+        after_attention: If the family's classifier reads the first token alone, the part of a block
+            whose two arguments are all that goes on after tokens have mixed.
     """
 
     blocks: str
     components: Mapping[str, tuple[str, Side]]
     positions: Literal["columns", "tokens", "relative"]
+    after_attention: str | None = None
 
 
 def _components(
@@ -49,6 +52,7 @@ _BERT = Family(
         "output.dropout",
     ),
     "columns",
+    "attention.output",
 )
 
 # Keyed by the config's `model_type`.

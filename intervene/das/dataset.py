@@ -149,7 +149,11 @@ def _place_tokens(
         here = positions(site.token, base.length, base.spans, f"{names[i]}.base")
         who = f"{names[i]}.sources[{variable!r}]"
         there = positions(site.token, source.length, source.spans, who)
-        if len(here) != len(there) and site.across != "mean":
+        if site.pad_to is not None:
+            for name, count in ((f"{names[i]}.base", len(here)), (who, len(there))):
+                if count > site.pad_to:
+                    raise SiteError(f"it selects {count} tokens in {name}, more than pad_to.")
+        elif len(here) != len(there) and site.across != "mean":
             raise SiteError(
                 f"it selects {len(here)} tokens in {names[i]}.base and {len(there)} in {who}. "
                 "Select equal counts, or use across='mean'."

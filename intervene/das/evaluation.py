@@ -9,6 +9,7 @@ from torch import Tensor
 
 from intervene.alignment import Alignment
 from intervene.das import dataset
+from intervene.das.cache import Cache
 from intervene.das.examples import Example
 from intervene.das.planning import Plan, plan
 from intervene.das.runner import Runner
@@ -75,6 +76,7 @@ def evaluate(
     batch_size: int = 32,
     metric: Judge | None = None,
     replay: bool = True,
+    cache: Cache | None = None,
     progress: bool = True,
 ) -> Evaluation:
     """Measure how often the model, after each example's swaps, gives the example's label.
@@ -83,6 +85,7 @@ def evaluate(
         metric: Maps `(logits, labels)` to one score a label. The default is whether the highest
             logit is the label.
         replay: Use the self-checking shortcuts. `False` runs every input in full.
+        cache: Shares the frozen model's work with other calls that are given the same object.
         progress: Show a progress bar.
     """
     require_job(model, alignment)
@@ -92,7 +95,11 @@ def evaluate(
     scorer = Scorer(data, None, metric)
     with frozen(network.net):
         runner, how = plan(
-            Runner(network, alignment, data), batch_size, replay=replay, progress=progress
+            Runner(network, alignment, data),
+            batch_size,
+            replay=replay,
+            progress=progress,
+            cache=cache,
         )
         examples = data.splits["test"]
         scores, _ = scorer.measure(runner, examples, batch_size, progress=progress)

@@ -2,19 +2,21 @@
 
 import logging
 import warnings
+from collections.abc import Hashable
 from dataclasses import dataclass, replace
 
 import numpy as np
-import psutil
 import torch
 from torch import Tensor
 
+from intervene.das.cache import Cache
 from intervene.das.runner import Runner
 from intervene.das.tolerance import mismatch
+from intervene.engine.memo import free_memory
 from intervene.engine.prefix import cache_keyword
 from intervene.engine.replay import Needs, Replay
 from intervene.engine.skipping import Cut, find_cuts
-from intervene.errors import InterveneError
+from intervene.errors import InputError, InterveneError
 from intervene.inputs.tables import TokenTable
 from intervene.readings import Ints
 
@@ -24,7 +26,7 @@ _SHORTCUTS = {
     "cache_sources": "each source runs once",
     "skip_upstream": "each base resumes at the site",
     "reuse_prefix": "tokens before the site are not run again",
-    "trim_logits": "logits are computed only where there is a label",
+    "trim_logits": "the last part runs only on tokens that lead to a label",
 }
 
 
@@ -78,8 +80,12 @@ class _Scramble:
         return (x + features.roll(1, -1)) / 2
 
 
-def plan(plain: Runner, batch_size: int, *, replay: bool, progress: bool) -> tuple[Runner, Plan]:
+def plan(
+    plain: Runner, batch_size: int, *, replay: bool, progress: bool, cache: Cache | None = None
+) -> tuple[Runner, Plan]:
     """The fastest runner that agrees with `plain`, with its cache filled."""
+    if not isinstance(cache, Cache | None):
+        raise InputError(f"cache must be an iv.Cache(), not {cache!r:.80}.")
     runner = plain
     names: tuple[str, ...] = ()
     fallbacks: dict[str, str] = {}
@@ -87,7 +93,11 @@ def plan(plain: Runner, batch_size: int, *, replay: bool, progress: bool) -> tup
         if batch_size > 1:
             _check_padding(plain)
         if replay:
-            runner, names = _Planner(plain, batch_size, fallbacks).choose(progress)
+            shared = None
+            if cache is not None and isinstance(plain.data.table, TokenTable):
+                shared = cache
+                shared._refresh(plain.network, plain.data.table)
+            runner, names = _Planner(plain, batch_size, fallbacks, shared).choose(progress)
     for name, reason in fallbacks.items():
         logger.warning("Running without the shortcut %s: %s", name, reason)
     size = runner.replay.nbytes if runner.replay else 0
@@ -112,25 +122,62 @@ def _check_padding(plain: Runner) -> None:
         )
 
 
+@dataclass(frozen=True)
+class _Checked:
+    """A choice that passed its self-check, and the extremes of the jobs on which it did."""
+
+    choice: _Choice
+    fallbacks: dict[str, str]
+    extremes: Ints
+
+
 class _Planner:
-    def __init__(self, plain: Runner, batch_size: int, fallbacks: dict[str, str]) -> None:
+    def __init__(
+        self, plain: Runner, batch_size: int, fallbacks: dict[str, str], shared: Cache | None
+    ) -> None:
         self.plain, self.batch_size, self.fallbacks = plain, batch_size, fallbacks
+        self.shared = shared
         self.probe = self._probe_examples()
         self.probe_needs = plain.data.needs(plain.alignment, self.probe)
         self.needs = plain.data.needs(plain.alignment, np.arange(len(plain.data)))
-        # Not guarded: an error here is the user's, and no fallback would avoid it.
-        self.expected = plain.logits(self.probe, subspace=_Scramble())
+        self.expected: Tensor | None = None  # the plain run's logits, unless no check is due
 
     def choose(self, progress: bool) -> tuple[Runner, tuple[str, ...]]:
         """The runner, and the names of its shortcuts."""
-        best = self._best_on_probe()
-        if best is not None:
-            # Checked again from the whole cache, whose rows ran in other batches.
-            found = self._attempt(best, self.needs, progress)
-            if isinstance(found, Runner):
-                return found, best.names
+        notes = self.shared._checked if self.shared else {}
+        key, extremes = self._kind_of_job()
+        earlier: _Checked | None = notes.get(key)
+        if earlier and (extremes <= earlier.extremes).all():
+            fits = isinstance(self._attempt(earlier.choice, self.probe_needs), Runner)
+            if fits and isinstance(
+                found := self._attempt(earlier.choice, self.needs, progress), Runner
+            ):
+                self.fallbacks.update(earlier.fallbacks)
+                return found, earlier.choice.names
+
+        # Not guarded: an error here is the user's, and no fallback would avoid it.
+        self.expected = self.plain.logits(self.probe, subspace=_Scramble())
+        if (best := self._best_on_probe()) is None:
+            return self.plain, ()
+        # Checked again from the whole cache, whose rows ran in other batches.
+        if isinstance(found := self._attempt(best, self.needs, progress), str):
             self.fallbacks.update(dict.fromkeys(best.names, found))
-        return self.plain, ()
+            if self.shared:
+                self.shared.clear()
+            return self.plain, ()
+        if earlier and earlier.choice.names == best.names:
+            extremes = np.maximum(extremes, earlier.extremes)
+        notes[key] = _Checked(best, dict(self.fallbacks), extremes)
+        return found, best.names
+
+    def _kind_of_job(self) -> tuple[Hashable, Ints]:
+        """What decides the shortcuts, and the extremes (minima negated) that a check covers."""
+        data, architecture = self.plain.data, self.plain.network.architecture
+        sites = self.plain.alignment.sites
+        lengths = data.table.lengths(np.arange(len(data.table)))
+        measures = [lengths, data.labels.counts, data.starts * architecture.is_causal]
+        key = frozenset(sites if architecture.is_causal else map(architecture.locate, sites))
+        return key, np.array([end for values in measures for end in (values.max(), -values.min())])
 
     def _probe_examples(self) -> Ints:
         """A few examples that cover every variable and the extremes of length and position."""
@@ -147,7 +194,11 @@ class _Planner:
 
     def _best_on_probe(self) -> _Choice | None:
         cuts = self._cuts()
-        trim = self.plain.network.architecture.language_head is not None
+        architecture = self.plain.network.architecture
+        trim = architecture.language_head is not None or bool(
+            isinstance(self.plain.data.table, TokenTable)
+            and architecture.first_token_points(self.plain.alignment.sites)
+        )
         cut = cuts[0] if cuts else None
         everything = _Choice(cut, self._can_reuse_prefix(cut), trim)
         if isinstance(self._attempt(everything, self.probe_needs), Runner):
@@ -188,6 +239,7 @@ class _Planner:
             and isinstance(self.plain.data.table, TokenTable)
             and network.architecture.is_causal
             and cache_keyword(network.feeder)
+            and self.expected is not None
             and self.expected.ndim == 2  # otherwise every token's output is wanted
             and self.probe_needs.starts.any()
         )
@@ -201,29 +253,28 @@ class _Planner:
 
     def _attempt(self, choice: _Choice, needs: Needs, progress: bool = False) -> Runner | str:
         """A runner with a cache for `needs` that matches the plain run, or why there is none."""
-        plain = self.plain
+        plain, shared = self.plain, self.shared
+        # Only a choice that has passed on the probe may add to what later jobs start from.
+        is_trusted = needs is self.needs or self.expected is None
+        memo = shared._memo if shared and is_trusted else None
+        unedited = shared._unedited if shared and plain.network.architecture.classifies else None
         try:
             cache = Replay(plain.network, plain.data.table, needs, choice.cut, choice.prefix)
-            cache.fill(self.batch_size, progress=progress)
-            runner = replace(plain, replay=cache, trim=choice.trim)
-            found = runner.logits(self.probe, subspace=_Scramble())
+            cache.fill(self.batch_size, memo=memo, progress=progress)
+            runner = replace(plain, replay=cache, trim=choice.trim, unedited=unedited)
+            problem = None
+            if self.expected is not None:
+                problem = mismatch(runner.logits(self.probe, subspace=_Scramble()), self.expected)
         except Exception as error:  # any model code may object; the plain path is known to run
             return _describe(error)
         if needs is self.probe_needs:
-            wanted, free = cache.projected_nbytes(self.needs), _free_memory(found.device)
-            if wanted > free / 2:
+            wanted = cache.projected_nbytes(self.needs)
+            if wanted > (free := free_memory(plain.network.feeder.device)) / 2:
                 return f"its cache needs {wanted / 1e9:.1f} GB, and {free / 1e9:.1f} GB are free"
-        return mismatch(found, self.expected) or runner
+        return problem or runner
 
 
 def _describe(error: Exception) -> str:
     if isinstance(error, InterveneError):
         return str(error)
     return f"it raised {type(error).__name__}: {error}"
-
-
-def _free_memory(device: torch.device) -> int:
-    if device.type == "cuda":
-        spare = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-        return torch.cuda.mem_get_info(device)[0] + spare
-    return int(psutil.virtual_memory().available)

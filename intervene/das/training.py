@@ -12,6 +12,7 @@ from tqdm.auto import tqdm
 
 from intervene.alignment import Alignment
 from intervene.das import dataset
+from intervene.das.cache import Cache
 from intervene.das.evaluation import require_job
 from intervene.das.examples import Example
 from intervene.das.planning import Plan, plan
@@ -60,6 +61,7 @@ def train_das(
     metric: Judge | None = None,
     optimizer: Callable[..., torch.optim.Optimizer] = torch.optim.Adam,
     replay: bool = True,
+    cache: Cache | None = None,
     progress: bool = True,
 ) -> Fit:
     """Train a copy of `alignment` so that each example's swaps give its label.
@@ -75,6 +77,7 @@ def train_das(
         metric: Maps `(logits, labels)` to one score a label, higher being better.
         optimizer: Called as `optimizer(parameters, lr=lr)`.
         replay: Use the self-checking shortcuts. `False` runs every input in full at every step.
+        cache: Shares the frozen model's work with other calls that are given the same object.
         progress: Show progress bars.
     """
     require_job(model, alignment)
@@ -101,7 +104,11 @@ def train_das(
         trained = copy.deepcopy(alignment).to(network.feeder.device)
         trained._made_for = model._identity
         runner, how = plan(
-            Runner(network, trained, data), batch_size, replay=replay, progress=progress
+            Runner(network, trained, data),
+            batch_size,
+            replay=replay,
+            progress=progress,
+            cache=cache,
         )
         scorer = Scorer(data, loss, metric)
         parameters = [parameter for parameter in trained.parameters() if parameter.requires_grad]

@@ -128,6 +128,9 @@ class Edit:
         """`rows` as a mask over a batch of `size` rows."""
         if self.rows is None:
             return None
+        given: object = self.rows
+        if isinstance(given, np.ndarray) and (given.dtype, given.shape) == (bool, (size,)):
+            return given
         rows = _as_list(self.rows)
         if rows and all(isinstance(row, bool) for row in rows):
             if len(rows) != size:

@@ -36,6 +36,24 @@ def change_output(output: Any, key: int | str | None, change: Change) -> Any:
     return getattr(output, "_make", type(output))(entries.values())
 
 
+def logits_of(output: Any) -> Tensor:
+    """A model's `logits` entry, or else its first tensor."""
+    if isinstance(logits := getattr(output, "logits", None), Tensor):
+        return logits
+    found: list[Tensor] = []
+
+    def keep(x: Tensor) -> Tensor:
+        found.append(x)
+        return x
+
+    key = "logits" if isinstance(output, Mapping) and "logits" in output else None
+    try:
+        change_output(output, key, keep)
+    except SiteError as error:
+        raise SiteError(f"The logits: {error}") from None
+    return found[0]
+
+
 def change_input(
     module: nn.Module, arguments: Arguments, key: int | str | None, change: Change
 ) -> Arguments:

@@ -13,13 +13,15 @@ from tqdm.auto import tqdm
 from intervene.architectures import Point
 from intervene.edits import Edit
 from intervene.engine.hooks import Step, forward, unchanged
+from intervene.engine.memo import Memo
 from intervene.engine.network import Network
 from intervene.engine.prefix import Prefixes, cache_keyword
 from intervene.engine.run import Tap, run
 from intervene.engine.skipping import Cut
 from intervene.engine.store import Store
-from intervene.inputs import Inputs
+from intervene.inputs import Inputs, Layout
 from intervene.inputs.tables import Table, TokenTable
+from intervene.inputs.tokens import TokenRow
 from intervene.readings import Bools, Ints, Reading
 from intervene.sites import Site
 
@@ -81,19 +83,23 @@ class Replay:
         ratios += ratios[-1:] * len(stores)  # the prefixes' stores all grow alike
         return int(sum(store.nbytes * ratio for store, ratio in zip(stores, ratios, strict=False)))
 
-    def fill(self, batch_size: int, *, progress: bool = False) -> None:
-        """Run each row that is needed, once."""
+    def fill(self, batch_size: int, *, memo: Memo | None = None, progress: bool = False) -> None:
+        """Run each row that is needed, once. With `memo`, run only the part that it lacks."""
         bases = self._needs.bases & (self._cut is not None)
         sources = np.any([np.zeros_like(bases), *self._needs.sources.values()], axis=0) & ~bases
         total = int(bases.sum() + sources.sum())
         bar = tqdm(total=total, desc="caching", unit="input", leave=False, disable=not progress)
         with bar, torch.no_grad():
             for wanted, as_base in ((bases, True), (sources, False)):
-                for rows in self._batches(wanted, batch_size):
-                    self._fill_rows(rows, as_base)
+                for rows, recall in self._batches(wanted, batch_size, memo):
+                    self._fill_rows(rows, as_base, recall)
                     bar.update(len(rows))
             for store in self._stores():
                 store.seal()
+
+    def lengths(self, rows: Ints) -> Ints:
+        """How many tokens of each of the bases `rows` have to run."""
+        return self._table.lengths(rows) - self._starts[rows]
 
     def source(self, site: Site, rows: Ints, used: Bools) -> Reading:
         """The cached reading of `site` in those of `rows` that are `used`."""
@@ -121,14 +127,25 @@ class Replay:
         prefixes = self._prefixes.stores if self._prefixes else []
         return [*self._sources.values(), self._resumed, *prefixes]
 
-    def _batches(self, wanted: Bools, batch_size: int) -> Iterator[Ints]:
+    def _batches(
+        self, wanted: Bools, batch_size: int, memo: Memo | None
+    ) -> Iterator[tuple[Ints, "_Recall | None"]]:
         rows = wanted.nonzero()[0]
         # Like lengths share a batch. The longest go first, so that a lack of memory shows early.
         rows = rows[np.argsort(-self._table.lengths(rows), kind="stable")]
-        for start in range(0, len(rows), batch_size):
-            yield rows[start : start + batch_size]
+        groups: list[tuple[Ints, _Recall | None]] = [(rows, None)]
+        if memo and self._cut and self._cut.blocks and isinstance(self._table, TokenTable):
+            groups, tokens = [], self._table.rows
+            for origin in memo.origins(self._cut):
+                held = np.array([memo.has(origin, tokens[row]) for row in rows], dtype=bool)
+                groups.append((rows[held], _Recall(memo, tokens, origin, self._cut)))
+                rows = rows[~held]
+            groups.append((rows, _Recall(memo, tokens, None, self._cut)))
+        for members, recall in groups:
+            for start in range(0, len(members), batch_size):
+                yield members[start : start + batch_size], recall
 
-    def _fill_rows(self, rows: Ints, as_base: bool) -> None:
+    def _fill_rows(self, rows: Ints, as_base: bool, recall: "_Recall | None") -> None:
         inputs = self._table.batch(rows)
         locate = self._network.architecture.locate
         taps = [
@@ -143,7 +160,8 @@ class Replay:
             if self._prefixes is not None:
                 inputs = self._prefixes.recording(inputs)
                 steps.append(Step(Point(self._cut.blocks[-1], "output"), unchanged))
-        forward(self._network.net, inputs, steps, stop_early=True)
+        with recall.steps(rows, inputs.layout) if recall else contextlib.nullcontext([]) as first:
+            forward(self._network.net, inputs, [*first, *steps], stop_early=True)
         if as_base and self._prefixes is not None:
             self._prefixes.keep(rows, inputs)
         for tap in taps:
@@ -160,3 +178,28 @@ class Replay:
         else:
             self._resumed.add(rows, x[:, None], np.zeros_like(rows), np.ones_like(rows))
         return x
+
+
+@dataclass(frozen=True)
+class _Recall:
+    """Starts a pass at `origin`, if there is one, and leaves what reaches `cut` in the memo."""
+
+    memo: Memo
+    tokens: Sequence[TokenRow]
+    origin: Cut | None
+    cut: Cut
+
+    @contextlib.contextmanager
+    def steps(self, rows: Ints, layout: Layout) -> Iterator[list[Step]]:
+        batch = [self.tokens[row] for row in rows]
+
+        def keep(x: Tensor) -> Tensor:
+            if x.shape[:-1] == (layout.size, layout.length):
+                self.memo.keep(self.cut, batch, x)
+            return x
+
+        if self.origin is None:
+            yield [Step(self.cut.point, keep)]
+        else:
+            with self.origin.resume(layout, self.memo.take(self.origin, batch)) as resumed:
+                yield [resumed, Step(self.cut.point, keep)]

@@ -131,15 +131,16 @@ def _apply(
         return x
     if source is not None:
         source = _like(source, here, edit.site)
+    real = None
     if edit.site.across == "concat":
-        here = joined(here)
+        real, here = here.values[0].numel(), joined(here, edit.site.pad_to)
     if subspace is None:
-        return window.write(edit._features(here, source).expand_as(here.values))
+        return window.write(edit._features(here, source).expand_as(here.values)[..., :real])
     current = here.holding(subspace.encode(here.values))
     if source is not None:
         source = source.holding(subspace.encode(source.values))
     features = edit._features(current, source).expand_as(current.values)
-    return window.write(subspace.update(here.values, features))
+    return window.write(subspace.update(here.values, features)[..., :real])
 
 
 def _like(source: Reading, here: Reading, site: Site) -> Reading:
@@ -153,9 +154,9 @@ def _like(source: Reading, here: Reading, site: Site) -> Reading:
     source = source.holding(source.values.to(here.values.device))
     if site.across != "concat":
         return source
-    if source_tokens != tokens:
+    if source_tokens != tokens and site.pad_to is None:
         raise SiteError(
             f"across='concat' joins {tokens} tokens in the base and {source_tokens} in the source. "
-            "Select equal counts, or use across='mean'."
+            "Select equal counts, or set pad_to=."
         )
-    return joined(source)
+    return joined(source, site.pad_to)

@@ -3,6 +3,7 @@
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from intervene.errors import SiteError
 from intervene.indexing import resolve
@@ -79,12 +80,17 @@ class Window:
         return new.reshape(self._shape)
 
 
-def joined(reading: Reading) -> Reading:
+def joined(reading: Reading, pad_to: int | None) -> Reading:
     """`reading` for `across="concat"`."""
     counts = reading.counts[reading.counts > 0]
-    if len(counts) and counts.min() != counts.max():
+    if pad_to is not None:
+        if (most := reading.counts.max()) > pad_to:
+            raise SiteError(f"a row selects {most} tokens, more than pad_to={pad_to}.")
+        missing = pad_to - reading.values.shape[1]
+        reading = reading.holding(functional.pad(reading.zero_filled(), (0, 0, 0, missing)))
+    elif len(counts) and counts.min() != counts.max():
         raise SiteError(
             f"across='concat' needs the same number of tokens in every row, but the rows select "
-            f"from {counts.min()} to {counts.max()}. Select a fixed number, or another mode."
+            f"from {counts.min()} to {counts.max()}. Select a fixed number, or set pad_to=."
         )
     return reading.joined()

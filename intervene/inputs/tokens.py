@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -27,9 +28,14 @@ class TokenRow:
     def __len__(self) -> int:
         return len(self.fields["input_ids"])
 
+    @cached_property
+    def tokens(self) -> Hashable:
+        """Equal for rows that the model cannot tell apart."""
+        return tuple(sorted(self.fields.items()))
+
     def key(self) -> Hashable:
-        """Equal for rows that are the same input."""
-        return tuple(sorted(self.fields.items())), self.length, spans_key(self.spans)
+        """Equal for rows that are the same input, spans included."""
+        return self.tokens, self.length, spans_key(self.spans)
 
     def followed_by(self, ids: Sequence[int]) -> "TokenRow":
         """This row with more tokens, which no site selects."""
