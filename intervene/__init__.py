@@ -1,8 +1,20 @@
 """Interventions and Distributed Alignment Search for PyTorch and Hugging Face models."""
 
 from intervene.alignment import Alignment
-from intervene.bases import Basis, Neurons, Rotation, Subspace
-from intervene.das import Cache, Evaluation, Example, Fit, Plan, Score, evaluate, train_das
+from intervene.bases import Basis, Nested, Neurons, Rotation, Subspace
+from intervene.causal import CausalModel, Comparison, Counterfactuals, Example, counterfactuals
+from intervene.das import (
+    Cache,
+    Evaluation,
+    Fit,
+    Plan,
+    Score,
+    Search,
+    brute_force,
+    evaluate,
+    nearest_localist,
+    train_das,
+)
 from intervene.edits import Add, Apply, Edit, Mean, Noise, Set, Swap, Zero
 from intervene.effects import (
     CausalEffect,
@@ -21,6 +33,7 @@ from intervene.effects import (
 from intervene.errors import InputError, InterveneError, ModelMismatchError, SiteError, StorageError
 from intervene.inputs import Batch
 from intervene.model import IntervenableModel, Result
+from intervene.plots import plot_angles, plot_training
 from intervene.sites import Site
 
 __version__ = "0.1.0"
@@ -33,6 +46,9 @@ __all__ = [
     "Batch",
     "Cache",
     "CausalEffect",
+    "CausalModel",
+    "Comparison",
+    "Counterfactuals",
     "Edit",
     "Evaluation",
     "Example",
@@ -43,6 +59,7 @@ __all__ = [
     "Mean",
     "MediatedEffects",
     "ModelMismatchError",
+    "Nested",
     "Neurons",
     "Noise",
     "Plan",
@@ -50,6 +67,7 @@ __all__ = [
     "Result",
     "Rotation",
     "Score",
+    "Search",
     "SequenceEffect",
     "Set",
     "Site",
@@ -59,12 +77,17 @@ __all__ = [
     "Swap",
     "Zero",
     "ace",
+    "brute_force",
+    "counterfactuals",
     "credo_penalty",
     "evaluate",
     "fit_mediators",
     "individual_effect",
     "lookback",
     "measure_effects",
+    "nearest_localist",
+    "plot_angles",
+    "plot_training",
     "sequence_ace",
     "site_ace",
     "train_das",

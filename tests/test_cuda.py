@@ -104,3 +104,35 @@ def test_credo_and_hidden_curves_match_the_cpu():
     expected = results()
     net.cuda()
     assert_close(results(), expected, atol=1e-4, rtol=1e-4)
+
+
+def test_nested_subspaces_baselines_and_a_shared_cache_match_the_cpu():
+    model, cache = wrap("bert"), iv.Cache()
+    site, examples = iv.Site("block_output", layer=1, token=0), text_examples()
+
+    def results():
+        outer = train(model, align(site), examples, cache=cache).alignment
+        start = iv.Alignment({site: iv.Nested(outer[site], {"X": 1, "Y": 2}, seed=0)})
+        fit = train(model, start, examples, cache=cache)
+        search = iv.brute_force(model, outer, examples, starts=[0, 4], cache=cache)
+        snapped = iv.evaluate(model, iv.nearest_localist(fit.alignment), examples, cache=cache)
+        return fit.losses, [row["iia"] for row in search.rows], snapped.iia, outer[site].angles()
+
+    expected = results()
+    model.net.cuda()
+    assert_close(results(), expected, atol=1e-2, rtol=1e-2)
+
+
+def test_counterfactuals_from_columns_on_the_gpu():
+    causal = iv.CausalModel(
+        ["x"],
+        {"X": lambda x: x[:, 0] > 0, "Y": lambda x: x[:, 1] > 0, "out": lambda X, Y: X ^ Y},
+        batched=True,
+    )
+    x, model = torch.randn(200, 6), iv.IntervenableModel(zoo.mlp().cuda())
+    fits = [
+        train(model, align(iv.Site.module("1")), data, batch_size=20)
+        for column in (x, x.cuda())
+        for data in iv.counterfactuals(causal, {"x": column}, ["X", ("X", "Y")], sizes=[60])
+    ]
+    assert_close(fits[0].losses, fits[1].losses)

@@ -9,7 +9,7 @@ from torch.testing import assert_close
 
 import intervene as iv
 from tests import zoo
-from tests.helpers import wrap
+from tests.helpers import align, both_paths, text_examples, wrap
 
 
 class Echo(nn.Module):
@@ -243,3 +243,27 @@ def test_self_swaps_and_other_rows_are_bit_identical(family):
 def test_bad_edits(make, message):
     with pytest.raises(iv.InterveneError, match=message):
         edited(make())
+
+
+def test_concatenated_rows_of_unlike_length_are_padded_with_zeros():
+    model = wrap("bert")
+    site = iv.Site("block_output", layer=1, across="concat", pad_to=10)
+    rotation, where = iv.Rotation(160, {"X": 3}, seed=0), zoo.place(model.net, "block_output", 1)
+    result = model(zoo.TEXTS, [iv.Swap(site, zoo.OTHERS, subspace=rotation)], read={"h": site})
+    assert result.reads["h"].shape == (3, 1, 160)
+    for logits, *texts in zip(result.output.logits, zoo.TEXTS, zoo.OTHERS, strict=True):
+        base, source = (model.tokenizer(text, return_tensors="pt") for text in texts)
+        h, s = (zoo.activation(model.net, where, x).flatten() for x in (base, source))
+        q = rotation.matrix
+        new = h + q[: len(h)] @ (s @ q[: len(s)] - h @ q[: len(h)])
+        with zoo.hooked(*where, lambda x, new=new: new.view_as(x)):
+            torch.testing.assert_close(logits, zoo.call(model.net, base)[0], atol=1e-4, rtol=1e-4)
+    assert not both_paths(model, align(site, width=160), text_examples()).plan.fallbacks
+
+    short = iv.Site("block_output", layer=1, across="concat", pad_to=7)
+    with pytest.raises(iv.SiteError, match="selects 8 tokens, more than pad_to=7"):
+        model(zoo.TEXTS, [iv.Zero(short)])
+    with pytest.raises(iv.SiteError, match=r"tokens in train\[\d\].*more than pad_to"):
+        both_paths(model, align(short, width=112), text_examples())
+    with pytest.raises(iv.SiteError, match="pad_to= needs across='concat'"):
+        iv.Site("block_output", layer=1, pad_to=7)

@@ -7,7 +7,7 @@ import torch
 
 import intervene as iv
 from benchmarks import ace as ace_benchmark
-from benchmarks import replay
+from benchmarks import replay, scale
 from recipes import ace, credo, ioi, ioi_curve
 
 
@@ -87,3 +87,9 @@ def test_the_ace_benchmarks_loop_computes_the_same_thing():
     net, data, values = ace_benchmark.mlp(4, 3, 0), torch.randn(30, 4), torch.tensor([-1.0, 2])
     found = iv.ace(net, data, 0, values, method="taylor").expectation
     torch.testing.assert_close(found, ace_benchmark.looped_taylor(net, data, values))
+
+
+def test_the_scale_benchmark_runs_both_jobs():
+    assert "6,400 examples: drawn in" in scale.examples(6400, "cpu")
+    tiny = {"hidden_size": 12, "num_hidden_layers": 4, "intermediate_size": 8, "vocab_size": 9}
+    assert "Rotation(1536, {'X': 8}) on 4 pairs" in scale.concat(4, "cpu", **tiny)

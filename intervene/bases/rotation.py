@@ -83,6 +83,24 @@ class Rotation(Basis):
         """The orthonormal columns, first subspace first. Gradients flow through it."""
         return self._orthonormal(self.weight)
 
+    def angles(self) -> Tensor:
+        """How far the rotation turns each of its eigenvectors, in degrees from 0 to 180, sorted.
+
+        A low-rank matrix is completed by the columns that keep it nearest to the identity.
+        """
+        matrix = self.matrix.detach().cpu().double()
+        rank = matrix.shape[1]
+        # That completion moves nothing outside the span of the columns and the first neurons, so
+        # the other neurons can be replaced by `rank` combinations of them.
+        if self.width > 2 * rank:
+            matrix = torch.cat([matrix[:rank], torch.linalg.qr(matrix[rank:]).R])
+        if rank < len(matrix):
+            rest = torch.linalg.qr(matrix, mode="complete").Q[:, rank:]
+            u, _, vh = torch.linalg.svd(rest[rank:].T)
+            matrix = torch.cat([matrix, rest @ u @ vh], dim=1)
+        turned = torch.linalg.eigvals(matrix).angle().abs().rad2deg().clamp(max=180)
+        return torch.cat([turned.new_zeros(self.width - len(matrix)), turned.sort().values])
+
     def _orthonormal(self, weight: Tensor) -> Tensor:
         named = _q_factor(weight[:, : self._rank])
         if weight.shape[1] == self._rank:
@@ -90,9 +108,13 @@ class Rotation(Basis):
         return torch.cat([named, _q_factor(weight)[:, self._rank :]], dim=1)
 
     def _bind(self) -> Mapping[str | None, Coordinates]:
-        named = _q_factor(self.weight[:, : self._rank])
-        parts: dict[str | None, Coordinates] = {None: _Projection(named)}
-        return parts | {name: _Projection(named[:, block]) for name, block in self._blocks.items()}
+        return project(_q_factor(self.weight[:, : self._rank]), self._blocks)
+
+
+def project(columns: Tensor, blocks: Mapping[str, slice]) -> dict[str | None, Coordinates]:
+    """The coordinates of each block of orthonormal `columns`, and of all of them."""
+    parts: dict[str | None, Coordinates] = {None: _Projection(columns)}
+    return parts | {name: _Projection(columns[:, block]) for name, block in blocks.items()}
 
 
 def _no_autocast(device: torch.device) -> contextlib.AbstractContextManager[object]:

@@ -4,9 +4,12 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 import numpy as np
+import torch
 
 from intervene.alignment import Alignment
-from intervene.das.examples import Example
+from intervene.causal.columns import differ
+from intervene.causal.data import Counterfactuals
+from intervene.causal.examples import Example
 from intervene.das.labels import Labels, encode
 from intervene.engine.hooks import naming
 from intervene.engine.network import Network
@@ -14,7 +17,15 @@ from intervene.engine.replay import Needs
 from intervene.errors import InputError, SiteError, suggest
 from intervene.inputs.batch import as_batch
 from intervene.inputs.layout import positions
-from intervene.inputs.tables import Table, TokenTable, tensor_table, token_rows, token_table
+from intervene.inputs.tables import (
+    Table,
+    TensorTable,
+    TokenTable,
+    are_token_ids,
+    tensor_table,
+    token_rows,
+    token_table,
+)
 from intervene.readings import Ints
 from intervene.sites import ModuleSite, Site
 
@@ -66,6 +77,8 @@ def build(
     network: Network, alignment: Alignment, parts: Mapping[str, Iterable[Example]]
 ) -> Dataset:
     """Encode the examples of each part, raising for a bad one before anything has run."""
+    if (quick := _from_arrays(network, alignment, parts)) is not None:
+        return quick
     examples, names, splits = _gather(parts, alignment.variables)
     # Inputs are listed as all the bases, then each (example, variable) that has a source.
     swapped = [(i, name) for i, example in enumerate(examples) for name in example.sources]
@@ -112,6 +125,64 @@ def build(
     return data
 
 
+def _from_arrays(
+    network: Network, alignment: Alignment, parts: Mapping[str, Iterable[Example]]
+) -> Dataset | None:
+    """The dataset, with no object for each example, if all parts are tensors of one form."""
+    sets = [part for part in parts.values() if isinstance(part, Counterfactuals) and len(part)]
+    tensors = [part._pool.tensors for part in sets if part._pool.tensors]
+    if len(tensors) < len(parts) or are_token_ids(network.feeder, tensors[0].keys()):
+        return None
+    labels = [torch.as_tensor(part.labels).cpu() for part in sets]
+    forms = [
+        ({name: (x.shape[1:], x.dtype) for name, x in own.items()}, targets.shape[1:])
+        for own, targets in zip(tensors, labels, strict=True)
+    ]
+    values = torch.cat(labels) if forms.count(forms[0]) == len(forms) else None
+    if values is None or (values.ndim > 1 and network.architecture.language_head is not None):
+        return None
+
+    splits: dict[str, Ints] = {}
+    places, kept, size = [], [], 0
+    for name, part in zip(parts, sets, strict=True):
+        for variable, rows in part.sources.items():
+            if (rows >= 0).any():
+                _require_variable(variable, alignment.variables, name)
+        splits[name] = np.arange(len(part)) + sum(len(own) for own in splits.values())
+        unused = np.full(len(part), -1)
+        rows = np.stack([part.bases, *(part.sources.get(v, unused) for v in alignment.variables)])
+        used, found = np.unique(part._pool.first[rows[rows >= 0]], return_inverse=True)
+        rows[rows >= 0] = size + found
+        places.append(rows)
+        kept.append(torch.from_numpy(used))
+        size += len(used)
+    columns = {
+        name: torch.cat([own[name][rows] for own, rows in zip(tensors, kept, strict=True)])
+        for name in tensors[0]
+    }
+    bases, *sources = np.concatenate(places, axis=1)
+    changes = np.concatenate([differ(part.labels, part.base_labels) for part in sets])
+    if values.ndim == 1 and not values.is_floating_point():
+        values = values.long()
+    return Dataset(
+        splits,
+        TensorTable(network.feeder, columns, None),
+        bases,
+        dict(zip(alignment.variables, sources, strict=True)),
+        np.zeros_like(bases),
+        Labels(values, np.ones_like(bases), np.arange(len(bases))),
+        changes.astype(np.int64),
+    )
+
+
+def _require_variable(variable: str, variables: tuple[str, ...], who: str) -> None:
+    if variable not in variables:
+        raise InputError(
+            f"{who} swaps {variable!r}, which is not a variable of the alignment. "
+            + suggest(variable, variables)
+        )
+
+
 def _gather(
     parts: Mapping[str, Iterable[Example]], variables: tuple[str, ...]
 ) -> tuple[list[Example], list[str], dict[str, Ints]]:
@@ -128,11 +199,7 @@ def _gather(
         if not isinstance(example, Example):
             raise InputError(f"{name} must be an iv.Example, not {type(example).__name__}.")
         for variable in example.sources:
-            if variable not in variables:
-                raise InputError(
-                    f"{name} swaps {variable!r}, which is not a variable of the alignment. "
-                    + suggest(variable, variables)
-                )
+            _require_variable(variable, variables, name)
     return examples, names, splits
 
 

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from intervene.alignment import Alignment
+from intervene.causal.examples import Example
 from intervene.das import dataset
 from intervene.das.cache import Cache
-from intervene.das.examples import Example
 from intervene.das.planning import Plan, plan
 from intervene.das.runner import Runner
 from intervene.das.scoring import Judge, Scorer
@@ -125,12 +125,17 @@ def evaluate(
 
 def require_job(model: IntervenableModel, alignment: Alignment) -> None:
     """Raise unless `alignment` is one, and suits `model`."""
+    require_alignment(alignment)
+    alignment._require_fit(model)
+
+
+def require_alignment(alignment: object) -> None:
+    """Raise unless `alignment` is one."""
     if not isinstance(alignment, Alignment):
         raise InputError(
             f"alignment must be an iv.Alignment, such as fit.alignment, not "
             f"{type(alignment).__name__}."
         )
-    alignment._require_fit(model)
 
 
 def _is_binary(scores: Tensor) -> bool:

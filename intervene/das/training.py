@@ -11,10 +11,11 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 from intervene.alignment import Alignment
+from intervene.bases import Basis, Nested, Rotation
+from intervene.causal.examples import Example
 from intervene.das import dataset
 from intervene.das.cache import Cache
 from intervene.das.evaluation import require_job
-from intervene.das.examples import Example
 from intervene.das.planning import Plan, plan
 from intervene.das.runner import Runner
 from intervene.das.scoring import Judge, Scorer
@@ -94,6 +95,11 @@ def train_das(
         raise InputError(
             "The alignment has nothing to train. Use iv.Rotation, or just evaluate it."
         )
+    if all(_fills_its_space(basis) for _, basis in alignment.items()):
+        raise InputError(
+            "The alignment's one subspace is the whole space, so no rotation changes its swap. "
+            "Make it smaller, or just evaluate it."
+        )
 
     network = model._network
     parts = {"train": train} if validation is None else {"train": train, "validation": validation}
@@ -143,6 +149,11 @@ def train_das(
         epoch=best[1] if best else epochs,
         plan=how,
     )
+
+
+def _fills_its_space(basis: Basis) -> bool:
+    turning = basis.inner if isinstance(basis, Nested) else basis
+    return isinstance(turning, Rotation) and list(turning.sizes.values()) == [turning.width]
 
 
 def _require_swaps(data: dataset.Dataset, examples: Ints) -> None:

@@ -12,9 +12,9 @@ from tqdm.auto import tqdm
 from intervene.alignment import Alignment
 from intervene.bases import Coordinates, Neurons
 from intervene.bases.basis import bind_all
+from intervene.causal.examples import Example
 from intervene.das import dataset
 from intervene.das.evaluation import require_job
-from intervene.das.examples import Example
 from intervene.das.labels import encode
 from intervene.das.planning import plan
 from intervene.das.runner import Runner

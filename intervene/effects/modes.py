@@ -35,6 +35,10 @@ class Float64(TorchFunctionMode):
         if func in (Tensor.float, Tensor.half, Tensor.bfloat16):
             func = Tensor.double
         args, kwargs = tree_map(_widen, (args, kwargs or {}))
+        if func in (torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu):
+            # cuDNN would warn that the widened weights are not in one block.
+            with torch.backends.cudnn.flags(enabled=False):
+                return func(*args, **kwargs)
         result = func(*args, **kwargs)
         # New tensors are widened at birth, so that a later write to one is not lost in a copy.
         return _widen(result) if isinstance(result, Tensor) else result

@@ -1,13 +1,14 @@
-"""Drawing effects. matplotlib is imported on first use, and users' text is never read as maths."""
+"""Drawing effects."""
 
 import math
 import textwrap
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING
 
 import numpy as np
 from torch import Tensor
 
+from intervene.drawing import legend, panel, panels
 from intervene.effects.data import column
 from intervene.effects.doses import Curve
 from intervene.errors import InputError
@@ -17,22 +18,6 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 _MOST_PANELS, _MOST_LINES = 36, 10
-
-
-def _panels(rows: int, columns: int, size: tuple[float, float]) -> tuple["Figure", list["Axes"]]:
-    from matplotlib import pyplot
-
-    figure, axes = pyplot.subplots(
-        rows, columns, figsize=size, sharey=True, squeeze=False, layout="constrained"
-    )
-    return figure, list(axes.flat)
-
-
-def _legend(owner: Any, handles: Sequence[Any], labels: Sequence[str], **options: Any) -> None:
-    # The labels are set afterwards, because matplotlib drops those that start with an underscore.
-    legend = owner.legend(handles, ["label"] * len(labels), edgecolor="none", **options)
-    for text, label in zip(legend.get_texts(), labels, strict=True):
-        text.set(text=label, parse_math=False)
 
 
 def effect_curves(
@@ -54,7 +39,7 @@ def effect_curves(
         raise InputError(f"There are {len(labels)} labels for {len(drawn)} outputs.")
     columns = min(len(curves), max(4, math.ceil(len(curves) ** 0.5)))
     rows = math.ceil(len(curves) / columns)
-    figure, axes = _panels(rows, columns, (2.4 + 2.6 * columns, 0.6 + 2.6 * rows))
+    figure, axes = panels(rows, columns, (2.4 + 2.6 * columns, 0.6 + 2.6 * rows))
     for ax in axes[len(curves) :]:
         ax.remove()
     for place, (ax, curve) in enumerate(zip(axes, curves, strict=False)):
@@ -75,7 +60,7 @@ def effect_curves(
         ax.set_xlabel(textwrap.fill(curve.name, 32), parse_math=False)
         if place % columns == 0:
             ax.set_ylabel("average causal effect")
-    _legend(figure, lines, labels, loc="outside right upper")
+    legend(figure, lines, labels, loc="outside right upper")
     return figure
 
 
@@ -85,7 +70,7 @@ def step_heatmap(strength: Tensor, names: Sequence[str], output: int | None) -> 
 
     if output is not None:
         strength = strength[:, :, [column(output, strength.shape[2], what="output")]]
-    figure, (ax,) = _panels(1, 1, (7.5, min(2 + 0.3 * len(names), 14)))
+    figure, (ax,) = panels(1, 1, (7.5, min(2 + 0.3 * len(names), 14)))
     image = ax.imshow(strength.amax(2).T.numpy(), aspect="auto", vmin=0, interpolation="nearest")
     ax.set_yticks(range(len(names)), names, parse_math=False)
     ax.xaxis.set_major_locator(MaxNLocator(15, integer=True))
@@ -104,7 +89,7 @@ def against_prior(
     titles: tuple[str, str],
 ) -> "Figure":
     """A learned curve, with a prior's curve or the quadrants that a monotone prior allows."""
-    ax = _panels(1, 1, (5, 3.6))[1][0] if ax is None else ax
+    figure, ax = panel(ax, (5, 3.6))
     order = learned[0].argsort()
     x, y = (part[order].numpy() for part in learned)
     ax.plot(x, y, label=label, gid="intervene")
@@ -118,5 +103,5 @@ def against_prior(
     ax.set_xlabel(titles[0], parse_math=False)
     ax.set_ylabel(titles[1])
     ours = {str(a.get_label()): a for a in ax.get_children() if a.get_gid() == "intervene"}
-    _legend(ax, list(ours.values()), list(ours), fontsize="x-small")
-    return cast("Figure", ax.get_figure(root=True))
+    legend(ax, list(ours.values()), list(ours), fontsize="x-small")
+    return figure

@@ -160,7 +160,8 @@ class Replay:
             if self._prefixes is not None:
                 inputs = self._prefixes.recording(inputs)
                 steps.append(Step(Point(self._cut.blocks[-1], "output"), unchanged))
-        with recall.steps(rows, inputs.layout) if recall else contextlib.nullcontext([]) as first:
+        with contextlib.ExitStack() as stack:
+            first = stack.enter_context(recall.steps(rows, inputs.layout)) if recall else []
             forward(self._network.net, inputs, [*first, *steps], stop_early=True)
         if as_base and self._prefixes is not None:
             self._prefixes.keep(rows, inputs)

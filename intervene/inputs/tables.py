@@ -1,6 +1,6 @@
 """Tables of distinct unbatched inputs, from which any rows can be batched."""
 
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass
 from typing import Any
 
@@ -75,6 +75,13 @@ class TensorTable:
 Table = TokenTable | TensorTable
 
 
+def are_token_ids(feeder: Feeder, arguments: Set[int | str]) -> bool:
+    """Whether tensors at these positions and keywords are token ids and what goes with them."""
+    if arguments == {0}:
+        return feeder.takes_token_ids
+    return "input_ids" in arguments and arguments <= _TOKEN_FIELDS
+
+
 def token_rows(feeder: Feeder, items: Sequence[Batch], who: Who) -> list[TokenRow] | None:
     """Unbatched inputs as rows of tokens, or `None` if they are other tensors."""
     texts = [item.inputs for item in items]
@@ -83,10 +90,10 @@ def token_rows(feeder: Feeder, items: Sequence[Batch], who: Who) -> list[TokenRo
     rows = []
     for index, item in enumerate(items):
         fields = _tensors(item.inputs, who(index))
-        if list(fields) == [0] and feeder.takes_token_ids:
-            fields = {"input_ids": fields[0]}
-        if "input_ids" not in fields or not fields.keys() <= _TOKEN_FIELDS:
+        if not are_token_ids(feeder, fields.keys()):
             return None
+        if 0 in fields:
+            fields = {"input_ids": fields[0]}
         shape = fields["input_ids"].shape
         if len(shape) != 1 or any(value.shape != shape for value in fields.values()):
             shapes = {name: list(value.shape) for name, value in fields.items()}

@@ -1,0 +1,162 @@
+"""Alignments with single neurons, against which a learned rotation is judged."""
+
+import itertools
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from tqdm.auto import tqdm
+
+from intervene.alignment import Alignment
+from intervene.bases import Basis, Nested, Neurons, Rotation
+from intervene.causal.examples import Example
+from intervene.das import dataset
+from intervene.das.cache import Cache
+from intervene.das.evaluation import require_alignment, require_job
+from intervene.das.planning import plan
+from intervene.das.runner import Runner
+from intervene.das.scoring import Judge, Scorer
+from intervene.engine.network import frozen
+from intervene.errors import InputError
+from intervene.indexing import whole_number
+from intervene.model import IntervenableModel
+
+_MOST_PLACEMENTS = 1_000_000
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Search:
+    """What `brute_force` gives.
+
+    Attributes:
+        alignment: The best placement, the first if several tie. Evaluate it on other examples:
+            its own IIA is the highest of many, and so is too high.
+        rows: For each placement, its `iia` and its `starts`: a dict for each distinct basis, with
+            the first neuron of each variable's window.
+    """
+
+    alignment: Alignment
+    rows: list[dict[str, Any]] = field(repr=False)
+
+
+def brute_force(
+    model: IntervenableModel,
+    alignment: Alignment,
+    examples: Iterable[Example],
+    *,
+    starts: Iterable[int] | None = None,
+    batch_size: int = 32,
+    metric: Judge | None = None,
+    replay: bool = True,
+    cache: Cache | None = None,
+    progress: bool = True,
+) -> Search:
+    """Try every way to give each variable a window of adjacent neurons, with none overlapping.
+
+    Args:
+        alignment: Gives the sites, and the size of each variable's window. Its values are unused.
+        starts: The neurons at which a window may start. The default is all of them.
+    """
+    require_job(model, alignment)
+    batch_size = whole_number(batch_size, "batch_size", minimum=1)
+    if starts is not None:
+        if not isinstance(starts, Iterable):
+            raise InputError(f"starts must be a list of neurons, not {starts!r}.")
+        starts = sorted({whole_number(start, "Each of starts", minimum=0) for start in starts})
+    bases = list(dict.fromkeys(basis for _, basis in alignment.items()))
+    choices = [_placements(basis, starts) for basis in bases]
+    _require_few(np.prod([len(own) for own in choices], dtype=float))
+
+    def placed(choice: Sequence[dict[str, int]]) -> Alignment:
+        windows = {
+            basis: Neurons(
+                basis.width, {k: slice(at, at + basis.sizes[k]) for k, at in own.items()}
+            )
+            for basis, own in zip(bases, choice, strict=True)
+        }
+        return _with_bases(alignment, windows)
+
+    network = model._network
+    data = dataset.build(network, alignment, {"examples": examples})
+    scorer = Scorer(data, None, metric)
+    rows: list[dict[str, Any]] = []
+    with frozen(network.net):
+        plain = Runner(network, alignment, data)
+        runner, _ = plan(plain, batch_size, replay=replay, progress=progress, cache=cache)
+        every = list(itertools.product(*choices))
+        for choice in tqdm(every, desc="searching", leave=False, disable=not progress):
+            candidate = replace(runner, alignment=placed(choice))
+            scores, _ = scorer.measure(candidate, data.splits["examples"], batch_size)
+            rows.append({"starts": choice, "iia": scores.double().mean().item()})
+    best = placed(every[int(np.argmax([row["iia"] for row in rows]))])
+    best._made_for = model._identity
+    return Search(alignment=best, rows=rows)
+
+
+def nearest_localist(alignment: Alignment) -> Alignment:
+    """The alignment in which each column of each rotation is replaced by one neuron.
+
+    The largest entry of a matrix pairs its column with its row's neuron, then the largest entry
+    in the other rows and columns does, and so on. Signs are kept.
+    """
+    require_alignment(alignment)
+    snapped: dict[Basis, Basis] = {}
+    for _, basis in alignment.items():
+        snapped[basis] = basis
+        if isinstance(basis, Rotation | Nested):
+            matrix = _signed_permutation(basis.matrix.detach())
+            snapped[basis] = Rotation.from_matrix(matrix, basis.sizes)
+        elif not isinstance(basis, Neurons):
+            raise InputError(f"A {type(basis).__name__} has no matrix to find neurons in.")
+    return _with_bases(alignment, snapped)
+
+
+def _signed_permutation(matrix: Tensor) -> Tensor:
+    values = matrix.cpu().numpy()
+    result = np.zeros_like(values)
+    free_rows, free_columns = (set(range(size)) for size in values.shape)
+    for place in np.argsort(-np.abs(values), axis=None, kind="stable"):
+        row, column = divmod(int(place), values.shape[1])
+        if row in free_rows and column in free_columns:
+            result[row, column] = -1 if values[row, column] < 0 else 1
+            free_rows.remove(row)
+            free_columns.remove(column)
+            if not free_columns:
+                break
+    return torch.from_numpy(result).to(matrix.device)
+
+
+def _with_bases(alignment: Alignment, bases: dict[Basis, Any]) -> Alignment:
+    result = Alignment({site: bases[basis] for site, basis in alignment.items()})
+    result._made_for = alignment._made_for
+    return result
+
+
+def _placements(basis: Basis, starts: Sequence[int] | None) -> list[dict[str, int]]:
+    allowed = range(basis.width) if starts is None else starts
+    found: list[dict[str, int]] = [{}]
+    for name, size in basis.sizes.items():
+        fitting = [start for start in allowed if start + size <= basis.width]
+        _require_few(len(found) * len(fitting))
+        found = [
+            {**taken, name: start}
+            for taken in found
+            for start in fitting
+            if all(start + size <= at or at + basis.sizes[k] <= start for k, at in taken.items())
+        ]
+    if not found:
+        raise InputError(
+            f"Windows of the sizes {basis.sizes} cannot lie apart in {basis.width} neurons, if "
+            f"they start at {list(allowed)}."
+        )
+    return found
+
+
+def _require_few(count: float) -> None:
+    if count > _MOST_PLACEMENTS:
+        raise InputError(
+            f"There are over {_MOST_PLACEMENTS:,} placements to try. Choose some with starts=."
+        )

@@ -1,0 +1,32 @@
+"""What all plots share. matplotlib is imported on first use, and users' text is never maths."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, cast
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
+
+
+def panels(rows: int, columns: int, size: tuple[float, float]) -> tuple["Figure", list["Axes"]]:
+    """A new figure, and its axes row by row."""
+    from matplotlib import pyplot
+
+    figure, axes = pyplot.subplots(
+        rows, columns, figsize=size, sharey=True, squeeze=False, layout="constrained"
+    )
+    return figure, list(axes.flat)
+
+
+def panel(ax: "Axes | None", size: tuple[float, float]) -> tuple["Figure", "Axes"]:
+    """`ax` and its figure, or new ones."""
+    ax = panels(1, 1, size)[1][0] if ax is None else ax
+    return cast("Figure", ax.get_figure(root=True)), ax
+
+
+def legend(owner: Any, handles: Sequence[Any], labels: Sequence[str], **options: Any) -> None:
+    """Give a figure or an axes a legend."""
+    # The labels are set afterwards, because matplotlib drops those that start with an underscore.
+    box = owner.legend(handles, ["label"] * len(labels), edgecolor="none", **options)
+    for text, label in zip(box.get_texts(), labels, strict=True):
+        text.set(text=label, parse_math=False)

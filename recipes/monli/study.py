@@ -1,0 +1,172 @@
+"""Fitting and scoring alignments in one fine-tuned encoder, each as a step of a run."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from torch import nn
+
+import intervene as iv
+from recipes.monli import hypotheses
+from recipes.monli.corpus import Pair
+from recipes.monli.profiles import Budget
+from recipes.runs import Row, Run
+
+# The tokens of each named place. Where there are several, the source's mean goes to each.
+PLACES: dict[str, tuple[int | str | None, ...]] = {
+    "cls": (0,),
+    "words": ("premise_word", "hypothesis_word"),
+    "negation": ("negation",),
+    "last": (-1,),
+    "all": (None,),
+}
+
+
+def ordered(bases: Mapping[iv.Site, iv.Basis]) -> iv.Alignment:
+    """An alignment whose swaps of every token come first, and so do not undo narrower ones."""
+    return iv.Alignment(dict(sorted(bases.items(), key=lambda item: item[0].token is not None)))
+
+
+class Study:
+    """An encoder with its data. Layers count from 1, as in the paper."""
+
+    def __init__(self, run: Run, net: Any, tokenizer: Any, parts: dict[str, list[Pair]]) -> None:
+        self.run = run
+        self.model = iv.IntervenableModel(net, tokenizer=tokenizer)
+        self.depth: int = net.config.num_hidden_layers
+        self.width: int = net.config.hidden_size
+        self.causal = hypotheses.causal_model([pair for part in parts.values() for pair in part])
+        self.records = {
+            name: [hypotheses.record(pair, tokenizer) for pair in part]
+            for name, part in parts.items()
+        }
+        self.options: dict[str, Any] = {"cache": iv.Cache(), "progress": False}
+        self._drawn: dict[tuple[str, str, int, int], iv.Counterfactuals] = {}
+
+    def layers(self, twelfths: tuple[int, ...]) -> list[int]:
+        """The layers at these fractions of the depth, rounded down."""
+        return sorted({max(1, self.depth * part // 12) for part in twelfths})
+
+    def rank(self, twelfths: int) -> int:
+        """That fraction of the width."""
+        return max(1, self.width * twelfths // 12)
+
+    def sites(self, place: str, layer: int) -> list[iv.Site]:
+        """The output of a block at the tokens of `place`."""
+        if iv.Site("block_output", layer=0) in self.model.sites():
+            return [
+                iv.Site("block_output", layer=layer - 1, token=token, across="mean")
+                for token in PLACES[place]
+            ]
+        lists = [(p, m) for p, m in self.model.net.named_modules() if isinstance(m, nn.ModuleList)]
+        for path, blocks in lists:
+            if len(blocks) in (self.depth, 1):  # ALBERT calls one block again and again
+                index, call = (layer - 1, None) if len(blocks) > 1 else (0, layer - 1)
+                return [
+                    iv.Site.module(f"{path}.{index}", token=token, across="mean", call=call)
+                    for token in PLACES[place]
+                ]
+        raise SystemExit(f"{type(self.model.net).__name__} has no list of {self.depth} blocks.")
+
+    def random(self, places: Mapping[str, str], layer: int, rank: int, seed: int) -> iv.Alignment:
+        """A random subspace for each variable, at each site of its place."""
+        sizes: dict[iv.Site, dict[str, int]] = {}
+        for variable, place in places.items():
+            for site in self.sites(place, layer):
+                sizes.setdefault(site, {})[variable] = rank
+        return ordered(
+            {
+                site: iv.Rotation(self.width, own, seed=100 * seed + index)
+                for index, (site, own) in enumerate(sizes.items())
+            }
+        )
+
+    def whole(self, places: Mapping[str, str], layer: int) -> iv.Alignment:
+        """The whole vector at each variable's place."""
+        return ordered(
+            {
+                site: iv.Neurons(self.width, {variable: self.width})
+                for variable, place in places.items()
+                for site in self.sites(place, layer)
+            }
+        )
+
+    def examples(self, part: str, hypothesis: str, count: int, seed: int = 0) -> iv.Counterfactuals:
+        """Examples whose bases and sources are all from one part of the corpus."""
+        if (key := (part, hypothesis, count, seed)) not in self._drawn:
+            records = self.records[part]
+            self._drawn[key] = hypotheses.examples(self.causal, records, hypothesis, count, seed)
+        return self._drawn[key]
+
+    def deciding(self, part: str, count: int, seed: int = 0) -> iv.Counterfactuals:
+        """Up to `count` examples of `identity` whose label a swap of `lexical` would not give."""
+        many = self.examples(part, "identity", 24 * count, seed)
+        return many.compare({"lexeme": "lexical"}).differing[:count]
+
+    def fit(
+        self,
+        name: str,
+        start: iv.Alignment,
+        hypothesis: str,
+        layer: int,
+        budget: Budget,
+        seed: int,
+        *,
+        validate: bool = False,
+        decide: bool = False,
+    ) -> tuple[iv.Alignment, Row]:
+        """Train `start`. With `decide`, half of the examples are deciding ones."""
+        count = budget.examples * (budget.both if hypothesis == "both" else 1)
+        count = round(count / (max(1, self.depth - layer) if budget.shared else 1))
+
+        def train() -> iv.Fit:
+            examples = list(self.examples("train", hypothesis, count, seed))
+            if decide:
+                examples = [*self.deciding("train", count // 2, seed), *examples][:count]
+            held_out = self.examples("validation", hypothesis, budget.held_out)
+            return iv.train_das(
+                self.model,
+                start,
+                examples,
+                validation=held_out if validate else None,
+                epochs=budget.epochs,
+                batch_size=budget.batch_size,
+                lr=budget.lr,
+                seed=seed,
+                **self.options,
+            )
+
+        return self.run.fit(name, train)
+
+    def score(
+        self, name: str, alignment: iv.Alignment, hypothesis: str, count: int, part: str = "test"
+    ) -> Row:
+        """The IIA on held-out examples, which are the same for every seed, and its controls."""
+
+        def compute() -> Row:
+            examples = self.examples(part, hypothesis, count)
+            found = iv.evaluate(self.model, alignment, examples, **self.options)
+            row = {
+                "iia": found.iia,
+                "interval": found.interval,
+                "changed": found.changed.iia if found.changed else None,
+                "no_intervention": found.no_intervention.iia,
+            }
+            if hypothesis == "identity":
+                deciding = self.deciding(part, count // 2)
+                row["deciding"] = iv.evaluate(self.model, alignment, deciding, **self.options).iia
+            return row
+
+        return self.run.step(f"score-{name}", compute) | {"split": part, "count": count}
+
+    def describe_identity(self, count: int) -> str:
+        """What the test examples of `identity` can and cannot show."""
+        data = self.examples("test", "identity", count)
+        distinct = len(np.unique([data.bases, data.sources["lexeme"]], axis=1)[0])
+        agreement = data.compare({"lexeme": "lexical"}).agreement
+        return (
+            f"Of the {count} test examples of `identity`, {distinct} are distinct, and swapping "
+            f"`lexical` gives the same label to {agreement:.0%}. So a subspace that holds only "
+            "lexical entailment scores about that. `deciding` is the IIA on examples where the "
+            "two differ."
+        )

@@ -1,0 +1,84 @@
+"""The output folder of a long recipe, from which an interrupted run goes on."""
+
+import csv
+import io
+import json
+import time
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import intervene as iv
+
+Row = dict[str, Any]
+COLUMNS = ("hypothesis", "method", "site", "width", "rank", "layer", "seed", "iia")
+
+
+class Run:
+    """Keeps the result of each finished step. A folder belongs to one choice of `settings`."""
+
+    def __init__(self, folder: Path, settings: Mapping[str, Any]) -> None:
+        self.folder = folder
+        file, wanted = folder / "settings.json", json.loads(json.dumps(settings))
+        if file.exists():
+            found = json.loads(file.read_text())
+            for name in wanted:
+                if found.get(name) != wanted[name]:
+                    raise SystemExit(
+                        f"{folder} holds a run whose {name} is {found.get(name)}, not "
+                        f"{wanted[name]}. Choose another --out."
+                    )
+        elif folder.is_file() or (folder / "results.csv").exists():
+            raise SystemExit(f"{folder} holds something else. Choose another --out.")
+        (folder / "steps").mkdir(parents=True, exist_ok=True)
+        write(file, json.dumps(wanted, indent=1) + "\n")
+
+    def step(self, name: str, compute: Callable[[], Row]) -> Row:
+        """The result of `compute`, with the `seconds` it took. It runs only if not yet done."""
+        if not (file := self.folder / "steps" / f"{name}.json").exists():
+            began = time.perf_counter()
+            result = compute()
+            write(file, json.dumps({**result, "seconds": round(time.perf_counter() - began, 2)}))
+        row: Row = json.loads(file.read_text())
+        return row
+
+    def fit(self, name: str, train: Callable[[], iv.Fit]) -> tuple[iv.Alignment, Row]:
+        """A trained alignment, and a record of its `history` and `seconds`."""
+        folder = self.folder / "alignments" / name
+
+        def compute() -> Row:
+            fit = train()
+            fit.alignment.save_pretrained(folder)
+            return {"history": fit.history}
+
+        record = self.step(f"fit-{name}", compute)
+        return iv.Alignment.from_pretrained(folder), record
+
+    @property
+    def minutes(self) -> float:
+        """The time that all finished steps took, over every start of this run."""
+        files = (self.folder / "steps").glob("*.json")
+        return float(sum(json.loads(file.read_text())["seconds"] for file in files)) / 60
+
+    def write_results(self, rows: Iterable[Row], extra: Sequence[str]) -> None:
+        """Write `results.csv`, with the `extra` columns after the usual ones."""
+        text = io.StringIO()
+        writer = csv.DictWriter(
+            text, [*COLUMNS, *extra], extrasaction="ignore", lineterminator="\n"
+        )
+        writer.writeheader()
+        for row in rows:
+            writer.writerow({k: round(v, 4) if isinstance(v, float) else v for k, v in row.items()})
+        write(self.folder / "results.csv", text.getvalue())
+
+
+def write(file: Path, text: str) -> None:
+    """Replace `file` at once, so that an interruption never leaves half of it."""
+    partial = file.with_name(f"{file.name}.partial")
+    partial.write_text(text, encoding="utf-8", newline="")
+    partial.replace(file)
+
+
+def select(rows: Iterable[Row], **wanted: Any) -> list[Row]:
+    """The rows that have these values."""
+    return [row for row in rows if all(row.get(name) == value for name, value in wanted.items())]
