@@ -68,8 +68,8 @@ def table_4(timings: Row) -> str:
 def draw(rows: list[Row], folder: Path) -> None:
     """The causal graph, and for the first seed at the largest size, curves and angles."""
     task.MODEL.plot().savefig(folder / "graph.png", dpi=110)
-    width = max(row["width"] for row in rows)
-    shown = select(rows, method="das", width=width, rank=width // 2, seed=rows[0]["seed"])
+    width, rank = max((row["width"], row["rank"]) for row in rows)
+    shown = select(rows, method="das", width=width, rank=rank, seed=rows[0]["seed"])
     trainings = list(dict.fromkeys(row["training"] for row in shown))
     count = len(trainings)
     curves, grid = pyplot.subplots(
@@ -87,7 +87,7 @@ def draw(rows: list[Row], folder: Path) -> None:
         (best,) = select(shown, training=training, hypothesis="both", layer=1)
         iv.plot_angles(best["alignment"][task.site(1)], ax=panel)
         panel.set_title(f"both, layer 1 ({training} training)")
-    curves.suptitle(f"Width {width}, rank {width // 2}. The dotted line is task accuracy.")
+    curves.suptitle(f"Width {width}, rank {rank}. The dotted line is task accuracy.")
     curves.savefig(folder / "curves.png", dpi=90)
     angles.savefig(folder / "angles.png", dpi=90)
     pyplot.close("all")

@@ -37,9 +37,9 @@ class Tuning:
 
     def __str__(self) -> str:
         count = f"{self.examples:,} drawn pairs" if self.examples else "the training pairs"
-        stop = f", or one after validation accuracy reaches {self.enough}" * (self.enough <= 1)
+        stop = f", ending an epoch after validation reaches {self.enough}" * (self.enough <= 1)
         return (
-            f"{self.epochs} epochs of {count}{stop}; batches of {self.batch_size}, rate "
+            f"{self.epochs} x {count}{stop}; batches of {self.batch_size}, rate "
             f"{self.lr:g}, embeddings {'trained' if self.train_embeddings else 'frozen'}"
         )
 

@@ -48,8 +48,8 @@ class Study:
         return sorted({max(1, self.depth * part // 12) for part in twelfths})
 
     def rank(self, twelfths: int) -> int:
-        """That fraction of the width."""
-        return max(1, self.width * twelfths // 12)
+        """That fraction of the width, and at least enough to nest a subspace in."""
+        return max(2, self.width * twelfths // 12)
 
     def sites(self, place: str, layer: int) -> list[iv.Site]:
         """The output of a block at the tokens of `place`."""
