@@ -54,6 +54,8 @@ def test_window_errors():
     model, examples = iv.IntervenableModel(zoo.mlp()), tensor_examples()
     with pytest.raises(iv.InputError, match=r"cannot lie apart .* start at \[0, 1\]"):
         iv.brute_force(model, align(SITE), examples, starts=[0, 1])
+    with pytest.raises(iv.InputError, match="starts has 99"):
+        iv.brute_force(model, align(SITE), examples, starts=[0, 8, 99])
     with pytest.raises(iv.InputError, match="placements to try. Choose some with starts="):
         iv.brute_force(model, iv.Alignment({SITE: iv.Neurons(4096, {"X": 1, "Y": 1})}), examples)
 

@@ -80,7 +80,7 @@ def test_a_changed_model_empties_the_cache(change):
         if change == "weight":
             layer.weight.mul_(2)
         elif change == "one embedding":
-            model.net.get_input_embeddings().weight[zoo.WORDS.index("cat")].mul_(-1)
+            model.net.get_input_embeddings().weight.data[zoo.WORDS.index("cat")].mul_(-1)
         elif change == "data":
             layer.weight.data.mul_(2)
         elif change == "hook":

@@ -64,7 +64,7 @@ def test_labels_match_a_recursive_definition(seed, batched):
         p, q, k = rules[name]
         return (k * value(p, row, swaps) + value(q, row, swaps)) % 101
 
-    data = iv.Counterfactuals(model, pool, bases, sources, to_input=lambda v0: v0)
+    data = iv.Counterfactuals(model, pool, bases, sources, to_input=lambda v0, v1: (v0, v1))
     swaps = [{name: rows[i] for name, rows in sources.items()} for i in range(12)]
     assert data.labels.tolist() == [value("v6", *pair) for pair in zip(bases, swaps, strict=True)]
     assert data.base_labels.tolist() == [value("v6", row, {}) for row in bases]

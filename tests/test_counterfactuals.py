@@ -2,6 +2,7 @@
 
 import collections
 import itertools
+import random
 import warnings
 
 import numpy as np
@@ -78,7 +79,7 @@ def test_match_and_group(model):
 
 
 def test_inputs_that_the_network_cannot_tell_apart_stay_in_one_set():
-    sets = draw(sizes=(30, 30), to_input=lambda a: iv.Batch(f"word {a}", spans={"n": str(a)}))
+    sets = draw(sizes=(30, 30), to_input=lambda a, Y, b: iv.Batch(f"{a} {Y}", spans={"n": b}))
     texts = [{x.inputs for e in data for x in (e.base, *e.sources.values())} for data in sets]
     assert not texts[0] & texts[1]
 
@@ -102,6 +103,35 @@ def test_indexing():
     assert "no examples" in repr(data[:0])
 
 
+def test_masks_from_a_batched_set():
+    (data,) = draw(BATCHED, sizes=[90])
+    mask = (data.labels != data.base_labels) & (data.sources["Y"] < 0)
+    kept = [e for e in data if e.label != e.base_label and "Y" not in e.sources]
+    assert [e.base.tolist() for e in data[mask]] == [e.base.tolist() for e in kept]
+    assert len(kept + data[:2] + data[:3]) == len(kept) + 5
+    with pytest.raises(iv.InputError, match="could be a mask or rows"):
+        data[torch.from_numpy(mask).byte()]
+    with pytest.raises(ValueError, match="read-only"):
+        data.sources["X"][0] = 1
+
+
+def test_tensor_scalars_group_as_numbers_do():
+    a, b = torch.cartesian_prod(torch.arange(12), torch.arange(12)).T
+    sets = draw(pool={"a": a, "b": b}, sizes=(60, 60), group=lambda a, b: {a, b})
+    assert not inputs_of(sets[0]) & {pair[::-1] for pair in inputs_of(sets[1])}
+
+
+@pytest.mark.parametrize("batched", [False, True])
+def test_work_in_place_changes_no_example(batched):
+    x = torch.tensor([[-3.0], [2.0]])
+    rules = {"P": lambda x: x.relu_()[..., 0], "y": lambda P, x: P + x[..., 0]}
+    model = iv.CausalModel(["x"], rules, batched=batched)
+    data = iv.Counterfactuals(model, {"x": x}, [0], {"P": [1]})
+    assert x.tolist() == [[-3], [2]]
+    x.zero_()
+    assert (data[0].base.tolist(), data[0].label, data[0].base_label) == ([-3], -1, -3)
+
+
 def test_comparing_hypotheses():
     (data,) = draw(variables=["X"], sizes=[300])
     same = [(e.base[0] + e.sources["X"][1]) % 3 == e.label for e in data]
@@ -112,6 +142,10 @@ def test_comparing_hypotheses():
     twin = iv.CausalModel(["a", "b"], {"P": lambda a: a, "y": lambda P, b: (P + b) % 3})
     with pytest.warns(UserWarning, match="cannot tell them apart"):
         assert data.compare({"X": "P"}, model=twin).agreement == 1
+    with pytest.raises(iv.InputError, match="share no label"):
+        data.compare(model=iv.CausalModel(["a"], {"X": lambda a: str(a % 3)}))
+    with pytest.raises(iv.InputError, match="model=other"):
+        data.compare(twin)
 
 
 def test_a_rival_with_the_same_labels_is_reported_unasked():
@@ -145,6 +179,10 @@ def mixes_rows():
         ({"pool": {"a": [1, 2], "b": [1]}}, "different lengths"),
         ({"pool": POOL[:3]}, "3 distinct inputs are too few"),
         ({"to_input": None}, "to_input=lambda a, b"),
+        ({"to_input": lambda a: a}, r"inputs\[0\] and inputs\[1\] are one input to the network"),
+        ({"group": lambda a: object()}, "cannot be compared by its value"),
+        ({"model": iv.CausalModel(["a"], {"X": lambda a: a % 2 or "no"})}, "sometimes text"),
+        ({"model": iv.CausalModel(["a"], {"X": lambda a: random.random()})}, "deterministic"),
         ({"to_input": lambda c: c}, "to_input takes 'c'"),
         ({"model": BATCHED, "to_input": lambda a: 1 / a}, r"inputs\[0\] holds NaN or infinite"),
         ({"model": mixes_rows(), "variables": ["X"]}, "must not mix rows"),
@@ -194,7 +232,7 @@ def test_tensors_train_with_no_object_for_each_example(form, monkeypatch):
 
 def test_batched_token_ids_take_the_path_of_text():
     model, site = wrap("gpt2"), iv.Site("block_output", layer=1, token=-1)
-    (data,) = draw(BATCHED, sizes=[12], to_input=lambda a, b: pair(a % 20, b) + 4)
+    (data,) = draw(BATCHED, sizes=[12], to_input=lambda a, b: pair(a % 21, b) + 4)
     fit, expected = (train(model, align(site), own) for own in (data, list(data)))
     assert "reuse_prefix" in fit.plan.shortcuts
     assert fit.losses == expected.losses

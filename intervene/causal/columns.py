@@ -1,5 +1,7 @@
 """Columns of values: a tensor with one row an input, or else an array of Python objects."""
 
+import copy
+import enum
 from collections.abc import Hashable, Iterable, Mapping
 from typing import Any, TypeAlias
 
@@ -20,6 +22,18 @@ def objects(values: Iterable[Any]) -> NDArray[np.object_]:
     return np.fromiter(values, dtype=object)
 
 
+def own_copy(value: Any) -> Any:
+    """`value`, or a copy if it is an array or a container that could be changed in place."""
+    if isinstance(value, Tensor):
+        return value.clone()
+    return copy.deepcopy(value) if isinstance(value, list | dict | set | np.ndarray) else value
+
+
+def plain(value: Any) -> Any:
+    """A NumPy or torch scalar as a Python one, which adds and hashes as a number does."""
+    return value.item() if getattr(value, "ndim", None) == 0 else value
+
+
 def tensor_column(value: Any, size: int | None, who: str) -> Tensor:
     """`value` as a tensor, which must have `size` rows if that is given."""
     try:
@@ -38,7 +52,7 @@ def tensor_column(value: Any, size: int | None, who: str) -> Tensor:
 
 def take(column: Column, rows: Ints) -> Column:
     """The entries `rows`."""
-    return column[torch.from_numpy(rows)] if isinstance(column, Tensor) else column[rows]
+    return column[torch.tensor(rows)] if isinstance(column, Tensor) else column[rows]
 
 
 def differ(first: Column, second: Column) -> Bools:
@@ -82,6 +96,14 @@ def key(value: Any) -> Hashable:
         return frozenset((name, key(item)) for name, item in value.items())
     if isinstance(value, list | tuple):
         return tuple(map(key, value))
-    if not isinstance(value, Hashable):
-        raise InputError(f"A {type(value).__name__} cannot be compared: {value!r:.60}.")
+    if isinstance(value, set | frozenset):
+        return frozenset(map(key, value))
+    by_identity = value.__eq__.__qualname__ == "object.__eq__" and not isinstance(
+        value, enum.Enum | None
+    )
+    if by_identity or not isinstance(value, Hashable):
+        raise InputError(
+            f"A {type(value).__name__} cannot be compared by its value: {value!r:.60}. Use "
+            "numbers, text, tensors, containers of those, or a frozen dataclass."
+        )
     return value

@@ -2,7 +2,7 @@
 
 import warnings
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Self, SupportsIndex, overload
 
@@ -31,16 +31,11 @@ class Counterfactuals(Sequence[Example]):
         to_input: Makes the network's input from the fields that its parameters name. The default
             is the value of the causal model's only input.
 
-    Attributes:
-        labels: The output after each example's swaps: a tensor if the model is batched, or else
-            an array of objects.
-        base_labels: The output with no swap.
+    `bases`, each of `sources`, `labels` and `base_labels` are read-only NumPy arrays.
     """
 
     bases: Ints
-    sources: dict[str, Ints]
-    labels: Column
-    base_labels: Column
+    sources: Mapping[str, Ints]
 
     def __init__(
         self,
@@ -52,7 +47,7 @@ class Counterfactuals(Sequence[Example]):
         to_input: Callable[..., Any] | None = None,
     ) -> None:
         pool = Pool(model, inputs, to_input)
-        pool.network_input(0)
+        pool.first  # noqa: B018 (it checks the network's inputs)
         if not isinstance(sources, Mapping):
             raise InputError("sources must map variables to rows, as in {'X': [3, 0, -1]}.")
         rows = _rows(bases, "bases", 0, pool.size)
@@ -64,13 +59,32 @@ class Counterfactuals(Sequence[Example]):
                     f"sources[{name!r}] has {len(swaps[name])} rows, and bases has {len(rows)}."
                 )
         self._hold(pool, rows, swaps, pool.outputs(rows, swaps))
-        if not (known := columns.defined(self.labels)).all():
+        if not (known := columns.defined(self._labels)).all():
             raise InputError(f"{model.output!r} is None after example {known.argmin()}'s swaps.")
 
     def _hold(self, pool: Pool, bases: Ints, sources: dict[str, Ints], labels: Column) -> Self:
-        self._pool, self.bases, self.sources, self.labels = pool, bases, sources, labels
-        self.base_labels = columns.take(pool.values[pool.model.output], bases)
+        pool.require_one_kind(labels)
+        self._pool, self._labels = pool, labels
+        self._base_labels = columns.take(pool.values[pool.model.output], bases)
+        self.bases = _read_only(bases)
+        self.sources = {name: _read_only(rows) for name, rows in sources.items()}
         return self
+
+    @property
+    def labels(self) -> np.ndarray:
+        """The output after each example's swaps."""
+        return _read_only(self._labels)
+
+    @property
+    def base_labels(self) -> np.ndarray:
+        """The output with no swap."""
+        return _read_only(self._base_labels)
+
+    def __add__(self, other: Iterable[Example]) -> list[Example]:
+        return [*self, *other]
+
+    def __radd__(self, other: Iterable[Example]) -> list[Example]:
+        return [*other, *self]
 
     @classmethod
     def _of(cls, pool: Pool, bases: Ints, sources: dict[str, Ints], labels: Column) -> Self:
@@ -87,14 +101,14 @@ class Counterfactuals(Sequence[Example]):
         """One example, or for a slice, a mask or a list of indices, those examples."""
         index = index.cpu().numpy() if isinstance(index, Tensor) else index
         if not isinstance(index, SupportsIndex) or np.ndim(index):  # type: ignore[arg-type]
+            is_whole = isinstance(index, np.ndarray) and index.shape == (len(self),)
+            if is_whole and index.dtype != bool and len(self) > 2 and np.isin(index, (0, 1)).all():
+                raise InputError("The index could be a mask or rows. For a mask, use booleans.")
             kept = np.arange(len(self))[index]
             sources = {name: rows[kept] for name, rows in self.sources.items()}
-            return self._of(self._pool, self.bases[kept], sources, columns.take(self.labels, kept))
+            return self._of(self._pool, self.bases[kept], sources, columns.take(self._labels, kept))
         i, item = int(index), self._pool.network_input
-        label, base_label = (
-            value.tolist() if getattr(value, "ndim", None) == 0 else value
-            for value in (self.labels[i], self.base_labels[i])
-        )
+        label, base_label = map(columns.plain, (self._labels[i], self._base_labels[i]))
         swapped = {name: item(int(rows[i])) for name, rows in self.sources.items() if rows[i] >= 0}
         return Example(item(int(self.bases[i])), swapped, label, base_label=base_label)
 
@@ -109,12 +123,20 @@ class Counterfactuals(Sequence[Example]):
         """
         if not len(self):
             raise InputError("There are no examples to compare on.")
-        if not variables and model is None:
+        if not isinstance(variables, Mapping | None) or (not variables and model is None):
             raise InputError("Name a rival: compare({'X': 'Y'}), or compare(model=other).")
         for name in variables or {}:
             if name not in self.sources:
                 raise InputError(f"No example swaps {name!r}. They swap {list(self.sources)}.")
         pool = self._pool if model is None else Pool(model, self._pool.fields, None)
+        ours, theirs = (
+            {*map(columns.key, own.values[own.model.output].tolist())} for own in (self._pool, pool)
+        )
+        if not ours & theirs:
+            raise InputError(
+                f"The two causal models share no label: one gives {ours.pop()!r}, and the other "
+                f"{theirs.pop()!r}. Write their outputs in the same way."
+            )
         differs = self._differ(pool, variables or {})
         found = Comparison(agreement=1 - float(differs.mean()), differing=self[differs])
         if not differs.any():
@@ -128,7 +150,7 @@ class Counterfactuals(Sequence[Example]):
             if rival in sources and ((sources[rival] >= 0) & (rows >= 0)).any():
                 raise InputError(f"The rival's interventions overlap: {rival!r} is set twice.")
             sources[rival] = np.maximum(rows, sources.get(rival, -1))
-        return columns.differ(self.labels, pool.outputs(self.bases, sources))
+        return columns.differ(self._labels, pool.outputs(self.bases, sources))
 
     def _distinct(self) -> int:
         """The number of examples, without repeats."""
@@ -144,7 +166,7 @@ class Counterfactuals(Sequence[Example]):
         counts = Counter(map(columns.key, self.labels.tolist()))
         labels = dict(counts.most_common()) if len(counts) <= 6 else f"{len(counts)} different"
         swaps = {name: int((own >= 0).sum()) for name, own in self.sources.items()}
-        changed = columns.differ(self.labels, self.base_labels).mean()
+        changed = columns.differ(self._labels, self._base_labels).mean()
         return (
             f"Counterfactuals({len(self)} examples ({self._distinct()} distinct) over {inputs} "
             f"inputs; swaps {swaps}; labels {labels}; {changed:.0%} change the label)"
@@ -171,6 +193,12 @@ class Comparison:
             f"The two hypotheses give the same label to {self.agreement:.1%} of the examples. "
             f"The other {len(self.differing)} tell them apart."
         )
+
+
+def _read_only(values: Tensor | np.ndarray) -> np.ndarray:
+    view = (values.detach().cpu().numpy() if isinstance(values, Tensor) else values).view()
+    view.flags.writeable = False
+    return view
 
 
 def _rows(given: Any, who: str, lowest: int, size: int) -> Ints:

@@ -4,11 +4,14 @@ import inspect
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
+from intervene.causal.columns import own_copy
 from intervene.errors import InputError, suggest
 
 
 class Function:
     """Calls `function` with those of some named values that it asks for.
+
+    It gets copies, so that work in place changes nothing else.
 
     Args:
         names: What it may ask for. Any other parameter must have a default.
@@ -19,7 +22,10 @@ class Function:
         try:
             parameters = inspect.signature(function).parameters.values()
         except (TypeError, ValueError):
-            raise InputError(f"{who} must be a Python function, not {function!r:.80}.") from None
+            raise InputError(
+                f"{who} must be a Python function that names its parameters, not {function!r:.80}. "
+                "Wrap it in a lambda."
+            ) from None
         for parameter in parameters:
             if parameter.kind not in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY):
                 raise InputError(
@@ -35,7 +41,7 @@ class Function:
 
     def __call__(self, values: Mapping[str, Any]) -> Any:
         try:
-            return self.function(**{name: values[name] for name in self.takes})
+            return self.function(**{name: own_copy(values[name]) for name in self.takes})
         except Exception as error:
             given = ", ".join(f"{name}={values[name]!r:.60}" for name in self.takes)
             error.add_note(f"{self.who} raised this on {given}")

@@ -140,8 +140,8 @@ class CausalModel:
         for name in _require_mapping(given, who):
             if name in self._mechanisms:
                 raise InputError(
-                    f"{who} gives {name!r}, which a mechanism computes. Leave it out, or set it "
-                    "with an intervention."
+                    f"{who} gives {name!r}, which a mechanism computes. Leave it out or rename it. "
+                    "To hold a variable at a value, use an intervention."
                 )
         if missing := [name for name in self.inputs if name not in given]:
             raise InputError(f"{who} has no value for the input {missing[0]!r}.")

@@ -34,8 +34,8 @@ def graph(
     for name in parents:
         text = textwrap.fill(name, 18)
         if name in values:
-            value = values[name]
-            shown = str(value.tolist() if hasattr(value, "tolist") else value)
+            value = values[name].tolist() if hasattr(values[name], "tolist") else values[name]
+            shown = f"{value:.4g}" if isinstance(value, float) else str(value)
             text += f"\n{shown if len(shown) <= 18 else shown[:17] + '…'}"
         colour = "0.92" if name in inputs else "#fde3c0" if name == output else "#d5e6f5"
         box = {"boxstyle": "round,pad=0.45", "facecolor": colour, "edgecolor": "0.35"}
@@ -53,7 +53,9 @@ def graph(
                 "patchA": boxes[parent].get_bbox_patch(),
                 "patchB": boxes[name].get_bbox_patch(),
             }
-            ax.annotate("", (x[name], level[name]), (x[parent], level[parent]), arrowprops=arrow)
+            ax.annotate(
+                "", (x[name], level[name]), (x[parent], level[parent]), arrowprops=arrow, zorder=1
+            )
     ax.set(xlim=(0, 1), ylim=(-0.4, len(rows) - 0.6))
     ax.set_axis_off()
     return figure

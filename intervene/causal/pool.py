@@ -43,7 +43,22 @@ class Pool:
                 self.values[name] = self._column(function, self.values, self.size)
                 self._require_repeatable(function, self.values[name])
         if not (known := columns.defined(self.values[model.output])).all():
-            raise InputError(f"{model.output!r} is None for inputs[{known.argmin()}].")
+            raise InputError(
+                f"{model.output!r} is None for inputs[{known.argmin()}]. Leave inputs with "
+                " no label out of the pool."
+            )
+        self.require_one_kind(self.values[model.output])
+
+    def require_one_kind(self, labels: Column) -> None:
+        """Raise if text and numbers are both labels, as one class could then count as two."""
+        own = self.values[self.model.output]
+        if not isinstance(own, Tensor):
+            kinds = {isinstance(x, str): x for x in (own[0], *labels) if x is not None}
+            if len(kinds) > 1:
+                raise InputError(
+                    f"{self.model.output!r} is sometimes text and sometimes not: {kinds[True]!r} "
+                    f"and {kinds[False]!r}. Use one kind of label."
+                )
 
     def outputs(self, bases: Ints, sources: Mapping[str, Ints]) -> Column:
         """The output on each base, with each variable taken from its source unless that is -1."""
@@ -113,7 +128,14 @@ class Pool:
     @cached_property
     def first(self) -> Ints:
         """For each input, the first that the network cannot tell from it."""
-        return columns.first_equal(*(self.tensors.values() if self.tensors else [self._inputs]))
+        first = columns.first_equal(*(self.tensors.values() if self.tensors else [self._inputs]))
+        labels = self.values[self.model.output]
+        if (odd := columns.differ(labels, columns.take(labels, first))).any():
+            raise InputError(
+                f"inputs[{first[odd.argmax()]}] and inputs[{odd.argmax()}] are one input to the "
+                "network, but have different labels. Does to_input leave a variable out?"
+            )
+        return first
 
     def _column(self, function: Function, values: Mapping[str, Column], size: int) -> Column:
         if self.model.batched:
@@ -124,21 +146,32 @@ class Pool:
         return columns.objects(function(dict(zip(function.takes, r, strict=True))) for r in rows)
 
     def _require_repeatable(self, function: Function, column: Column) -> None:
-        """Raise if a batched mechanism gives some rows other values apart from the rest."""
-        if not isinstance(column, Tensor) or not function.takes:
-            return
-        ends = np.unique(np.linspace(0, self.size - 1, 16).astype(np.int64))
-        for rows in np.split(ends, len(ends)):
+        """Raise if a mechanism gives some inputs other values when it runs on each alone."""
+        some = np.unique(np.linspace(0, self.size - 1, 16).astype(np.int64))
+        for rows in np.split(some, len(some)):
             given = {name: columns.take(self.values[name], rows) for name in function.takes}
-            alone, among = torch.as_tensor(self._column(function, given, 1)), column[rows]
-            if not torch.allclose(alone.double(), among.double(), 1e-4, 1e-5, equal_nan=True):
+            if isinstance(column, Tensor) and not given:
+                return
+            if not _close(self._column(function, given, 1)[0], column[int(rows[0])]):
                 raise InputError(
-                    f"{function.who} gives inputs[{rows[0]}] another value alone than among the "
-                    "rest. It must be deterministic, and must not mix rows."
+                    f"{function.who} gives inputs[{rows[0]}] another value when it runs again on "
+                    "that alone. It must be deterministic, and must not mix rows."
                 )
 
 
+def _close(first: Any, second: Any) -> bool:
+    if isinstance(first, Tensor | float) and isinstance(second, Tensor | float):
+        a, b = (torch.as_tensor(value).double() for value in (first, second))
+        return a.shape == b.shape and torch.allclose(a, b, 1e-4, 1e-5, equal_nan=True)
+    try:
+        return columns.key(first) == columns.key(second)
+    except InputError:  # an inner variable may be any object
+        return True
+
+
 def _fields(inputs: Any, batched: bool) -> dict[str, Column]:
+    if hasattr(inputs, "columns") and hasattr(inputs, "to_dict"):  # a data frame
+        inputs = inputs.to_dict("list")
     if not isinstance(inputs, Mapping):
         records = list(inputs) if isinstance(inputs, Iterable) else []
         for index, record in enumerate(records):
@@ -155,11 +188,11 @@ def _fields(inputs: Any, batched: bool) -> dict[str, Column]:
     fields: dict[str, Column] = {}
     for name, values in inputs.items():
         if batched:
-            fields[name] = columns.tensor_column(values, None, f"inputs[{name!r}]")
+            fields[name] = columns.tensor_column(values, None, f"inputs[{name!r}]").clone()
         elif isinstance(values, str) or not isinstance(values, Iterable):
             raise InputError(f"inputs[{name!r}] must hold one value for each input.")
         else:
-            fields[name] = columns.objects(values)
+            fields[name] = columns.objects(columns.own_copy(columns.plain(v)) for v in values)
     sizes = {name: len(column) for name, column in fields.items()}
     if not any(sizes.values()):
         raise InputError("inputs must be a non-empty list of records, or a mapping of columns.")

@@ -67,6 +67,8 @@ def brute_force(
             raise InputError(f"starts must be a list of neurons, not {starts!r}.")
         starts = sorted({whole_number(start, "Each of starts", minimum=0) for start in starts})
     bases = list(dict.fromkeys(basis for _, basis in alignment.items()))
+    if starts and starts[-1] >= (widest := max(basis.width for basis in bases)):
+        raise InputError(f"starts has {starts[-1]}, but there are only {widest} neurons.")
     choices = [_placements(basis, starts) for basis in bases]
     _require_few(np.prod([len(own) for own in choices], dtype=float))
 

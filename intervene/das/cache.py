@@ -57,12 +57,12 @@ class Cache:
 class _Witness:
     """A model's state, seen twice over.
 
-    Counters see any ordinary write to a weight. One input's logits see what they miss: hooks,
-    adapters, casts, moves and writes through `.data`.
+    Each weight's counter sees ordinary writes, and its sum those through `.data`. One input's
+    logits see what both miss: hooks, adapters, casts and moves.
     """
 
     net: nn.Module
-    writes: list[int]
+    writes: list[float]
     row: TokenRow
     logits: Tensor
 
@@ -73,8 +73,10 @@ class _Witness:
         return (then.device, then.dtype) == (now.device, now.dtype) and torch.equal(then, now)
 
 
-def _writes(net: nn.Module) -> list[int]:
-    return [0 if p.is_inference() or p.is_meta else p._version for p in net.parameters()]
+def _writes(net: nn.Module) -> list[float]:
+    weights = [p for p in net.parameters() if not p.is_meta]
+    sums = [p.sum(dtype=torch.float32) for p in weights if p.is_floating_point()]
+    return [*(p._version for p in weights if not p.is_inference()), *map(float, sums)]
 
 
 def _logits(network: Network, row: TokenRow) -> Tensor:

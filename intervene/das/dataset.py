@@ -133,7 +133,7 @@ def _from_arrays(
     tensors = [part._pool.tensors for part in sets if part._pool.tensors]
     if len(tensors) < len(parts) or are_token_ids(network.feeder, tensors[0].keys()):
         return None
-    labels = [torch.as_tensor(part.labels).cpu() for part in sets]
+    labels = [torch.as_tensor(part._labels).cpu() for part in sets]
     forms = [
         ({name: (x.shape[1:], x.dtype) for name, x in own.items()}, targets.shape[1:])
         for own, targets in zip(tensors, labels, strict=True)
@@ -161,7 +161,7 @@ def _from_arrays(
         for name in tensors[0]
     }
     bases, *sources = np.concatenate(places, axis=1)
-    changes = np.concatenate([differ(part.labels, part.base_labels) for part in sets])
+    changes = np.concatenate([differ(part._labels, part._base_labels) for part in sets])
     if values.ndim == 1 and not values.is_floating_point():
         values = values.long()
     return Dataset(

@@ -90,7 +90,8 @@ class Scorer:
             if not self.data.labels.are_classes:
                 raise InputError(
                     f"The default {what} needs class indices, token ids or text as labels, not "
-                    f"{labels.dtype} of shape {list(labels.shape[1:])}. Pass {what}=."
+                    f"{labels.dtype} of shape {list(labels.shape[1:])}. "
+                    f"Make them whole numbers, one an example, or pass {what}=."
                 )
             if logits.ndim != 2 or logits.shape[1] < 2:
                 raise InputError(

@@ -60,7 +60,7 @@ _TINY = Budget(examples=32, epochs=1, batch_size=16, lr=1e-2, held_out=16)
 PROFILES = {
     "default": Profile(
         Tuning(lr=5e-5, batch_size=16, epochs=6, enough=0.95, train_embeddings=False),
-        table=Budget(examples=1280, epochs=1, batch_size=16, lr=1e-2, held_out=128, shared=True),
+        table=Budget(examples=960, epochs=1, batch_size=16, lr=1e-2, held_out=128, shared=True),
         curves=Budget(examples=480, epochs=5, batch_size=16, lr=1e-2, held_out=128),
         screen=Budget(examples=320, epochs=1, batch_size=8, lr=1e-2, held_out=96),
         final=Budget(examples=640, epochs=1, batch_size=8, lr=1e-2, held_out=400, both=2),

@@ -57,7 +57,8 @@ def table_2(rows: list[Row], study: Study, profile: Profile) -> str:
     for hypothesis, paper in PAPER.items():
         mine = select(rows, stage="table", hypothesis=hypothesis)
         layers, body = sorted({row["layer"] for row in mine}), []
-        for key in (*profile.ranks, "brute_force", "localist", "whole"):
+        keys: list[int | str] = [*profile.ranks, "brute_force", "localist", "whole"]
+        for key in keys:
             if isinstance(key, str):
                 name, found = key, select(mine, method=key)
             else:
