@@ -93,7 +93,8 @@ def sites(rows: list[Row]) -> str:
         f"Both variables at layer {layer}, with the subspaces above and no joint training:",
         tables.markdown(["lexical at", *(f"negation at {place}" for place in PLACES)], pairs),
         "## Chosen sites",
-        "IIA on test inputs, with its 95% interval. A pair of sites is lexical + negation.",
+        "IIA on test inputs, with its 95% interval. A pair of sites is lexical + negation. "
+        "`das_apart` joins the two variables' own fits, with negation at the layer after the @.",
         _details(select(rows, stage="final")),
     ]
     return "\n\n".join(parts)

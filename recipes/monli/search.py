@@ -4,7 +4,7 @@ Sites are compared on validation examples. Only those chosen meet the test examp
 """
 
 import itertools
-from collections.abc import Iterator, Mapping
+from collections.abc import Generator, Iterator, Mapping
 
 import torch
 
@@ -44,10 +44,18 @@ def search(study: Study, profile: Profile, seeds: list[int]) -> Iterator[Row]:
         pairs[pair] = rows[0]["iia"]
         yield from rows
 
-    chosen = [({variable: place}, at) for variable, (place, at) in best.items()]
-    chosen.append((dict(zip(VARIABLES, max(pairs, key=pairs.__getitem__), strict=True)), layer))
-    for places, at in chosen:
-        yield from _final(study, profile, places, at, seeds)
+    alone = []
+    for variable, (place, at) in best.items():
+        alone.append((yield from _final(study, profile, {variable: place}, at, seeds)))
+    places = dict(zip(VARIABLES, max(pairs, key=pairs.__getitem__), strict=True))
+    yield from _final(study, profile, places, layer, seeds)
+
+    # The two may be best at different layers, so their own fits are also tried together.
+    cell = _cell(study, "final", {variable: place for variable, (place, _) in best.items()}, layer)
+    cell |= {"site": f"{cell['site']}@{best['negation'][1]}", "method": "das_apart"}
+    for seed, *own in zip(seeds, *alone, strict=True):
+        score = study.score(f"apart-seed{seed}", _joined(own), "both", profile.final.held_out)
+        yield cell | score | {"seed": seed}
 
 
 def _screened(
@@ -65,7 +73,9 @@ def _screened(
 
 def _final(
     study: Study, profile: Profile, places: Mapping[str, str], layer: int, seeds: list[int]
-) -> Iterator[Row]:
+) -> Generator[Row, None, list[iv.Alignment]]:
+    """Fit and test each seed at one choice of sites. Returns the alignments."""
+    alignments = []
     cell, budget = _cell(study, "final", places, layer), profile.final
     hypothesis = cell["hypothesis"]
     stem = f"final-{hypothesis}-{cell['site']}{layer}"
@@ -80,6 +90,8 @@ def _final(
         if hypothesis == "lexical":
             inside = nested(study, name, learned, layer, budget, seed, decide=True)
             yield cell | inside | {"seed": seed}
+        alignments.append(learned)
+    return alignments
 
 
 def _cell(study: Study, stage: str, places: Mapping[str, str], layer: int) -> Row:
