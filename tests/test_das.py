@@ -178,7 +178,7 @@ def test_a_custom_loss_and_a_graded_metric():
     assert result.iia == pytest.approx(-fit.losses[0])
     half = 2.262157 * result.scores.std().item() / math.sqrt(10)
     assert result.interval == pytest.approx((result.iia - half, result.iia + half))
-    with pytest.raises(iv.InputError, match="Pass loss="):
+    with pytest.raises(iv.InputError, match="or pass loss="):
         train(model, alignment, examples)
 
 
