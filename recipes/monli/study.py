@@ -164,9 +164,12 @@ class Study:
         data = self.examples("test", "identity", count)
         distinct = len(np.unique([data.bases, data.sources["lexeme"]], axis=1)[0])
         agreement = data.compare({"lexeme": "lexical"}).agreement
+        deciding = self.deciding("test", count // 2)
+        kept = (deciding.labels == deciding.base_labels).mean()
         return (
             f"Of the {count} test examples of `identity`, {distinct} are distinct, and swapping "
             f"`lexical` gives the same label to {agreement:.0%}. So a subspace that holds only "
-            "lexical entailment scores about that. `deciding` is the IIA on examples where the "
-            "two differ."
+            "lexical entailment scores about that. `deciding` is the IIA on examples where the two "
+            f"differ. Doing nothing gets {kept:.0%} of those right, so only a high `deciding` "
+            "together with a high `changed` points to the lexeme."
         )
