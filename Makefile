@@ -1,18 +1,22 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+# These depend on the insides of transformers, so they also run on its oldest supported release.
+# Plugins are off there, because that of the newer huggingface_hub would not load.
+MODEL_TESTS := $(patsubst %,tests/test_%.py,conformance generate editing loaded_models hazards replay)
 
 .PHONY: demo test benchmark
 
 demo: $(VENV)/.runtime
 	$(BIN)/python -m recipes.ioi
 
-test: $(VENV)/.dev
+test: $(VENV)/.dev $(VENV)/.oldest
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	$(BIN)/pytest
+	PYTHONPATH=$(VENV)/oldest PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 $(BIN)/pytest $(MODEL_TESTS)
 
 benchmark: $(VENV)/.runtime
 	$(BIN)/python -m benchmarks.replay
@@ -25,4 +29,8 @@ $(VENV)/.runtime: pyproject.toml constraints.txt
 
 $(VENV)/.dev: $(VENV)/.runtime
 	$(BIN)/python -m pip install --constraint constraints.txt --editable '.[dev]'
+	touch $@
+
+$(VENV)/.oldest: $(VENV)/.runtime
+	$(BIN)/python -m pip install --upgrade --target $(VENV)/oldest transformers==5.17.0 huggingface-hub==1.33.0
 	touch $@

@@ -1,6 +1,7 @@
 """Interventions and Distributed Alignment Search for PyTorch and Hugging Face models."""
 
 from intervene.alignment import Alignment
+from intervene.architectures import register_family
 from intervene.bases import Basis, Nested, Neurons, Rotation, Subspace
 from intervene.causal import CausalModel, Comparison, Counterfactuals, Example, counterfactuals
 from intervene.das import (
@@ -32,7 +33,7 @@ from intervene.effects import (
 )
 from intervene.errors import InputError, InterveneError, ModelMismatchError, SiteError, StorageError
 from intervene.inputs import Batch
-from intervene.model import IntervenableModel, Result
+from intervene.model import Generation, IntervenableModel, Result
 from intervene.plots import plot_angles, plot_training
 from intervene.sites import Site
 
@@ -53,6 +54,7 @@ __all__ = [
     "Evaluation",
     "Example",
     "Fit",
+    "Generation",
     "InputError",
     "IntervenableModel",
     "InterveneError",
@@ -88,6 +90,7 @@ __all__ = [
     "nearest_localist",
     "plot_angles",
     "plot_training",
+    "register_family",
     "sequence_ace",
     "site_ace",
     "train_das",

@@ -1,20 +1,24 @@
 """The wrapper through which a model is read and edited."""
 
 from collections.abc import Iterable, Mapping
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from intervene.edits import Edit
+from intervene.edits import Edit, Swap
+from intervene.edits.edit import as_edits
 from intervene.engine.hooks import naming
+from intervene.engine.live import editing, generate
 from intervene.engine.network import Network
 from intervene.engine.run import run
 from intervene.engine.survey import declared_sites, measured_sites
 from intervene.engine.window import joined
 from intervene.errors import InputError
 from intervene.identity import Identity
+from intervene.readings import Reading
 from intervene.sites import Site, require_site
 
 
@@ -32,6 +36,19 @@ class Result:
     output: Any
     reads: dict[str, Tensor]
     counts: dict[str, Tensor]
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Generation(Result):
+    """What `generate` gives. Everything has one row for each returned sequence.
+
+    Attributes:
+        tokens: The ids of the new tokens, without padding.
+        texts: Those as text, without special tokens; `None` if there is no tokenizer.
+    """
+
+    tokens: list[list[int]]
+    texts: list[str] | None
 
 
 class IntervenableModel:
@@ -52,7 +69,7 @@ class IntervenableModel:
     @property
     def net(self) -> nn.Module:
         """The wrapped module."""
-        return self._network.net
+        return self._network.given
 
     @property
     def tokenizer(self) -> Any:
@@ -76,31 +93,56 @@ class IntervenableModel:
             read: Sites to read, by name. Reads see edited values.
             forward_kwargs: More keywords for the base run, such as `output_hidden_states`.
         """
-        listed = list(edits) if isinstance(edits, Iterable) else [edits]
+        listed, read = self._checked(edits), _checked_reads(read)
+        inputs = self._network.feeder.prepare(base, forward_kwargs)
+        output, readings = run(self._network, inputs, listed, [*read.values()], as_given=True)
+        return Result(output=output, **_reads(read, readings))
+
+    def generate(
+        self,
+        prompt: Any,
+        edits: Iterable[Edit] | Edit = (),
+        *,
+        read: Mapping[str, Site] | None = None,
+        **options: Any,
+    ) -> Generation:
+        """Call the model's own `generate`, with edits and reads.
+
+        Positions are absolute, and negative ones count from the prompt's end. `None` and slices
+        with no stop run on into the new tokens, so `slice(-1, None)` is the last prompt token
+        onward. Each source runs once.
+
+        Args:
+            prompt: Any input that a call takes. Text is padded on the left.
+            options: Keywords for `generate`, such as `max_new_tokens` and `num_beams`.
+        """
+        listed, read = self._checked(edits), _checked_reads(read)
+        output, readings, new = generate(self._network, prompt, listed, [*read.values()], options)
+        texts = None
+        if self.tokenizer is not None:
+            texts = [self.tokenizer.decode(ids, skip_special_tokens=True) for ids in new]
+        return Generation(output=output, tokens=new, texts=texts, **_reads(read, readings))
+
+    def editing(self, edits: Iterable[Edit] | Edit) -> AbstractContextManager[None]:
+        """Apply `edits` to every call of the model itself, and of its `generate`, in a block.
+
+        They hold inside a `pipeline`, a `Trainer` or other code, in the present thread alone. Each
+        source runs once, on entry and without gradients.
+        """
+        return editing(self._network, self._checked(edits))
+
+    def heads(self, site: Site) -> int:
+        """The number of heads at a component. Keys and values may have fewer than queries."""
+        return self._network.architecture.heads(require_site(site, "site"))
+
+    def _checked(self, edits: Iterable[Edit] | Edit) -> tuple[Edit, ...]:
+        listed = as_edits(edits, "edits")
         for edit in listed:
-            if not isinstance(edit, Edit):
-                raise InputError(
-                    f"edits must hold edits such as iv.Swap(site, source), not {edit!r:.80}."
-                )
             if edit._made_for is not None:
                 edit._made_for.require(self._identity, f"The edit at {edit.site}")
-        if not isinstance(read := {} if read is None else read, Mapping):
-            raise InputError("read must map names to sites, as in read={'h': site}.")
-        sites = [require_site(site, f"read[{name!r}]") for name, site in read.items()]
-
-        inputs = self._network.feeder.prepare(base, forward_kwargs)
-        output, readings = run(self._network, inputs, listed, sites)
-        reads, counts = {}, {}
-        for (name, site), reading in zip(read.items(), readings, strict=True):
-            dtype = reading.values.dtype
-            if site.across != "each":
-                with naming(site):
-                    is_mean = site.across == "mean"
-                    reading = reading.averaged() if is_mean else joined(reading, site.pad_to)
-            values = reading.zero_filled().to(dtype)
-            reads[name] = values if reading.has_tokens else values[:, 0]
-            counts[name] = torch.from_numpy(reading.counts)
-        return Result(output=output, reads=reads, counts=counts)
+            if isinstance(edit, Swap):
+                self._checked(edit.source_edits)
+        return listed
 
     def sites(self, inputs: Any = None) -> dict[Site, int | None]:
         """The sites of this model, with their widths.
@@ -113,7 +155,7 @@ class IntervenableModel:
         """
         named = self._network.architecture.named_sites()
         if inputs is None:
-            return {**named} or declared_sites(self.net)
+            return {**named} or declared_sites(self._network.net)
         return {**named, **measured_sites(self._network, self._network.feeder.prepare(inputs))}
 
     @property
@@ -122,3 +164,23 @@ class IntervenableModel:
 
     def __repr__(self) -> str:
         return f"IntervenableModel({type(self.net).__name__})"
+
+
+def _checked_reads(read: Mapping[str, Site] | None) -> dict[str, Site]:
+    if not isinstance(read := {} if read is None else read, Mapping):
+        raise InputError("read must map names to sites, as in read={'h': site}.")
+    return {name: require_site(site, f"read[{name!r}]") for name, site in read.items()}
+
+
+def _reads(read: Mapping[str, Site], readings: list[Reading]) -> dict[str, Any]:
+    reads, counts = {}, {}
+    for (name, site), reading in zip(read.items(), readings, strict=True):
+        dtype = reading.values.dtype
+        if site.across != "each":
+            with naming(site):
+                is_mean = site.across == "mean"
+                reading = reading.averaged() if is_mean else joined(reading, site.pad_to)
+        values = reading.zero_filled().to(dtype)
+        reads[name] = values if reading.has_tokens else values[:, 0]
+        counts[name] = torch.from_numpy(reading.counts)
+    return {"reads": reads, "counts": counts}

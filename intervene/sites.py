@@ -19,20 +19,24 @@ class Site:
         layer: Counts from 0; negative layers count from the end.
         token: An int, a slice, a list, the name of a span, or `None` for all. Tokens count over
             each row's unpadded tokens.
+        head: An int, a slice or a list of attention heads, or `None` for all, side by side.
         dims: An int, a slice or a list of dimensions, or `None` for all. A basis sees only these.
         across: How several tokens meet a basis: `"each"` token by token, `"concat"` as one long
             vector, or `"mean"`, which writes a source's mean to every base token.
         pad_to: With `"concat"`, add zeros up to this many tokens, so that rows may differ in
             length. What an edit writes past a row's end is dropped.
+        stack: Which list of blocks, if the model has several: `"encoder"` or `"decoder"`.
     """
 
     component: str
     _: KW_ONLY
     layer: int | None = None
     token: Selector | str | None = None
+    head: Selector | None = None
     dims: Selector | None = None
     across: Across = "each"
     pad_to: int | None = None
+    stack: str | None = None
 
     def __post_init__(self) -> None:
         if not isinstance(self.component, str):
@@ -48,8 +52,11 @@ class Site:
             object.__setattr__(self, "layer", whole_number(self.layer, "layer", error=SiteError))
         if self.token is not None and not isinstance(self.token, str):
             object.__setattr__(self, "token", normalise(self.token, "token"))
-        if self.dims is not None:
-            object.__setattr__(self, "dims", normalise(self.dims, "dims"))
+        for name in ("head", "dims"):
+            if getattr(self, name) is not None:
+                object.__setattr__(self, name, normalise(getattr(self, name), name))
+        if not isinstance(self.stack, str | None):
+            raise SiteError(f"stack must be a name such as 'encoder', not {self.stack!r}.")
 
     @staticmethod
     def module(
@@ -133,7 +140,7 @@ def site_to_record(site: Site) -> dict[str, Any]:
         if isinstance(value, slice):
             record[name] = {"start": value.start, "stop": value.stop, "step": value.step}
     if isinstance(site, ModuleSite):
-        del record["layer"]
+        del record["layer"], record["head"], record["stack"]
         record["path"] = record.pop("component")
     return record
 

@@ -5,7 +5,6 @@ import dataclasses
 import numpy as np
 import pytest
 import torch
-import transformers
 from torch import nn
 
 import intervene as iv
@@ -146,14 +145,7 @@ def test_layouts_that_would_be_misread_are_refused():
     with pytest.raises(iv.SiteError, match="batch_first=False"):
         recurrent(x, read={"h": iv.Site.module("0", token=0)})
 
-    config = transformers.T5Config(vocab_size=9, d_model=8, d_ff=8, num_layers=1, num_heads=1)
-    t5, ids = iv.IntervenableModel(transformers.T5Model(config)), torch.full((1, 3), 2)
-    with pytest.raises(iv.SiteError, match="only the encoder"):
-        t5(
-            {"input_ids": ids, "decoder_input_ids": ids},
-            [iv.Zero(iv.Site.module("decoder.block.0"))],
-        )
-
+    ids = torch.full((1, 3), 2)
     square = {"input_ids": ids, "attention_mask": torch.zeros(1, 1, 3, 3)}
     with pytest.raises(iv.SiteError, match="tokens cannot be counted"):
         wrap("llama")(square, read={"h": iv.Site("block_output", layer=0, token=-1)})

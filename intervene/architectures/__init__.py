@@ -1,5 +1,7 @@
-"""Architectures: which module of a model a site means."""
+"""Which module of a model a site means."""
 
-from intervene.architectures.architecture import Architecture, Point
+from intervene.architectures.architecture import Architecture
+from intervene.architectures.families import register_family
+from intervene.architectures.points import Point, View
 
-__all__ = ["Architecture", "Point"]
+__all__ = ["Architecture", "Point", "View", "register_family"]

@@ -1,74 +1,74 @@
 """One model's structure: its named components, their widths, and its identity."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
 from torch import nn
 
-from intervene.architectures.families import COMPONENTS, FAMILIES, Family
+from intervene.architectures.components import COMPONENTS, Part
+from intervene.architectures.families import FAMILIES
+from intervene.architectures.points import Point, View
+from intervene.architectures.stacks import Stack, find_stacks, stream_at
+from intervene.architectures.wrappers import core_of, unparallel
 from intervene.errors import SiteError, suggest
 from intervene.identity import Identity
-from intervene.sites import ModuleSite, Side, Site
+from intervene.indexing import resolve
+from intervene.inputs.layout import Stream
+from intervene.sites import ModuleSite, Site
 
-
-@dataclass(frozen=True)
-class Point:
-    """One tensor that a hook can reach. `label` names it in errors."""
-
-    module: nn.Module
-    side: Side
-    key: int | str | None = None
-    call: int | None = None
-    label: object = field(default="", compare=False)
-
-
-@dataclass(frozen=True)
-class _Stack:
-    family: Family
-    config: Any
-    blocks: nn.ModuleList
+_BY_PATH = "Use iv.Site.module(path); model.sites(inputs) lists the paths."
+_OVER_ENCODER = ("cross_key_output", "cross_value_output")
 
 
 class Architecture:
-    """Finds sites in `net`, which may be a known transformer, hold one, or be anything else."""
+    """Finds sites in `net`, which may be a transformer, hold one, or be anything else.
+
+    Attributes:
+        net: The module that runs.
+        core: The model that it stands for, if it is a PEFT model.
+    """
 
     def __init__(self, net: nn.Module) -> None:
-        self.net = net
-        modules = dict(net.named_modules())
-        self._stacks = []
-        for path, module in modules.items():
-            config = getattr(module, "config", None)
-            if family := FAMILIES.get(getattr(config, "model_type", "")):
-                blocks = modules.get(f"{path}.{family.blocks}".lstrip("."))
-                if isinstance(blocks, nn.ModuleList):
-                    self._stacks.append(_Stack(family, config, blocks))
-        self._stack = self._stacks[0] if len(self._stacks) == 1 else None
+        self._given, self.net, self.core = net, unparallel(net), core_of(net)
+        self._stacks = {stack.name: stack for stack in find_stacks(self.core)}
+        # The stack that takes the input's tokens, and the one that a site means unless it says.
+        mains = [stack for stack in self._stacks.values() if stack.stream == "main"]
+        self._main = mains[0] if len(mains) == 1 else None
+        self._default = next(iter(self._stacks.values())) if len(self._stacks) == 1 else None
+        if self._main and (self._generates or self.classifies) and not self.is_encoder_decoder:
+            self._default = self._main
 
     @property
     def is_from_transformers(self) -> bool:
         """Whether the model follows the conventions of Hugging Face's."""
-        return hasattr(getattr(self.net, "config", None), "model_type")
+        return hasattr(getattr(self.core, "config", None), "model_type")
+
+    @property
+    def is_encoder_decoder(self) -> bool:
+        """Whether the model's output follows other tokens than its input's."""
+        return bool(getattr(getattr(self.core, "config", None), "is_encoder_decoder", False))
 
     @property
     def hides_padding(self) -> bool:
         """Whether the model is known to give a right-padded row what it gives alone."""
-        return self._stack is not None and self.is_from_transformers
+        return bool(self._main and self._main.family.hides_padding and self.is_from_transformers)
 
     @property
     def max_tokens(self) -> int | None:
         """The longest row that the table of positions allows, if there is one."""
-        if self._stack is None or self._stack.family.positions == "relative":
+        if self._main is None or (table := self._main.positions) is None:
             return None
-        config = self._stack.config
-        offset = config.pad_token_id + 1 if self._stack.family.positions == "tokens" else 0
-        return int(config.max_position_embeddings - offset)
+        offset = getattr(table, "offset", 0) if table.padding_idx is None else table.padding_idx + 1
+        return int(table.num_embeddings - offset)
 
     @property
     def counts_padding(self) -> bool:
         """Whether left padding shifts positions. Unknown models are taken to."""
-        return self._stack is None or self._stack.family.positions == "columns"
+        if self._main is None or not self._main.family.hides_padding:
+            return True
+        return self._main.positions is not None and self._main.positions.padding_idx is None
 
     @cached_property
     def is_causal(self) -> bool:
@@ -79,110 +79,179 @@ class Architecture:
     @property
     def fills_masks(self) -> bool:
         """Whether the model is a masked language model."""
-        return type(self.net).__name__.endswith("ForMaskedLM")
+        return type(self.core).__name__.endswith("ForMaskedLM")
 
     @property
     def classifies(self) -> bool:
         """Whether the model is a classifier of whole sequences."""
-        return type(self.net).__name__.endswith("ForSequenceClassification")
+        return type(self.core).__name__.endswith("ForSequenceClassification")
 
     def first_token_points(self, sites: Iterable[Site]) -> list[Point]:
         """The tensors that can be cut to their first token, if the output needs no other token."""
-        if not self.classifies or self._stack is None or not self._stack.family.after_attention:
+        if not self.classifies or self._main is None or not self._main.family.after_attention:
             return []
-        block = self._stack.blocks[-1]
+        block = self._main.blocks[-1]
         inside = {*block.modules()}
         for point in map(self.locate, sites):
             if point.module in inside and (point.module, point.side) != (block, "input"):
                 return []
-        module = block.get_submodule(self._stack.family.after_attention)
+        module = block.get_submodule(self._main.family.after_attention)
         return [Point(module, "input", key) for key in (0, 1)]
 
     @cached_property
     def _generates(self) -> bool:
-        can_generate = getattr(self.net, "can_generate", None)
-        return bool(
-            can_generate and can_generate() and not (self.fills_masks or self._is_encoder_decoder)
-        )
+        can_generate = getattr(self.core, "can_generate", None)
+        return bool(can_generate and can_generate() and not self.fills_masks)
 
     @property
     def language_head(self) -> nn.Module | None:
         """The output projection, if the model predicts next tokens."""
-        net: Any = self.net
+        net: Any = self.core
         return net.get_output_embeddings() if self._generates else None
+
+    @property
+    def output_stream(self) -> Stream:
+        """Whose tokens the model's output follows."""
+        return "decoder" if self.is_encoder_decoder else "main"
+
+    @property
+    def decoder_start(self) -> tuple[int, ...]:
+        """The tokens with which an encoder-decoder's answer begins. Other models have none."""
+        if not (self.is_encoder_decoder and self._generates):
+            return ()
+        config = self.core.generation_config
+        first = getattr(config, "decoder_start_token_id", None)
+        first = getattr(config, "bos_token_id", None) if first is None else first
+        ids = (first, getattr(config, "forced_bos_token_id", None))
+        return tuple(token for token in ids if isinstance(token, int))
+
+    def stream_of(self, module: nn.Module) -> Stream:
+        """Whose tokens `module` works on."""
+        streams = {stack.stream for stack in self._stacks.values()}
+        if streams <= {"main"} and not self.is_encoder_decoder:
+            return "main"
+        path = next((path for path, other in self.core.named_modules() if other is module), "")
+        return stream_at(self.core, path)
 
     @cached_property
     def identity(self) -> Identity:
         """The checkpoint's name and the model's shape."""
-        config = self._stack.config if self._stack else getattr(self.net, "config", None)
+        config = self._default.config if self._default else getattr(self.core, "config", None)
         if getattr(config, "model_type", None) is None:
-            return Identity("", {"parameters": sum(p.numel() for p in self.net.parameters())})
+            return Identity("", {"parameters": sum(p.numel() for p in self.core.parameters())})
         keys = {"family": "model_type", "layers": "num_hidden_layers", "width": "hidden_size"}
         shape = {key: getattr(config, name, "unknown") for key, name in keys.items()}
         return Identity(str(getattr(config, "name_or_path", "")), shape)
 
-    def named_sites(self) -> dict[Site, int]:
+    def named_sites(self) -> dict[Site, int | None]:
         """Every named component, in the order of the forward pass, with its width."""
-        if self._stack is None:
-            return {}
-        config = self._stack.config
-        width = config.hidden_size
-        inner = getattr(config, "intermediate_size", None) or config.n_inner or 4 * width
-        return {Site("embedding_output"): width} | {
-            Site(component, layer=layer): inner if component == "mlp_activation" else width
-            for layer in range(len(self._stack.blocks))
-            for component in self._stack.family.components
-        }
+        sites: dict[Site, int | None] = {}
+        for name, stack in self._stacks.items():
+            if stack.family.refusal:
+                continue
+            which = None if stack is self._default else name
+            sites[Site("embedding_output", stack=which)] = stack.config.hidden_size
+            for layer in range(len(stack.blocks)):
+                for component, part in stack.parts(layer).items():
+                    width = sum(map(len, part.heads)) if part.heads else part.width
+                    site = Site(component, layer=layer, stack=which)
+                    sites[site] = None if part.side == "weights" else width
+        return sites
+
+    def heads(self, site: Site) -> int:
+        """The number of heads at a named component."""
+        if isinstance(site, ModuleSite):
+            raise SiteError(f"{site}: a dotted path has no heads.")
+        return len(_require_heads(site, self._part(site)[1]))
 
     def locate(self, site: Site) -> Point:
         """The point that `site` means."""
         if isinstance(site, ModuleSite):
-            return Point(self._module(site), site.side, site.key, site.call, site)
+            return self._by_path(site)
+        stack, part = self._part(site)
+        columns = None
+        if part.heads or site.head is not None:
+            heads = _require_heads(site, part)
+            try:
+                columns = tuple(dim for h in resolve(site.head, len(heads)) for dim in heads[h])
+            except IndexError as error:
+                raise SiteError(f"{site}: head {error} for {len(heads)} heads.") from None
+        view = View(
+            "main" if site.component in _OVER_ENCODER else stack.stream,
+            part.width,
+            None if columns == tuple(range(part.width)) else columns,
+            may_be_flat=True,
+            is_alone=site.component == "block_output",
+        )
+        if part.side == "weights":
+            view = replace(view, keys="main" if site.component[:5] == "cross" else stack.stream)
+        return Point(part.module, part.side, label=site, view=view)
+
+    def _part(self, site: Site) -> tuple[Stack, Part]:
         if site.component not in COMPONENTS:
             hint = suggest(site.component, COMPONENTS)
-            if site.component in dict(self.net.named_modules()):
+            if site.component in dict(self._given.named_modules()):
                 hint = f"For a dotted path, use iv.Site.module({site.component!r})."
             raise SiteError(f"{site}: there is no such component. {hint}")
-        if self._stack is None:
-            cause = (
-                f"holds {len(self._stacks)} transformers"
-                if self._stacks
-                else f"is not of a family with named components ({', '.join(FAMILIES)})"
-            )
-            raise SiteError(
-                f"{site}: {type(self.net).__name__} {cause}. Use iv.Site.module(path); "
-                "model.sites() lists the paths."
-            )
-        blocks = self._stack.blocks
+        stack = self._stack(site)
         if site.component == "embedding_output":
             if site.layer is not None:
                 raise SiteError(f"{site}: the embeddings have no layer. Leave layer= out.")
-            return Point(blocks[0], "input", label=site)
-        if site.layer is None or not -len(blocks) <= site.layer < len(blocks):
-            raise SiteError(f"{site}: layer= must be from 0 to {len(blocks) - 1} in this model.")
-        path, side = self._stack.family.components[site.component]
-        return Point(blocks[site.layer].get_submodule(path), side, label=site)
+            return stack, Part(stack.blocks[0], "input", stack.config.hidden_size)
+        count = len(stack.blocks)
+        if site.layer is None or not -count <= site.layer < count:
+            raise SiteError(f"{site}: layer= must be from 0 to {count - 1} in this model.")
+        if site.component not in (parts := stack.parts(site.layer)):
+            raise SiteError(
+                f"{site}: no such component was found in this block, which has "
+                f"{', '.join(parts)}. {_BY_PATH} {_naming(stack.config)}"
+            )
+        return stack, parts[site.component]
 
-    @property
-    def _is_encoder_decoder(self) -> bool:
-        return bool(getattr(getattr(self.net, "config", None), "is_encoder_decoder", False))
+    def _stack(self, site: Site) -> Stack:
+        model = type(self.core).__name__
+        if not self._stacks:
+            raise SiteError(
+                f"{site}: {model} has no named components, as no list of blocks was found in it. "
+                f"{_BY_PATH} {_naming(getattr(self.core, 'config', None))}".rstrip()
+            )
+        stack = self._default if site.stack is None else self._stacks.get(site.stack)
+        if stack is None:
+            names = " or ".join(f"stack={name!r}" for name in self._stacks)
+            raise SiteError(f"{site}: say which blocks of {model} are meant, with {names}.")
+        if stack.family.refusal:
+            raise SiteError(f"{site}: {model} has no named components: {stack.family.refusal}.")
+        return stack
+
+    def _by_path(self, site: ModuleSite) -> Point:
+        module = self._module(site)
+        stream = self.stream_of(module)
+        for stack in self._stacks.values():
+            for layer in range(len(stack.blocks) * (stream == stack.stream == "decoder")):
+                parts = stack.parts(layer)
+                if any(name in parts and parts[name].module is module for name in _OVER_ENCODER):
+                    stream = "main"
+        # An expert's rows are the tokens that were routed to it, in no fixed order.
+        may_be_flat = self.is_from_transformers and "experts." not in site.component
+        return Point(
+            module, site.side, site.key, site.call, site, View(stream, may_be_flat=may_be_flat)
+        )
 
     def _module(self, site: ModuleSite) -> nn.Module:
-        try:
-            module = self.net.get_submodule(site.component)
-        except AttributeError:
-            paths = [path for path, _ in self.net.named_modules() if path]
+        for root in (self._given, self.net, self.core):
+            try:
+                module = root.get_submodule(site.component)
+                break
+            except AttributeError:
+                continue
+        else:
+            paths = [path for path, _ in self.core.named_modules() if path]
             raise SiteError(
                 f"{site}: the model has no such module. {suggest(site.component, paths)}"
-            ) from None
-        parts = site.component.split(".")
-        if self._is_encoder_decoder and "encoder" not in parts:
-            raise SiteError(
-                f"{site}: in an encoder-decoder model only the encoder has sites, because the "
-                "attention mask does not describe the decoder's tokens."
             )
+        parts = site.component.split(".")
         for depth in range(len(parts) + 1):
-            owner = self.net.get_submodule(".".join(parts[:depth]))
+            owner = root.get_submodule(".".join(parts[:depth]))
             if isinstance(owner, nn.TransformerEncoder | nn.TransformerDecoder):
                 owner = owner.layers[0]
             if isinstance(owner, nn.TransformerEncoderLayer | nn.TransformerDecoderLayer):
@@ -193,3 +262,21 @@ class Architecture:
                     "first axis. Build it with batch_first=True."
                 )
         return module
+
+
+def _naming(config: Any) -> str:
+    """How to name a family's parts, or which names were given and may be at fault."""
+    if (name := getattr(config, "model_type", None)) is None:
+        return ""
+    if name in FAMILIES and FAMILIES[name].names:
+        return f"Check the names given to iv.register_family: {dict(FAMILIES[name].names)}."
+    return f"iv.register_family({name!r}, ...) can name this family's parts."
+
+
+def _require_heads(site: Site, part: Part) -> tuple[range, ...]:
+    if not part.heads:
+        raise SiteError(
+            f"{site}: this component has no heads. Those with heads are query_output, key_output, "
+            "value_output, attention_weights and head_output."
+        )
+    return part.heads

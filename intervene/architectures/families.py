@@ -1,68 +1,106 @@
-"""The model families with named components, as data."""
+"""What models call their parts, and what the names cannot tell."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
-from intervene.sites import Side
+from intervene.errors import InputError, suggest
+
+# The usual names of each part, the likeliest first. `blocks` is an attribute of a model; `query` to
+# `attention_out` are paths in the attention, `mlp_out` in the MLP, and the rest in a block.
+ALIASES: Mapping[str, tuple[str, ...]] = {
+    "blocks": ("layers", "layer", "h", "blocks", "block"),
+    "attention": ("self_attn", "attn", "attention", "self_attention", "layer.0.SelfAttention"),
+    "cross_attention": ("encoder_attn", "cross_attn", "crossattention", "layer.1.EncDecAttention"),
+    "query": ("q_proj", "query", "query_proj", "q_lin", "q"),
+    "key": ("k_proj", "key", "key_proj", "k_lin", "k"),
+    "value": ("v_proj", "value", "value_proj", "v_lin", "v"),
+    "fused": ("c_attn", "qkv_proj", "query_key_value", "Wqkv"),
+    "attention_out": (
+        "o_proj",
+        "out_proj",
+        "c_proj",
+        "dense",
+        "out_lin",
+        "o",
+        "Wo",
+        "output.dense",
+    ),
+    "mlp": (
+        *("mlp", "ffn", "feed_forward", "block_sparse_moe"),
+        *("layer.1.DenseReluDense", "layer.2.DenseReluDense"),
+    ),
+    "mlp_out": ("down_proj", "c_proj", "dense_4h_to_h", "fc_out", "fc2", "lin2", "Wo", "wo"),
+    "mixer": ("mixer",),
+}
+Fusion = Literal["stacked", "interleaved"]
 
 
 @dataclass(frozen=True)
 class Family:
-    """Where a family keeps its parts.
+    """What sets a family apart.
 
     Attributes:
-        blocks: The path of the list of blocks in the base model.
-        components: For each component, a path within a block and a side.
-        positions: `"columns"` if a table of positions is indexed by column, padding included;
-            `"tokens"` if it is indexed from the padding id by real tokens; `"relative"` if there
-            is no table.
+        names: Its own name for any part in `ALIASES`.
+        qkv: The order of a fused projection's outputs, which no shape shows. `"stacked"` is all
+            queries, all keys, all values; `"interleaved"` is that for each key/value head in turn.
+        hides_padding: Whether a right-padded row is known to give what it gives alone.
         after_attention: If the family's classifier reads the first token alone, the part of a block
             whose two arguments are all that goes on after tokens have mixed.
+        refusal: Why it has no named components, if so.
     """
 
-    blocks: str
-    components: Mapping[str, tuple[str, Side]]
-    positions: Literal["columns", "tokens", "relative"]
+    names: Mapping[str, str] = field(default_factory=dict)
+    qkv: Fusion | None = None
+    hides_padding: bool = False
     after_attention: str | None = None
+    refusal: str | None = None
+
+    def aliases(self, part: str) -> tuple[str, ...]:
+        """The names to try for `part`."""
+        return (self.names[part],) if part in self.names else ALIASES[part]
 
 
-def _components(
-    attention: str, attention_end: str, mlp: str, mlp_last: str, mlp_end: str
-) -> dict[str, tuple[str, Side]]:
-    # In every family a branch's output is taken before the residual is added to it.
-    return {
-        "block_input": ("", "input"),
-        "attention_input": (attention, "input"),
-        "attention_output": (attention_end, "output"),
-        "mlp_input": (mlp, "input"),
-        "mlp_activation": (mlp_last, "input"),
-        "mlp_output": (mlp_end, "output"),
-        "block_output": ("", "output"),
-    }
+_USUAL = Family(hides_padding=True)
+_TIME_FIRST = Family(refusal="its activations have the tokens on their first axis")
 
-
-_BERT = Family(
-    "encoder.layer",
-    _components(
-        "attention.self",
-        "attention.output.dropout",
-        "intermediate",
-        "output.dense",
-        "output.dropout",
+# Keyed by the config's `model_type`. Any other family is found by the aliases alone.
+FAMILIES: dict[str, Family] = {
+    **dict.fromkeys(
+        "gptj opt llama mistral mixtral qwen2 qwen3 gemma2 gemma3_text distilbert t5 bart".split(),
+        _USUAL,
     ),
-    "columns",
-    "attention.output",
-)
-
-# Keyed by the config's `model_type`.
-FAMILIES: Mapping[str, Family] = {
-    "gpt2": Family("h", _components("attn", "attn", "mlp", "mlp.c_proj", "mlp"), "columns"),
-    "bert": _BERT,
-    "roberta": replace(_BERT, positions="tokens"),
-    "llama": Family(
-        "layers", _components("self_attn", "self_attn", "mlp", "mlp.down_proj", "mlp"), "relative"
-    ),
+    **dict.fromkeys(["gpt2", "phi3", "modernbert"], replace(_USUAL, qkv="stacked")),
+    **dict.fromkeys(["gpt_neox", "bloom"], replace(_USUAL, qkv="interleaved")),
+    **dict.fromkeys(["bert", "roberta"], replace(_USUAL, after_attention="attention.output")),
+    **dict.fromkeys(["falcon", "gpt_bigcode"], Family(qkv="interleaved")),
+    "xlnet": _TIME_FIRST,
+    "fsmt": _TIME_FIRST,
 }
 
-COMPONENTS = ("embedding_output", *_BERT.components)
+
+def register_family(model_type: str, *, qkv: Fusion | None = None, **names: str) -> None:
+    """Say what a family calls its parts, for models that are wrapped from now on.
+
+    Args:
+        model_type: The `model_type` of its config.
+        qkv: The order in a fused projection: `"stacked"` (all queries, all keys, all values) or
+            `"interleaved"` (the same for each key/value head in turn).
+        names: The family's name for any of `blocks`, `attention`, `cross_attention`, `mlp`,
+            `mixer`, `query`, `key`, `value`, `fused`, `attention_out` and `mlp_out`.
+    """
+    if not isinstance(model_type, str):
+        raise InputError(
+            f"model_type must be a string, as in config.model_type: {model_type!r:.60}"
+        )
+    if qkv not in (None, "stacked", "interleaved"):
+        raise InputError(f"qkv must be 'stacked' or 'interleaved', not {qkv!r}.")
+    for part, name in names.items():
+        if part not in ALIASES:
+            raise InputError(f"There is no part {part!r}. {suggest(part, ALIASES)}")
+        if not isinstance(name, str):
+            raise InputError(f"{part} must be a module's name, not {name!r:.60}.")
+    earlier = FAMILIES.get(model_type, Family())
+    FAMILIES[model_type] = replace(
+        earlier, names={**earlier.names, **names}, qkv=qkv or earlier.qkv
+    )

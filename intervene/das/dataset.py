@@ -1,7 +1,7 @@
 """Examples as arrays of indices into a table of distinct inputs."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -15,7 +15,7 @@ from intervene.engine.hooks import naming
 from intervene.engine.network import Network
 from intervene.engine.replay import Needs
 from intervene.errors import InputError, SiteError, suggest
-from intervene.inputs.batch import as_batch
+from intervene.inputs.batch import Batch, as_batch
 from intervene.inputs.layout import positions
 from intervene.inputs.tables import (
     Table,
@@ -26,6 +26,7 @@ from intervene.inputs.tables import (
     token_rows,
     token_table,
 )
+from intervene.inputs.text import rendered
 from intervene.readings import Ints
 from intervene.sites import ModuleSite, Site
 
@@ -84,6 +85,7 @@ def build(
     swapped = [(i, name) for i, example in enumerate(examples) for name in example.sources]
     items = [as_batch(example.base) for example in examples]
     items += [as_batch(examples[i].sources[name]) for i, name in swapped]
+    items = [_with_text(network, item) for item in items]
 
     def who(item: int) -> str:
         if item < len(examples):
@@ -104,7 +106,10 @@ def build(
     table: Table
     if (rows := token_rows(network.feeder, items, who)) is not None:
         for i in (labels.counts > 1).nonzero()[0].tolist():
-            rows[i] = rows[i].followed_by(targets[i][:-1])
+            if network.architecture.is_encoder_decoder:
+                rows[i] = replace(rows[i], answer=tuple(targets[i][:-1]))
+            else:
+                rows[i] = rows[i].followed_by(targets[i][:-1])
         table, places = token_table(network.feeder, rows, who)
     elif labels.counts.max() > 1:
         raise InputError("An answer of several tokens needs text or input_ids as its base.")
@@ -119,10 +124,18 @@ def build(
     if isinstance(table, TokenTable):
         data.starts[:] = [table.rows[row].length - 1 for row in bases]
         for site, basis in alignment.items():
+            if network.architecture.locate(site).view.stream != "main":
+                continue  # only a run can count those tokens
             with naming(site):
                 for name in basis.sizes:
                     _place_tokens(data, table, names, site, name)
     return data
+
+
+def _with_text(network: Network, item: Batch) -> Batch:
+    if not isinstance(item.inputs, list):
+        return item
+    return Batch(rendered(network.feeder.tokenizer, item.inputs), spans=item.spans)
 
 
 def _from_arrays(

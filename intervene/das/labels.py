@@ -74,7 +74,9 @@ def encode(network: Network, label: Any, prompt: Any, who: str) -> list[Any]:
                 "it in a module that returns the logits at the mask, and give token ids."
             )
         if is_language_model or (tokenizer is not None and not _class_names(network)):
-            return _answer_ids(tokenizer, label, prompt, who)
+            return _answer_ids(
+                tokenizer, label, "" if architecture.is_encoder_decoder else prompt, who
+            )
         return [_class_index(network, label, who)]
     if is_language_model:
         ids = label.tolist() if hasattr(label, "tolist") else label
@@ -86,7 +88,7 @@ def encode(network: Network, label: Any, prompt: Any, who: str) -> list[Any]:
 
 
 def _class_names(network: Network) -> dict[int, str]:
-    return getattr(getattr(network.net, "config", None), "id2label", None) or {}
+    return getattr(getattr(network.architecture.core, "config", None), "id2label", None) or {}
 
 
 def _class_index(network: Network, name: str, who: str) -> int:

@@ -239,6 +239,7 @@ class _Planner:
             and isinstance(self.plain.data.table, TokenTable)
             and network.architecture.is_causal
             and cache_keyword(network.feeder)
+            and all(network.architecture.locate(s).side != "weights" for s in self.plain.alignment)
             and self.expected is not None
             and self.expected.ndim == 2  # otherwise every token's output is wanted
             and self.probe_needs.starts.any()

@@ -148,5 +148,7 @@ class Runner:
         """Where each target is predicted in `x`, counting over its flattened rows and tokens."""
         _, owners, steps = self.data.labels.take(examples)
         with naming("The logits"):
-            last = layout.select(-1, x.shape[1], None)[0][:, 0]
+            last = layout.of(self.network.architecture.output_stream).select(-1, x.shape[1], None)[
+                0
+            ][:, 0]
         return on_device(owners * x.shape[1] + last[owners] + steps, x.device)

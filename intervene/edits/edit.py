@@ -1,7 +1,7 @@
 """What all edits share: a site, a subspace, rows, and saving."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, ClassVar, Self
 
@@ -15,7 +15,7 @@ from intervene.bases.records import basis_from_record, basis_to_record
 from intervene.errors import InputError, StorageError
 from intervene.identity import Identified, Identity, identity_of
 from intervene.indexing import normalise, resolve
-from intervene.readings import Bools, Reading
+from intervene.readings import Bools, Ints, Reading
 from intervene.sites import Site, require_site, site_from_record, site_to_record
 
 Rows = Tensor | Sequence[bool] | Sequence[int]
@@ -124,6 +124,13 @@ class Edit:
         """The new features, broadcastable to `current.values`."""
         raise InputError("Edit is a base class. Use Swap, Set, Add, Zero, Mean, Noise or Apply.")
 
+    def _for_part(self, slots: Ints, step: int) -> Self:
+        """The edit for some of its tokens in `generate`: the prompt's at step 0, then a new one.
+
+        `slots` `[batch, tokens]` has the place of each among all that the site selects.
+        """
+        return self
+
     def _row_mask(self, size: int) -> Bools | None:
         """`rows` as a mask over a batch of `size` rows."""
         if self.rows is None:
@@ -151,6 +158,17 @@ class Edit:
                 f"rows: {error} in a batch of {size}. For a mask, use booleans."
             ) from None
         return mask
+
+
+def as_edits(given: Iterable[Edit] | Edit, who: str) -> tuple[Edit, ...]:
+    """One edit or several, as a tuple."""
+    edits = tuple(given) if isinstance(given, Iterable) else (given,)
+    for edit in edits:
+        if not isinstance(edit, Edit):
+            raise InputError(
+                f"{who} must hold edits such as iv.Swap(site, source), not {edit!r:.80}."
+            )
+    return edits
 
 
 def _as_list(rows: Any) -> list[Any]:

@@ -1,17 +1,17 @@
 """The edits themselves. Each maps the features at a site to new ones."""
 
 import math
-from collections.abc import Callable
-from dataclasses import KW_ONLY, dataclass
-from typing import Any
+from collections.abc import Callable, Sequence
+from dataclasses import KW_ONLY, dataclass, replace
+from typing import Any, Self
 
 import torch
 from torch import Tensor
 
-from intervene.edits.edit import Edit
+from intervene.edits.edit import Edit, as_edits
 from intervene.errors import InputError, SiteError
 from intervene.indexing import whole_number
-from intervene.readings import Reading, precise
+from intervene.readings import Ints, Reading, on_device, precise
 from intervene.sites import Site, require_site
 
 
@@ -22,14 +22,17 @@ class Swap(Edit):
     Args:
         source: An input with as many rows as the base, or with one row for all of them.
         source_site: Where to read the source, if not at `site`.
+        source_edits: Edits for the source's run, as in path patching.
     """
 
     source: Any
     _: KW_ONLY
     source_site: Site | None = None
+    source_edits: Sequence[Edit] = ()
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        object.__setattr__(self, "source_edits", as_edits(self.source_edits, "source_edits"))
         if self.source_site is not None:
             across = require_site(self.source_site, "source_site").across
             if across not in ("each", self.site.across):
@@ -71,6 +74,9 @@ class Set(Edit):
     def _features(self, current: Reading, source: Reading | None) -> Tensor:
         return _lined_up(self.value, current, "value")
 
+    def _for_part(self, slots: Ints, step: int) -> Self:
+        return replace(self, value=_at_slots(self.value, slots, "value"))
+
 
 @dataclass(frozen=True, eq=False)
 class Add(Edit):
@@ -87,6 +93,9 @@ class Add(Edit):
 
     def _features(self, current: Reading, source: Reading | None) -> Tensor:
         return current.values + self.scale * _lined_up(self.vector, current, "vector")
+
+    def _for_part(self, slots: Ints, step: int) -> Self:
+        return replace(self, vector=_at_slots(self.vector, slots, "vector"))
 
 
 @dataclass(frozen=True, eq=False)
@@ -152,6 +161,9 @@ class Noise(Edit):
         noise = torch.randn(values.shape, generator=generator, device="cpu")
         return values + self.std * noise.to(values)
 
+    def _for_part(self, slots: Ints, step: int) -> Self:
+        return self if self.seed is None else replace(self, seed=self.seed + 1_000_003 * step)
+
 
 @dataclass(frozen=True, eq=False)
 class Apply(Edit):
@@ -205,6 +217,17 @@ def _scalar(value: Any, what: str) -> Any:
     if not math.isfinite(value):
         raise InputError(f"{what} must be finite, not {value}.")
     return float(value)
+
+
+def _at_slots(value: Tensor | float, slots: Ints, what: str) -> Tensor | float:
+    """The entries `slots` `[batch, tokens]` of a value that has one for each token."""
+    if not isinstance(value, Tensor) or value.ndim != 3 or value.shape[1] == 1:
+        return value
+    if slots.max() >= value.shape[1]:
+        raise InputError(f"{what} has {value.shape[1]} tokens, and the site selects more.")
+    if len(value) not in (1, len(slots)):
+        raise InputError(f"{what} has {len(value)} rows, and the prompt has {len(slots)}.")
+    return value.take_along_dim(on_device(slots, value.device)[..., None], 1)
 
 
 def _lined_up(given: Tensor | float, current: Reading, what: str) -> Tensor:

@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Iterator, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,12 +12,14 @@ from torch import Tensor, nn
 
 from intervene.architectures import Point
 from intervene.engine import checkpointing
+from intervene.engine.attention import at_weights
+from intervene.engine.compilation import uncompiled
 from intervene.engine.containers import Change, change_input, change_output
 from intervene.errors import InterveneError, SiteError
 from intervene.inputs import Inputs
 
 # Hooks sit on shared modules. This keeps them out of other threads' passes and of nested ones.
-_ACTIVE: ContextVar[object] = ContextVar("intervene_active_pass", default=None)
+_ACTIVE: ContextVar[tuple["Pass", ...]] = ContextVar("intervene_active_passes", default=())
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,8 +37,10 @@ class _Finished(Exception):
     """Ends a pass whose steps have all run."""
 
 
-class _Pass:
-    def __init__(self, steps: Sequence[Step], stop_early: bool) -> None:
+class Pass:
+    """The steps of one call of a model."""
+
+    def __init__(self, steps: Sequence[Step], stop_early: bool = False) -> None:
         self.stop_early = stop_early
         self.wants_gradients = torch.is_grad_enabled()
         self.pending = {step for step in steps if step.change}
@@ -44,11 +49,48 @@ class _Pass:
             self.groups.setdefault((step.point.module, step.point.side), []).append(step)
         self.calls = dict.fromkeys(self.groups, 0)
 
+    @contextlib.contextmanager
+    def installed(self, net: nn.Module, *, alone: bool) -> Iterator[None]:
+        """Put the hooks in place. With `alone`, passes that are under way pause."""
+        with contextlib.ExitStack() as stack:
+            if alone:
+                stack.callback(_ACTIVE.reset, _ACTIVE.set((self,)))
+            else:
+                _ACTIVE.set((*_ACTIVE.get(), self))
+                stack.callback(
+                    lambda: _ACTIVE.set(tuple(p for p in _ACTIVE.get() if p is not self))
+                )
+            if self.groups:
+                stack.enter_context(uncompiled())
+            stack.enter_context(checkpointing.suspended(net, (module for module, _ in self.groups)))
+            # Ours go first, so that the user's hooks and `output_hidden_states` see edited values.
+            for module, side in self.groups:
+                hook: contextlib.AbstractContextManager[object]
+                if side == "input":
+                    hook = module.register_forward_pre_hook(
+                        self.before, with_kwargs=True, prepend=True
+                    )
+                elif side == "output":
+                    hook = module.register_forward_hook(self.after, prepend=True)
+                else:
+                    hook = at_weights(module, partial(self._visit, module, side), self._is_active)
+                stack.enter_context(hook)
+            yield
+
+    def require_fired(self, steps: Sequence[Step]) -> None:
+        """Raise if one of `steps` has not run."""
+        for step in steps:
+            if step in self.pending:
+                raise never_fired(step.point, self.calls[step.point.module, step.point.side])
+
+    def _is_active(self) -> bool:
+        return self in _ACTIVE.get()
+
     def before(self, module: nn.Module, args: tuple[Any, ...], kwargs: Any = None) -> Any:
-        return self._visit(module, "input", (args, kwargs)) if _ACTIVE.get() is self else None
+        return self._visit(module, "input", (args, kwargs)) if self._is_active() else None
 
     def after(self, module: nn.Module, args: tuple[Any, ...], output: Any) -> Any:
-        return self._visit(module, "output", output) if _ACTIVE.get() is self else None
+        return self._visit(module, "output", output) if self._is_active() else None
 
     def _visit(self, module: nn.Module, side: str, value: Any) -> Any:
         call = self.calls[module, side]
@@ -68,6 +110,8 @@ class _Pass:
                 if side == "input":
                     value = change_input(module, value, point.key, step.change)
                 else:
+                    if point.view.is_alone:
+                        _require_alone(value)
                     value = change_output(value, point.key, step.change)
             self.pending.remove(step)
         if self.stop_early and not self.pending:
@@ -89,31 +133,38 @@ def forward(
     net: nn.Module, inputs: Inputs, steps: Sequence[Step], *, stop_early: bool = False
 ) -> Any:
     """Call `net` with `steps` in place. With `stop_early`, end after the last and return `None`."""
-    state = _Pass(steps, stop_early)
+    state = Pass(steps, stop_early)
     output = None
-    with contextlib.ExitStack() as stack:
-        stack.callback(_ACTIVE.reset, _ACTIVE.set(state))
-        stack.enter_context(checkpointing.suspended(net, (step.point.module for step in steps)))
-        # Ours go first, so that the user's hooks and `output_hidden_states` see edited values.
-        for module, side in state.groups:
-            stack.enter_context(
-                module.register_forward_pre_hook(state.before, with_kwargs=True, prepend=True)
-                if side == "input"
-                else module.register_forward_hook(state.after, prepend=True)
-            )
-        with contextlib.suppress(_Finished):
-            output = net(*inputs.args, **inputs.kwargs)
-    for step in steps:
-        if step in state.pending:
-            point = step.point
-            if calls := state.calls[point.module, point.side]:
-                raise SiteError(f"{point.label}: the module was called only {calls} times.")
-            raise SiteError(
-                f"{point.label}: the module was never called, so the site did not fire. The model "
-                "may skip it for this input, use its weights directly, or run compiled code. "
-                "Choose a module that the forward pass calls."
-            )
+    with state.installed(net, alone=True), contextlib.suppress(_Finished):
+        output = net(*inputs.args, **inputs.kwargs)
+    state.require_fired(steps)
     return output
+
+
+def never_fired(point: Point, calls: int = 0) -> SiteError:
+    """The error for a point that a pass did not reach."""
+    if calls:
+        return SiteError(f"{point.label}: the module was called only {calls} times.")
+    if point.side == "weights":
+        return SiteError(
+            f"{point.label}: this attention backend never forms its weights. Load the model with "
+            "attn_implementation='eager' or 'sdpa'."
+        )
+    return SiteError(
+        f"{point.label}: the module was never called, so the site did not fire. The model may "
+        "skip it for this input, or use its weights directly. Choose a module that the forward "
+        "pass calls."
+    )
+
+
+def _require_alone(output: Any) -> None:
+    if isinstance(output, tuple | list):
+        shapes = [x.shape for x in output if isinstance(x, Tensor) and x.is_floating_point()]
+        if shapes and shapes[0] in shapes[1:]:
+            raise SiteError(
+                "the block gives several tensors of one shape, so no one of them is the residual "
+                "stream. Choose among them with iv.Site.module(path, key=...)."
+            )
 
 
 def unchanged(x: Tensor) -> Tensor:

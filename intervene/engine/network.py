@@ -11,16 +11,22 @@ from intervene.inputs.feeder import Feeder
 
 
 class Network:
-    """A module, with the means to find its sites and to feed it."""
+    """A module, with the means to find its sites and to feed it.
+
+    Attributes:
+        given: The module as the user gave it, which only their own call runs.
+        net: The same without compilation or DDP.
+    """
 
     def __init__(self, net: nn.Module, tokenizer: Any) -> None:
-        self.net = net
         self.architecture = Architecture(net)
+        self.given, self.net = net, self.architecture.net
         self.feeder = Feeder(
-            net,
+            self.architecture.core,
             tokenizer,
             max_tokens=self.architecture.max_tokens,
             counts_padding=self.architecture.counts_padding,
+            decoder_start=self.architecture.decoder_start,
         )
 
 

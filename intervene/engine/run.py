@@ -7,13 +7,13 @@ from typing import Any
 
 from torch import Tensor
 
-from intervene.architectures import Point
+from intervene.architectures import Point, View
 from intervene.bases import Coordinates
 from intervene.bases.basis import bind_all
 from intervene.edits import Edit, Swap
 from intervene.engine.hooks import Step, forward, naming
 from intervene.engine.network import Network
-from intervene.engine.window import Window, joined
+from intervene.engine.window import joined, window
 from intervene.errors import InputError, SiteError
 from intervene.inputs import Inputs, Layout
 from intervene.inputs.text import is_text
@@ -34,10 +34,11 @@ class Tap:
     @property
     def step(self) -> Step:
         """The step that fills `reading`."""
-        return Step(self.point, self._copy)
+        return Step(self.point, self.copy)
 
-    def _copy(self, x: Tensor) -> Tensor:
-        found = Window(x, self.site, self.layout, self.rows).read()
+    def copy(self, x: Tensor) -> Tensor:
+        """Fill `reading` from `x`, and return that as it is."""
+        found = window(x, self.site, self.point.view, self.layout, self.rows).read()
         self.reading = found.holding(found.values.clone())  # the model may go on to work in place
         return x
 
@@ -50,38 +51,71 @@ def run(
     *,
     first: Sequence[Step] = (),
     last: Sequence[Step] = (),
+    as_given: bool = False,
 ) -> tuple[Any, list[Reading]]:
     """The model's output on `base` under `edits`, and a reading for each of `reads`.
 
     A source that is already a `Reading` is used as it is. `first` and `last` are further steps.
+    With `as_given`, the base runs through the user's own wrappers.
     """
-    locate = network.architecture.locate
-    points = [locate(edit.site) for edit in edits]
-    taps = [Tap(site, locate(site), base.layout) for site in reads]
-    masks = []
-    for edit in edits:
-        with naming(edit.site):
-            masks.append(edit._row_mask(base.layout.size))
-    sources, watches = _run_sources(network, base.layout, edits, masks)
+    taps = [Tap(site, network.architecture.locate(site), base.layout) for site in reads]
+    changes, watches = edit_steps(network, base.layout, edits)
+    steps = [*first, *changes, *(tap.step for tap in taps), *watches, *last]
+    output = forward(network.given if as_given else network.net, base, steps)
+    return output, [tap.reading for tap in taps]
+
+
+def edit_steps(
+    network: Network,
+    layout: Layout,
+    edits: Sequence[Edit],
+    sources: Sequence[Reading | None] | None = None,
+) -> tuple[list[Step], list[Step]]:
+    """A step for each edit, and steps that watch the sources' points. Sources run unless given."""
+    points = [network.architecture.locate(edit.site) for edit in edits]
+    masks = row_masks(edits, layout.size)
+    watches: list[Step] = []
+    if sources is None:
+        sources, watches = run_sources(network, edits, layout.size, masks)
+    for edit, source in zip(edits, sources, strict=True):
+        if source is not None:
+            require_paired(edit, len(source.counts), layout.size)
     subspaces = bind_all(edit.subspace for edit in edits)
     changes = [
-        Step(point, partial(_apply, edit, subspace, source, base.layout, rows))
+        Step(point, partial(apply, edit, subspace, source, point.view, layout, rows))
         for point, edit, subspace, source, rows in zip(
             points, edits, subspaces, sources, masks, strict=True
         )
     ]
-    steps = [*first, *changes, *(tap.step for tap in taps), *watches, *last]
-    return forward(network.net, base, steps), [tap.reading for tap in taps]
+    return changes, watches
 
 
-def _run_sources(
-    network: Network, base: Layout, edits: Sequence[Edit], masks: Sequence[Bools | None]
+def row_masks(edits: Sequence[Edit], size: int) -> list[Bools | None]:
+    """The rows of each edit, in a batch of `size`."""
+    masks = []
+    for edit in edits:
+        with naming(edit.site):
+            masks.append(edit._row_mask(size))
+    return masks
+
+
+def require_paired(edit: Edit, rows: int, size: int | None) -> None:
+    """Raise unless a source of `rows` rows suits a base of `size`."""
+    if isinstance(edit, Swap) and size is not None and rows not in (1, size):
+        raise InputError(
+            f"The source for {edit.site}: it has {rows} rows and the base has {size}. Give one "
+            "row, or one for each row of the base."
+        )
+
+
+def run_sources(
+    network: Network, edits: Sequence[Edit], size: int | None, masks: Sequence[Bools | None]
 ) -> tuple[list[Reading | None], list[Step]]:
     """Each edit's source reading, and steps for the base run that watch the sources' points.
 
     A source run ends at its last site, so only the base run can see that one fires twice.
     """
-    runs: dict[Hashable, tuple[Inputs, list[Step]]] = {}
+    runs: dict[Hashable, tuple[Inputs, Sequence[Edit], list[Step]]] = {}
     found: list[Tap | Reading | None] = []
     for edit, rows in zip(edits, masks, strict=True):
         source, site = edit._source() or (None, None)
@@ -89,25 +123,24 @@ def _run_sources(
             found.append(source)
             continue
         point = network.architecture.locate(site)
-        with naming(f"The source for {edit.site}"):
-            if (key := _source_key(source)) not in runs:
-                runs[key] = (network.feeder.prepare(source), [])
-            inputs, steps = runs[key]
-            size = inputs.layout.size
-            if isinstance(edit, Swap) and size not in (1, base.size):
-                raise InputError(
-                    f"it has {size} rows and the base has {base.size}. Give one row, or one for "
-                    "each row of the base."
-                )
-        paired = isinstance(edit, Swap) and size == base.size
+        own = edit.source_edits if isinstance(edit, Swap) else ()
+        if (key := (_source_key(source), *map(id, own))) not in runs:
+            with naming(f"The source for {edit.site}"):
+                runs[key] = (network.feeder.prepare(source), own, [])
+        inputs, _, steps = runs[key]
+        require_paired(edit, inputs.layout.size, size)
+        paired = isinstance(edit, Swap) and inputs.layout.size == size
         tap = Tap(site, point, inputs.layout, rows if paired else None)
         steps.append(tap.step)
         found.append(tap)
-    for inputs, steps in runs.values():
+    inner: list[Step] = []
+    for inputs, own, steps in runs.values():
         with naming("In a source run"):
-            forward(network.net, inputs, steps, stop_early=True)
+            changes, watches = edit_steps(network, inputs.layout, own)
+            forward(network.net, inputs, [*changes, *steps], stop_early=True)
+        inner += [*watches, *(Step(step.point, None) for step in changes)]
     watches = [Step(item.point, None) for item in found if isinstance(item, Tap)]
-    return [item.reading if isinstance(item, Tap) else item for item in found], watches
+    return [item.reading if isinstance(item, Tap) else item for item in found], [*watches, *inner]
 
 
 def _source_key(source: Any) -> Hashable:
@@ -115,18 +148,20 @@ def _source_key(source: Any) -> Hashable:
     return tuple(texts) if all(map(is_text, texts)) else id(source)
 
 
-def _apply(
+def apply(
     edit: Edit,
     subspace: Coordinates | None,
     source: Reading | None,
+    view: View,
     layout: Layout,
     rows: Bools | None,
     x: Tensor,
 ) -> Tensor:
+    """`x` after `edit`."""
     if not x.is_floating_point():
         raise SiteError(f"the activation is {x.dtype}, and only floating-point ones can be edited.")
-    window = Window(x, edit.site, layout, rows)
-    here = window.read()
+    frame = window(x, edit.site, view, layout, rows)
+    here = frame.read()
     if not here.counts.any():
         return x
     if source is not None:
@@ -135,12 +170,12 @@ def _apply(
     if edit.site.across == "concat":
         real, here = here.values[0].numel(), joined(here, edit.site.pad_to)
     if subspace is None:
-        return window.write(edit._features(here, source).expand_as(here.values)[..., :real])
+        return frame.write(edit._features(here, source).expand_as(here.values)[..., :real])
     current = here.holding(subspace.encode(here.values))
     if source is not None:
         source = source.holding(subspace.encode(source.values))
     features = edit._features(current, source).expand_as(current.values)
-    return window.write(subspace.update(here.values, features)[..., :real])
+    return frame.write(subspace.update(here.values, features)[..., :real])
 
 
 def _like(source: Reading, here: Reading, site: Site) -> Reading:

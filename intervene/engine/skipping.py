@@ -117,7 +117,7 @@ def find_cuts(architecture: Architecture, inputs: Inputs, points: Sequence[Point
         return Cut(point, outer, blocks)
 
     # Each place comes with the number of calls that have returned by then.
-    places = [(first, len(finished))]
+    places = [(first, len(finished))] if first.side != "weights" else []
     places += [(entry, done) for entry, done in reversed(running) if entry.module is not net]
     cuts = []
     if not architecture.is_from_transformers:  # those need their embeddings and rotary tables
@@ -125,7 +125,12 @@ def find_cuts(architecture: Architecture, inputs: Inputs, points: Sequence[Point
     block = next((point.module for point, _ in reversed(places) if point.module in listed), None)
     if block is not None:
         cuts += [cut(p, done, listed[block]) for p, done in places if p.module is block]
-    return [candidate for candidate in cuts if candidate.skipped or candidate.blocks]
+    return [
+        candidate
+        for candidate in cuts
+        if (candidate.skipped or candidate.blocks)
+        and architecture.stream_of(candidate.point.module) == "main"
+    ]
 
 
 def _trace(

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from intervene.engine.compilation import uncompiled
 from intervene.engine.containers import change_output
 from intervene.engine.network import Network, frozen
 from intervene.errors import SiteError
@@ -40,7 +41,7 @@ def measured_sites(network: Network, inputs: Inputs) -> dict[Site, int]:
             change_output(output, None, measure)
         calls[module] += 1
 
-    with contextlib.ExitStack() as stack, frozen(network.net), torch.no_grad():
+    with contextlib.ExitStack() as stack, frozen(network.net), torch.no_grad(), uncompiled():
         for module in paths:
             stack.enter_context(module.register_forward_hook(record))
         network.net(*inputs.args, **inputs.kwargs)

@@ -1,10 +1,13 @@
 """The part of one activation that a site selects."""
 
+from dataclasses import replace
+
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from intervene.architectures import View
 from intervene.errors import SiteError
 from intervene.indexing import resolve
 from intervene.inputs import Layout
@@ -19,7 +22,12 @@ class Window:
     its axes after the first make up the width.
     """
 
-    def __init__(self, x: Tensor, site: Site, layout: Layout, rows: Bools | None) -> None:
+    def __init__(
+        self, x: Tensor, site: Site, view: View, layout: Layout, rows: Bools | None
+    ) -> None:
+        self._shape = x.shape
+        layout = layout.of(view.stream)
+        x = with_tokens(x, view, layout.size, layout.length, site)
         if x.is_nested:
             raise SiteError(
                 "the activation is a nested tensor. Build nn.TransformerEncoder with "
@@ -31,7 +39,18 @@ class Window:
                 f"and the input has {layout.size} rows. Batch the input, or pass the tensor that "
                 "you want through an nn.Identity with its batch axis first, and name that."
             )
-        self._shape = x.shape
+        if view.width is not None and x.shape[2:] != (view.width,):
+            raise SiteError(
+                f"the activation has shape {list(x.shape)}, and not [batch, tokens, {view.width}] "
+                "as that component should. Use iv.Site.module(path) in this model."
+            )
+        if view.width is not None and layout.length not in (None, x.shape[1]):
+            raise SiteError(
+                f"the activation has {x.shape[1]} positions on its second axis, but the input has "
+                f"{layout.length} tokens, so tokens cannot be told apart there. With no token=, "
+                "iv.Site.module(path) takes all the positions. Virtual tokens, a filled cache and "
+                "a mask of audio frames all cause this."
+            )
         self._has_tokens = x.ndim == 3
         length = x.shape[1] if self._has_tokens else 1
         if self._has_tokens:
@@ -51,13 +70,15 @@ class Window:
         if not self._is_whole:
             self._index = on_device(self._places, x.device)
             self._tokens = self._flat.index_select(0, self._index)
-        self._dims = None
+        dims = None if view.columns is None else np.array(view.columns)
         if site.dims is not None:
-            width = self._flat.shape[1]
+            width = self._flat.shape[1] if dims is None else len(dims)
             try:
-                self._dims = on_device(np.array(resolve(site.dims, width)), x.device)
+                picked = np.array(resolve(site.dims, width))
             except IndexError as error:
                 raise SiteError(f"dims {error} for width {width}.") from None
+            dims = picked if dims is None else dims[picked]
+        self._dims = None if dims is None else on_device(dims, x.device)
 
     def read(self) -> Reading:
         """The selected values. They may share memory with the activation."""
@@ -78,6 +99,63 @@ class Window:
         else:
             new = self._flat.index_copy(0, self._index, new)
         return new.reshape(self._shape)
+
+
+class _WeightsWindow(Window):
+    """Attention weights as `[batch, queries, heads * keys]`, with each row's real keys first."""
+
+    def __init__(
+        self, x: Tensor, site: Site, view: View, layout: Layout, rows: Bools | None
+    ) -> None:
+        count = view.width or 1
+        if x.ndim < 3 or x.shape[:-2] not in ((layout.size, count), (layout.size * count,)):
+            raise SiteError(
+                f"the weights are {list(x.shape)}, not [batch, {count} heads, queries, keys]."
+            )
+        self._given, self._weights = x.shape, x.reshape(layout.size, count, *x.shape[-2:])
+        keys = layout.of(view.keys or view.stream)
+        if keys.problem or keys.length not in (None, x.shape[-1]):
+            raise SiteError(f"the {x.shape[-1]} keys of these weights are not the input's tokens.")
+        columns, counts = keys.select(None, x.shape[-1], None)
+        try:
+            picked = [list(resolve(site.dims, n)) for n in (counts.max(), counts.min())]
+        except IndexError as error:
+            raise SiteError(f"dims {error} for a row with {counts.min()} keys.") from None
+        if site.dims is not None and picked[0] != picked[1]:
+            raise SiteError("the rows differ in length, so dims= must count keys from the first.")
+        self._heads = on_device(np.array(view.columns or range(count)), x.device)
+        self._keys = on_device(columns[:, picked[0]], x.device)[:, None, None]
+        self._real = on_device(np.array(picked[0]) < counts[:, None], x.device)[:, None, None]
+        heads = self._weights.index_select(1, self._heads)
+        self._keys = self._keys.expand(*heads.shape[:3], -1)
+        self._picked = heads.gather(3, self._keys) * self._real
+        flat = self._picked.transpose(1, 2).flatten(2)
+        super().__init__(flat, replace(site, dims=None), View(view.stream), layout, rows)
+
+    def write(self, values: Tensor) -> Tensor:
+        """New weights. Padding keeps its own, so that a row gives what it gives alone."""
+        new = super().write(values).unflatten(2, (len(self._heads), -1)).transpose(1, 2)
+        heads = self._weights.index_select(1, self._heads)
+        # Filler goes to a spare column, which is then dropped.
+        places = self._keys.masked_fill(~self._real, heads.shape[3])
+        heads = functional.pad(heads, (0, 1)).scatter(3, places, new)[..., :-1]
+        return self._weights.index_copy(1, self._heads, heads).reshape(self._given)
+
+
+def window(x: Tensor, site: Site, view: View, layout: Layout, rows: Bools | None) -> Window:
+    """The window on `x`, whether that is an activation or attention weights."""
+    return (Window if view.keys is None else _WeightsWindow)(x, site, view, layout, rows)
+
+
+def with_tokens(x: Tensor, view: View, size: int, length: int | None, site: Site) -> Tensor:
+    """`x` as `[batch, tokens, width]`, if the model has merged the first two axes."""
+    if not view.may_be_flat or x.is_nested or x.ndim != 2:
+        return x
+    if view.width is not None:  # a named component always has tokens
+        fits = len(x) % size == 0
+    else:
+        fits = len(x) == size * (length or 0) and (length != 1 or site.token is not None)
+    return x.reshape(size, -1, x.shape[1]) if fits else x
 
 
 def joined(reading: Reading, pad_to: int | None) -> Reading:

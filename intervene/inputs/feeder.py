@@ -3,6 +3,7 @@
 import inspect
 import warnings
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -12,8 +13,8 @@ from torch.utils._pytree import tree_leaves
 
 from intervene.errors import InputError
 from intervene.inputs.batch import as_batch, is_search, spans_by_row
-from intervene.inputs.layout import Inputs, Layout, Spans, layout_from_mask
-from intervene.inputs.text import is_text, tokenise
+from intervene.inputs.layout import Inputs, Layout, Spans, layout_of
+from intervene.inputs.text import is_text, rendered, tokenise
 from intervene.inputs.tokens import TokenRow, pad
 from intervene.readings import Ints
 
@@ -24,15 +25,23 @@ class Feeder:
     Args:
         max_tokens: The longest row that the model can take, if it has a limit.
         counts_padding: Whether left padding shifts the model's positions.
+        decoder_start: What the decoder of an encoder-decoder is given with a text.
     """
 
     def __init__(
-        self, net: nn.Module, tokenizer: Any, *, max_tokens: int | None, counts_padding: bool
+        self,
+        net: nn.Module,
+        tokenizer: Any,
+        *,
+        max_tokens: int | None,
+        counts_padding: bool,
+        decoder_start: tuple[int, ...],
     ) -> None:
         self.net = net
         self.tokenizer = tokenizer
         self.max_tokens = max_tokens
         self.counts_padding = counts_padding
+        self.decoder_start = decoder_start
 
     @cached_property
     def parameters(self) -> Mapping[str, inspect.Parameter]:
@@ -66,19 +75,26 @@ class Feeder:
             parameter.kind is parameter.VAR_KEYWORD for parameter in self.parameters.values()
         )
 
-    def prepare(self, inputs: Any, extra: Mapping[str, Any] | None = None) -> Inputs:
+    def prepare(
+        self, inputs: Any, extra: Mapping[str, Any] | None = None, *, generating: bool = False
+    ) -> Inputs:
         """The arguments for a user's input. `extra` adds keywords."""
         if isinstance(inputs, Inputs):
             return inputs
         batch = as_batch(inputs)
-        value, extra = batch.inputs, extra or {}
+        value, extra = rendered(self.tokenizer, batch.inputs), extra or {}
         texts = [value] if is_text(value) else value
         if isinstance(texts, list) and texts and all(map(is_text, texts)):
             spans = spans_by_row(batch.spans, len(texts))
             rows = tokenise(self.tokenizer, texts, spans, "row {}".format)
             self.require_fit(rows, "row {}".format)
-            padded = self.from_tokens(rows)
-            return Inputs(padded.args, _merge(padded.kwargs, extra), padded.layout)
+            decoder = layout_of(len(rows), extra, None).decoder
+            if generating or decoder is not None:
+                padded = self._padded(rows, None, left=generating and not self.decoder_start)
+                padded = replace(padded, layout=replace(padded.layout, decoder=decoder))
+            else:
+                padded = self.from_tokens(rows)
+            return replace(padded, kwargs=_merge(padded.kwargs, extra))
 
         args: tuple[Any, ...] = ()
         if isinstance(value, Mapping):
@@ -88,12 +104,14 @@ class Feeder:
         else:
             raise InputError(
                 "An input is a string, a (first, second) pair of strings, a non-empty list of "
-                f"those, a mapping, a tensor, a tuple or an iv.Batch, not {value!r:.80}."
+                "those, a conversation, a mapping, a tensor, a tuple or an iv.Batch, "
+                f"not {value!r:.80}."
             )
-        size = _batch_size(self._named(args, extra), args)
+        size = batch_size(self._named(args, extra), args)
         by_row = index_spans(spans_by_row(batch.spans, size)) if batch.spans else None
         prepared = self.from_tensors(args, extra, size, by_row)
-        self._warn_of_padding(self._named(args, extra), prepared.layout)
+        if not generating:  # generate works out the positions from the mask
+            self._warn_of_padding(self._named(args, extra), prepared.layout)
         return prepared
 
     def from_tensors(
@@ -104,12 +122,20 @@ class Feeder:
         spans: Sequence[Spans] | None,
     ) -> Inputs:
         """Arguments that reach the model as they are."""
-        mask = self._named(args, kwargs).get("attention_mask")
-        return Inputs(args, kwargs, layout_from_mask(size, mask, spans))
+        return Inputs(args, kwargs, layout_of(size, self._named(args, kwargs), spans))
 
     def from_tokens(self, rows: Sequence[TokenRow], starts: Ints | None = None) -> Inputs:
         """A right-padded batch of `rows`, each from its entry of `starts` onward."""
-        kwargs, layout = pad(rows, self._pad_id(), self.device, starts)
+        inputs = self._padded(rows, starts, left=False)
+        if not (start := self.decoder_start):
+            return inputs
+        answers = [TokenRow({"input_ids": start + row.answer}, len(start), {}) for row in rows]
+        kwargs, decoder = pad(answers, self._pad_id(), self.device)
+        kwargs = {**inputs.kwargs, **{f"decoder_{name}": x for name, x in kwargs.items()}}
+        return Inputs(inputs.args, kwargs, replace(inputs.layout, decoder=decoder))
+
+    def _padded(self, rows: Sequence[TokenRow], starts: Ints | None, *, left: bool) -> Inputs:
+        kwargs, layout = pad(rows, self._pad_id(), self.device, starts, left=left)
         if not self.accepts("attention_mask") and not kwargs.pop("attention_mask").all():
             raise InputError(
                 "The rows have different lengths, and the model's forward takes no "
@@ -180,7 +206,7 @@ def _merge(own: Mapping[str, Any], extra: Mapping[str, Any]) -> dict[str, Any]:
     return {**own, **extra}
 
 
-def _batch_size(named: Mapping[str, Any], args: tuple[Any, ...]) -> int:
+def batch_size(named: Mapping[str, Any], args: tuple[Any, ...]) -> int:
     likely = [named.get(name) for name in ("input_ids", "inputs_embeds")]
     for leaf in tree_leaves([*likely, *named.values(), *args]):
         if isinstance(leaf, Tensor) and leaf.ndim:

@@ -1,8 +1,8 @@
 """Where each row's real tokens lie in a padded batch."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, Literal
 
 import numpy as np
 from torch import Tensor
@@ -12,6 +12,9 @@ from intervene.indexing import Selector, resolve
 from intervene.readings import Bools, Ints
 
 Spans = Mapping[str, Selector]
+# Whose tokens an activation follows: the input's, the decoder's, or positions that no mask covers,
+# such as an image's patches.
+Stream = Literal["main", "decoder", "free"]
 
 
 def positions(token: Selector | str | None, length: int, spans: Spans, who: str) -> Sequence[int]:
@@ -39,6 +42,7 @@ class Layout:
             no mask, and so no padding.
         spans: Each row's spans, if any row has one.
         problem: Why the padding cannot be known, if so.
+        decoder: The same for the decoder's tokens, if they are not the input's.
     """
 
     size: int
@@ -46,6 +50,13 @@ class Layout:
     columns: Sequence[Sequence[int]] | None = None
     spans: Sequence[Spans] | None = None
     problem: str | None = None
+    decoder: "Layout | None" = None
+
+    def of(self, stream: Stream) -> "Layout":
+        """The layout of `stream`."""
+        if stream == "free":
+            return Layout(self.size)
+        return (self.decoder or self) if stream == "decoder" else self
 
     @property
     def is_padded(self) -> bool:
@@ -92,13 +103,36 @@ class Inputs:
     layout: Layout
 
 
-def layout_from_mask(size: int, mask: Any, spans: Sequence[Spans] | None) -> Layout:
-    """The layout that an `attention_mask` (or `None`) describes."""
-    if mask is None:
-        return Layout(size, spans=spans)
+def layout_of(size: int, named: Mapping[str, Any], spans: Sequence[Spans] | None) -> Layout:
+    """The layout that a model's arguments describe."""
+    layout = _from_mask(size, named, "", spans)
+    if any(_holds_tokens(named.get(name)) for name in ("cache", "past_key_values")):
+        layout = replace(layout, problem="a cache holds earlier tokens. Use model.generate")
+    labels = named.get("labels")
+    if any(named.get(f"decoder_{name}") is not None for name in ("input_ids", "inputs_embeds")):
+        return replace(layout, decoder=_from_mask(size, named, "decoder_", None))
+    if isinstance(labels, Tensor) and labels.ndim == 2:  # an encoder-decoder shifts these
+        mask = named.get("decoder_attention_mask")
+        if mask is None:
+            mask = (labels != -100).flip(1).cumsum(1).flip(1) > 0
+        return replace(layout, decoder=_from_mask(size, {"attention_mask": mask}, "", None))
+    return layout
+
+
+def _from_mask(
+    size: int, named: Mapping[str, Any], prefix: str, spans: Sequence[Spans] | None
+) -> Layout:
+    if (mask := named.get(f"{prefix}attention_mask")) is None:
+        ids = named.get(f"{prefix}input_ids")
+        length = ids.shape[1] if isinstance(ids, Tensor) and ids.ndim == 2 else None
+        return Layout(size, length, spans=spans)
     if isinstance(mask, Tensor) and mask.ndim == 2 and len(mask) == size:
         values = mask.detach().cpu().float().numpy()
         if ((values == 0) | (values == 1)).all():
             return Layout(size, mask.shape[1], [row.nonzero()[0].tolist() for row in values], spans)
-    problem = "attention_mask is not a [batch, tokens] tensor of zeros and ones"
+    problem = f"{prefix}attention_mask is not a [batch, tokens] tensor of zeros and ones"
     return Layout(size, spans=spans, problem=problem)
+
+
+def _holds_tokens(cache: Any) -> bool:
+    return hasattr(cache, "get_seq_length") and cache.get_seq_length() > 0

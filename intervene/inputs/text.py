@@ -12,6 +12,29 @@ from intervene.inputs.tokens import TokenRow
 Text = str | tuple[str, str]
 
 
+class _Chat(str):
+    """A rendered conversation, which already has its special tokens."""
+
+
+def rendered(tokenizer: Any, value: Any) -> Any:
+    """`value`, with a conversation, or each of a list of them, written out by the chat template."""
+    if not isinstance(value, list) or not value:
+        return value
+    if not all(isinstance(turn, Mapping) and "role" in turn for turn in value):
+        return [rendered(tokenizer, item) for item in value]
+    if not getattr(tokenizer, "chat_template", None):
+        raise InputError("A conversation needs a tokenizer that has a chat template.")
+    answering = value[-1]["role"] == "assistant"
+    return _Chat(
+        tokenizer.apply_chat_template(
+            value,
+            tokenize=False,
+            add_generation_prompt=not answering,
+            continue_final_message=answering,
+        )
+    )
+
+
 def is_text(value: Any) -> bool:
     """Whether `value` is one string or one sentence pair."""
     if isinstance(value, tuple):
@@ -36,7 +59,10 @@ def tokenise(
             stacklevel=4,
         )
     place = {text: index for index, text in enumerate(distinct)}
-    encoded = tokenizer(distinct, padding=False, truncation=False)
+    if len(kinds := {isinstance(text, _Chat) for text in texts}) > 1:
+        raise InputError("Some inputs are conversations and others are not. Use one form for all.")
+    options = {"add_special_tokens": False} if True in kinds else {}
+    encoded = tokenizer(distinct, padding=False, truncation=False, **options)
     names = [name for name in ("input_ids", "token_type_ids") if name in encoded]
     fields = [{name: tuple(encoded[name][i]) for name in names} for i in range(len(distinct))]
     rows = []

@@ -19,11 +19,13 @@ class TokenRow:
     Attributes:
         fields: `input_ids`, and any other keyword that has one int a token.
         length: How many tokens a site can select. Later ones are a teacher-forced answer.
+        answer: A teacher-forced answer that goes to a decoder instead.
     """
 
     fields: Mapping[str, tuple[int, ...]]
     length: int
     spans: Spans
+    answer: tuple[int, ...] = ()
 
     def __len__(self) -> int:
         return len(self.fields["input_ids"])
@@ -31,7 +33,7 @@ class TokenRow:
     @cached_property
     def tokens(self) -> Hashable:
         """Equal for rows that the model cannot tell apart."""
-        return tuple(sorted(self.fields.items()))
+        return tuple(sorted(self.fields.items())), self.answer
 
     def key(self) -> Hashable:
         """Equal for rows that are the same input, spans included."""
@@ -53,15 +55,21 @@ def spans_key(spans: Spans) -> Hashable:
 
 
 def pad(
-    rows: Sequence[TokenRow], pad_id: int, device: torch.device, starts: Ints | None = None
+    rows: Sequence[TokenRow],
+    pad_id: int,
+    device: torch.device,
+    starts: Ints | None = None,
+    *,
+    left: bool = False,
 ) -> tuple[dict[str, torch.Tensor], Layout]:
     """Keywords for a batch of `rows`, each from its entry of `starts` onward.
 
-    Padding goes on the right, where it shifts no model's positions.
+    Padding goes on the right, where it shifts no model's positions, unless `left` is set.
     """
     first = [0] * len(rows) if starts is None else starts.tolist()
     counts = np.array([len(row) - start for row, start in zip(rows, first, strict=True)])
     mask = filled(counts, counts.max())
+    mask = mask[:, ::-1] if left else mask
     arrays = {"attention_mask": mask.astype(np.int64)}
     for name in rows[0].fields:
         arrays[name] = np.full(mask.shape, pad_id if name == "input_ids" else 0, dtype=np.int64)
@@ -71,5 +79,7 @@ def pad(
             for value in row.fields[name][start:]
         ]
     columns = [range(-start, row.length - start) for row, start in zip(rows, first, strict=True)]
+    if left:
+        columns = [range(mask.shape[1] - row.length, mask.shape[1]) for row in rows]
     layout = Layout(len(rows), mask.shape[1], columns, [row.spans for row in rows])
     return {name: on_device(array, device) for name, array in arrays.items()}, layout

@@ -1,0 +1,44 @@
+"""The tensors that a hook can reach, and how to find a site's values in one."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from torch import nn
+
+from intervene.inputs.layout import Stream
+
+# Attention weights are neither the input nor the output of a module, but arise inside one.
+Where = Literal["input", "output", "weights"]
+
+
+@dataclass(frozen=True)
+class View:
+    """What is known of a tensor before it is seen.
+
+    Attributes:
+        stream: Whose tokens lie along it.
+        width: Its last axis, for a named component. For attention weights, the number of heads.
+        columns: The part of that axis which the site means, if not all.
+        keys: For attention weights, whose tokens are attended to.
+        may_be_flat: Whether `[batch * tokens, width]` is taken for `[batch, tokens, width]`.
+        is_alone: Whether the module must give no other tensor of the same shape.
+    """
+
+    stream: Stream = "main"
+    width: int | None = None
+    columns: tuple[int, ...] | None = None
+    keys: Stream | None = None
+    may_be_flat: bool = False
+    is_alone: bool = False
+
+
+@dataclass(frozen=True)
+class Point:
+    """One tensor that a hook can reach. `label` names it in errors."""
+
+    module: nn.Module
+    side: Where
+    key: int | str | None = None
+    call: int | None = None
+    label: object = field(default="", compare=False)
+    view: View = field(default=View(), compare=False)

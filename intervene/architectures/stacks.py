@@ -1,0 +1,95 @@
+"""Finding a model's lists of blocks, and telling them apart."""
+
+import re
+from collections import Counter
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+from torch import nn
+
+from intervene.architectures.components import Part, components
+from intervene.architectures.families import FAMILIES, Family
+from intervene.inputs.layout import Stream
+
+_DEPTHS = "num_hidden_layers num_layers depth encoder_layers decoder_layers num_decoder_layers"
+_MODALITIES = {"vision": "vision|visual|image", "audio": "audio|speech"}
+
+
+@dataclass(frozen=True)
+class Stack:
+    """A list of blocks.
+
+    Attributes:
+        name: What `stack=` calls it.
+        owner: The innermost model that holds it.
+    """
+
+    name: str
+    stream: Stream
+    owner: nn.Module
+    config: Any
+    family: Family
+    blocks: nn.ModuleList
+
+    def parts(self, layer: int) -> dict[str, Part]:
+        """The components of one block. They are looked up anew, as adapters replace modules."""
+        return components(self.blocks[layer], self.family, self.config, self.stream == "decoder")
+
+    @cached_property
+    def positions(self) -> nn.Embedding | None:
+        """The table of absolute positions that comes before the blocks, if there is one."""
+        for path, module in self.owner.named_modules():
+            is_table = re.search(r"(^|\.)(wpe|position_embeddings|embed_positions)$", path)
+            if is_table and isinstance(module, nn.Embedding):
+                return module
+        return None
+
+
+def find_stacks(net: nn.Module) -> list[Stack]:
+    """Each list that has a usual name for blocks, and as many as its model's config says."""
+    found: dict[str, Stack] = {}
+    for path, blocks in net.named_modules():
+        if not isinstance(blocks, nn.ModuleList) or path.startswith(tuple(f"{p}." for p in found)):
+            continue
+        if not (owners := _owners(net, path)):
+            continue
+        config: Any = owners[-1].config
+        family = FAMILIES.get(config.model_type, Family())
+        depths = [getattr(config, name, None) for name in _DEPTHS.split()]
+        if (
+            any(f".{path}".endswith(f".{name}") for name in family.aliases("blocks"))
+            and len(blocks) in depths
+            and isinstance(getattr(config, "hidden_size", None), int)
+            and not any(isinstance(block, nn.ModuleList) for block in blocks)
+        ):
+            models = [module for module in owners if hasattr(module, "main_input_name")] or owners
+            name, stream = role(net, path), stream_at(net, path)
+            found[path] = Stack(name, stream, models[-1], config, family, blocks)
+    counts = Counter(stack.name for stack in found.values())
+    return [s if counts[s.name] == 1 else replace(s, name=path) for path, s in found.items()]
+
+
+def role(net: nn.Module, path: str) -> str:
+    """`encoder` or `decoder` in a model that has both; else `vision`, `audio` or `text`."""
+    if any(getattr(owner.config, "is_encoder_decoder", False) for owner in _owners(net, path)):
+        halves = [part for part in path.split(".") if part in ("encoder", "decoder")]
+        return halves[0] if halves else "decoder"
+    if len(_owners(net, path)) > 1:
+        for name, pattern in _MODALITIES.items():
+            if re.search(pattern, path):
+                return name
+    return "text"
+
+
+def stream_at(net: nn.Module, path: str) -> Stream:
+    """Whose tokens the module at `path` works on."""
+    name = role(net, path)
+    return "decoder" if name == "decoder" else "free" if name in _MODALITIES else "main"
+
+
+def _owners(net: nn.Module, path: str) -> list[Any]:
+    """The modules with a Hugging Face config, from `net` down to `path`."""
+    parts = path.split(".")
+    modules = (net.get_submodule(".".join(parts[:depth])) for depth in range(len(parts) + 1))
+    return [m for m in modules if hasattr(getattr(m, "config", None), "model_type")]
