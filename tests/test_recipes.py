@@ -7,8 +7,9 @@ import torch
 
 import intervene as iv
 from benchmarks import ace as ace_benchmark
-from benchmarks import replay, scale
-from recipes import ace, credo, ioi, ioi_curve
+from benchmarks import families, replay, scale
+from recipes import ace, credo, ioi, ioi_curve, ioi_heads, steering, tracing
+from tests.helpers import wrap
 
 
 def test_ioi_labels_follow_from_the_text():
@@ -93,3 +94,40 @@ def test_the_scale_benchmark_runs_both_jobs():
     assert "6,400 examples: drawn in" in scale.examples(6400, "cpu")
     tiny = {"hidden_size": 12, "num_hidden_layers": 4, "intermediate_size": 8, "vocab_size": 9}
     assert "Rotation(1536, {'X': 8}) on 4 pairs" in scale.concat(4, "cpu", **tiny)
+
+
+def test_the_survey_tells_right_from_refused_and_wrong(monkeypatch, capsys):
+    assert families.main(["olmo2", "xlnet"]) == 1
+    assert "'right': 2, 'refuses': 2, 'wrong': 0" in capsys.readouterr().out
+    site = iv.Site
+    monkeypatch.setattr(iv, "Site", lambda component, **options: site("mlp_output", **options))
+    assert families.verdict("olmo2", "CausalLM")[0] == "wrong"
+
+
+@pytest.mark.pretrained
+def test_the_heads_are_those_of_wang_et_al(tmp_path, capsys):
+    ioi_heads.main(["--layers", "9", "10", "11", "--prompts", "8", "--out", str(tmp_path)])
+    helping, hindering = (
+        re.findall(r"\d+\.\d+", line) for line in capsys.readouterr().out.splitlines()[-2:]
+    )
+    assert {"9.9", "9.6", "10.0"} <= set(helping[:4])
+    assert set(hindering[:2]) == {"10.7", "11.10"}
+
+
+def test_tracing_has_its_known_cells():
+    model = wrap("gpt2")
+    grid, answer, clean, noisy = tracing.trace(model, "the big cat sat on", "big cat", 3, seed=0)
+    assert clean == pytest.approx(
+        model.net(torch.tensor([[4, 20, 6, 9, 12]])).logits[0, -1].softmax(-1)[answer].item()
+    )
+    assert abs(noisy - clean) > 0.01
+    # Restoring the token before the subject changes nothing, and the last state decides all.
+    assert grid[0].tolist() == pytest.approx([noisy] * 3, abs=1e-5)
+    assert grid[:, -1].tolist() == pytest.approx([noisy] * 4 + [clean], abs=1e-5)
+
+
+@pytest.mark.pretrained
+def test_steering_beats_its_control(capsys):
+    steering.main(["--tokens", "20"])
+    none, chance, steered = map(int, re.findall(r": (\d) of 6", capsys.readouterr().out))
+    assert steered >= max(none, chance) + 3
