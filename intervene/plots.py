@@ -75,7 +75,7 @@ def plot_angles(rotation: Rotation, *, ax: "Axes | None" = None) -> "Figure":
             f"{type(rotation).__name__}."
         )
     width, columns = rotation.weight.shape
-    draws = range(max(1, 512 // width))
+    draws = range(2**31, 2**31 + max(1, 512 // width))  # seeds that a fit will not have begun from
     chance = [Rotation(width, {"all": columns}, seed=seed).angles().numpy() for seed in draws]
     bins = np.linspace(0, 180, 13)
     figure, ax = panel(ax, (5, 3.4))
