@@ -226,15 +226,22 @@ class Architecture:
     def _by_path(self, site: ModuleSite) -> Point:
         module = self._module(site)
         stream = self.stream_of(module)
-        for stack in self._stacks.values():
-            for layer in range(len(stack.blocks) * (stream == stack.stream == "decoder")):
-                parts = stack.parts(layer)
-                if any(name in parts and parts[name].module is module for name in _OVER_ENCODER):
-                    stream = "main"
+        if stream == "decoder" and self._projects_the_encoder(module):
+            stream = "main"
         # An expert's rows are the tokens that were routed to it, in no fixed order.
         may_be_flat = self.is_from_transformers and "experts." not in site.component
         return Point(
             module, site.side, site.key, site.call, site, View(stream, may_be_flat=may_be_flat)
+        )
+
+    def _projects_the_encoder(self, module: nn.Module) -> bool:
+        """Whether `module` makes the keys or values of some cross-attention."""
+        return any(
+            part.module is module
+            for stack in self._stacks.values()
+            for layer in range(len(stack.blocks))
+            for name, part in stack.parts(layer).items()
+            if name in _OVER_ENCODER
         )
 
     def _module(self, site: ModuleSite) -> nn.Module:

@@ -72,10 +72,11 @@ def find_stacks(net: nn.Module) -> list[Stack]:
 
 def role(net: nn.Module, path: str) -> str:
     """`encoder` or `decoder` in a model that has both; else `vision`, `audio` or `text`."""
-    if any(getattr(owner.config, "is_encoder_decoder", False) for owner in _owners(net, path)):
+    owners = _owners(net, path)
+    if any(getattr(owner.config, "is_encoder_decoder", False) for owner in owners):
         halves = [part for part in path.split(".") if part in ("encoder", "decoder")]
         return halves[0] if halves else "decoder"
-    if len(_owners(net, path)) > 1:
+    if len(owners) > 1:
         for name, pattern in _MODALITIES.items():
             if re.search(pattern, path):
                 return name

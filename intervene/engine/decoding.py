@@ -154,19 +154,16 @@ class Decoding:
         """Act on an encoder's tokens, or an image's, as a forward pass would."""
         target.seen.add(0)
         view, layout = target.point.view, self._prompt
-        if target.edit is not None:
-            act = partial(
-                apply, target.edit, target.subspace, target.source, view, layout, target.rows
-            )
-            return stepwise.each_copy(x, layout.size, act) if x.ndim > 2 else act(x)
 
-        def read(x: Tensor) -> Tensor:
+        def act(x: Tensor) -> Tensor:
+            if (edit := target.edit) is not None:
+                return apply(edit, target.subspace, target.source, view, layout, target.rows, x)
             tap = Tap(target.site, target.point, layout)
             tap.copy(x)
             target.reading = tap.reading
             return x
 
-        return stepwise.each_copy(x, layout.size, read) if x.ndim > 2 else read(x)
+        return stepwise.each_copy(x, layout.size, act) if x.ndim > 2 else act(x)
 
     def _inside(self, target: _Target, rows: int, count: int, given: Tensor) -> Tensor:
         """Act on the columns of the growing sequence that this pass holds."""
@@ -182,8 +179,7 @@ class Decoding:
         start, stop = self._fed - x.shape[1], self._fed
         target.seen.update(range(start, stop))
         if target.edit is None:
-            size = self._prompt.size
-            wanted = {c for row in range(size) for c in selection.columns(row, stop) if c >= start}
+            wanted = {column for column in selection.any_columns(stop) if column >= start}
             for column in wanted - target.values.keys():
                 one = x[:, column - start, None]
                 found = window(one, replace(site, token=None), view, Layout(rows), None).read()

@@ -84,9 +84,7 @@ def require_suited(edit: Edit, source: Reading | None, selection: Selection) -> 
 def require_tokenwise(edit: Edit, selection: Selection, held: range, width: int) -> None:
     """Raise if `edit` may need more of the prompt than the columns `held`."""
     if _joins_tokens(edit) or isinstance(edit, Apply):
-        wanted = {
-            c for row in range(len(selection.positions)) for c in selection.columns(row, width)
-        }
+        wanted = selection.any_columns(width)
         if wanted & {*held} and wanted - {*held}:
             raise SiteError(
                 "this edit may need all of its prompt tokens at once, but they run in separate "

@@ -59,6 +59,10 @@ class Selection:
         found = [prompt[p] if p < len(prompt) else self._width + p - len(prompt) for p in own]
         return [column for column in found if column < stop]
 
+    def any_columns(self, stop: int) -> set[int]:
+        """The columns before `stop` that some row selects."""
+        return {column for row in range(len(self.positions)) for column in self.columns(row, stop)}
+
     def part(self, step: int) -> Part:
         """What is selected in the prompt, at step 0, or else at the `step`-th new token."""
         places, slots = [], []

@@ -126,19 +126,17 @@ class _WeightsWindow(Window):
         self._heads = on_device(np.array(view.columns or range(count)), x.device)
         self._keys = on_device(columns[:, picked[0]], x.device)[:, None, None]
         self._real = on_device(np.array(picked[0]) < counts[:, None], x.device)[:, None, None]
-        heads = self._weights.index_select(1, self._heads)
-        self._keys = self._keys.expand(*heads.shape[:3], -1)
-        self._picked = heads.gather(3, self._keys) * self._real
-        flat = self._picked.transpose(1, 2).flatten(2)
+        self._chosen = self._weights.index_select(1, self._heads)
+        self._keys = self._keys.expand(*self._chosen.shape[:3], -1)
+        flat = (self._chosen.gather(3, self._keys) * self._real).transpose(1, 2).flatten(2)
         super().__init__(flat, replace(site, dims=None), View(view.stream), layout, rows)
 
     def write(self, values: Tensor) -> Tensor:
         """New weights. Padding keeps its own, so that a row gives what it gives alone."""
         new = super().write(values).unflatten(2, (len(self._heads), -1)).transpose(1, 2)
-        heads = self._weights.index_select(1, self._heads)
         # Filler goes to a spare column, which is then dropped.
-        places = self._keys.masked_fill(~self._real, heads.shape[3])
-        heads = functional.pad(heads, (0, 1)).scatter(3, places, new)[..., :-1]
+        places = self._keys.masked_fill(~self._real, self._chosen.shape[3])
+        heads = functional.pad(self._chosen, (0, 1)).scatter(3, places, new)[..., :-1]
         return self._weights.index_copy(1, self._heads, heads).reshape(self._given)
 
 
