@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 # These depend on the insides of transformers, so they also run on its oldest supported release.
 # Plugins are off there, because that of the newer huggingface_hub would not load.
-MODEL_TESTS := $(patsubst %,tests/test_%.py,conformance generate editing loaded_models hazards replay)
+MODEL_TESTS := $(patsubst %,tests/test_%.py,conformance generate editing loaded_models hazards replay shortcuts)
 
 .PHONY: demo test benchmark
 
@@ -19,7 +19,8 @@ test: $(VENV)/.dev $(VENV)/.oldest
 	PYTHONPATH=$(VENV)/oldest PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 $(BIN)/pytest $(MODEL_TESTS)
 
 benchmark: $(VENV)/.runtime
-	$(BIN)/python -m benchmarks.replay
+	$(BIN)/python -m pip install --constraint constraints.txt --editable '.[bench]'
+	$(BIN)/python -m benchmarks
 
 $(VENV)/.runtime: pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Python 3.11 or later is needed: make PYTHON=python3.11")'

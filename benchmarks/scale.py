@@ -1,7 +1,8 @@
-"""Time and peak memory of two large jobs, each in a process of its own.
+"""Time and peak memory of some large jobs, each in a process of its own.
 
 `examples` draws the DAS paper's 640,000 examples of hierarchical equality, and trains on them for
 one epoch. `concat` trains a rank-8 rotation over 128 tokens of a BERT layer, as one long vector.
+`budget` trains on 200 examples, and on 2,000, with at most 50 MB of cache in memory.
 """
 
 import argparse
@@ -9,6 +10,7 @@ import multiprocessing
 import resource
 import sys
 import time
+from collections.abc import Callable
 
 import torch
 import transformers
@@ -45,8 +47,24 @@ def concat(count: int, device: str, **shape: int) -> str:
     return f"{start[site]} on {count} pairs: 3 epochs in {seconds:.0f} s; loss {losses}"
 
 
-def _measure(job: str, device: str) -> None:
-    text = examples(640_000, device) if job == "examples" else concat(64, device)
+def budget(count: int, device: str, size: float = 50e6, **shape: int) -> str:
+    """Train on `count` pairs of 64 random tokens, in a small GPT-2 with random weights."""
+    torch.manual_seed(0)
+    shape = {"n_embd": 256, "n_layer": 8, "n_head": 4, "vocab_size": 1000} | shape
+    config = transformers.AutoConfig.for_model("gpt2", bos_token_id=0, eos_token_id=0, **shape)
+    net = transformers.AutoModelForCausalLM.from_config(config).to(device)
+    site = iv.Site("block_output", layer=config.num_hidden_layers // 2, token=-1)
+    start = iv.Alignment({site: iv.Rotation(config.hidden_size, {"X": 4}, seed=0)})
+    pairs = torch.randint(config.vocab_size, (count, 2, 64))
+    data = [iv.Example(base, {"X": source}, source[0]) for base, source in pairs]
+    began, limit = time.perf_counter(), iv.Budget(device=size, host=size)
+    fit = iv.train_das(iv.IntervenableModel(net), start, data, budget=limit, progress=False)
+    places = ", ".join(f"{name} {n / 1e6:.0f} MB" for name, n in fit.plan.placement.items())
+    return f"{count:,} examples: 10 epochs in {time.perf_counter() - began:.1f} s; cache: {places}"
+
+
+def _measure(job: Callable[[int, str], str], count: int, device: str) -> None:
+    text = job(count, device)
     unit = 1 if sys.platform == "darwin" else 1024
     text += (
         f"; process peak {resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 1e9:.2f} GB"
@@ -61,9 +79,9 @@ def main(argv: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="cpu")
     args = parser.parse_args(argv)
-    for job in ("examples", "concat"):
+    for job in ((examples, 640_000), (concat, 64), (budget, 200), (budget, 2000)):
         process = multiprocessing.get_context("spawn").Process(
-            target=_measure, args=(job, args.device)
+            target=_measure, args=(*job, args.device)
         )
         process.start()
         process.join()

@@ -8,12 +8,17 @@ from intervene.das import (
     Cache,
     Evaluation,
     Fit,
+    PatchGrid,
     Plan,
     Score,
     Search,
+    Sweep,
     brute_force,
     evaluate,
     nearest_localist,
+    patch_heads,
+    patch_tokens,
+    sweep_das,
     train_das,
 )
 from intervene.edits import Add, Apply, Edit, Mean, Noise, Set, Swap, Zero
@@ -31,6 +36,7 @@ from intervene.effects import (
     sequence_ace,
     site_ace,
 )
+from intervene.engine.budget import Budget
 from intervene.errors import InputError, InterveneError, ModelMismatchError, SiteError, StorageError
 from intervene.inputs import Batch
 from intervene.model import Generation, IntervenableModel, Result
@@ -45,6 +51,7 @@ __all__ = [
     "Apply",
     "Basis",
     "Batch",
+    "Budget",
     "Cache",
     "CausalEffect",
     "CausalModel",
@@ -64,6 +71,7 @@ __all__ = [
     "Nested",
     "Neurons",
     "Noise",
+    "PatchGrid",
     "Plan",
     "PriorCurve",
     "Result",
@@ -77,6 +85,7 @@ __all__ = [
     "StorageError",
     "Subspace",
     "Swap",
+    "Sweep",
     "Zero",
     "ace",
     "brute_force",
@@ -88,10 +97,13 @@ __all__ = [
     "lookback",
     "measure_effects",
     "nearest_localist",
+    "patch_heads",
+    "patch_tokens",
     "plot_angles",
     "plot_training",
     "register_family",
     "sequence_ace",
     "site_ace",
+    "sweep_das",
     "train_das",
 ]

@@ -24,7 +24,12 @@ from intervene.identity import Identity
 FORMAT_VERSION = 1
 MANIFEST = "intervene.json"
 _TENSOR_FILE = re.compile(r"tensors-[0-9a-f]{16}\.safetensors")
-_LOADERS = {"alignment": "iv.Alignment.from_pretrained", "edit": "iv.Edit.from_pretrained"}
+_LOADERS = {
+    "alignment": "iv.Alignment.from_pretrained",
+    "edit": "iv.Edit.from_pretrained",
+    "sweep": "the call of iv.sweep_das that made it",
+    "sweep cell": "the call of iv.sweep_das that made it",
+}
 
 
 @dataclass(frozen=True)
@@ -65,8 +70,8 @@ def write(path: str | os.PathLike[str], archive: Archive) -> None:
         earlier = _read_manifest(folder)
     if earlier and earlier["kind"] != archive.kind:
         raise StorageError(f"{folder} holds a saved {earlier['kind']}. Use a folder for each save.")
-    _replace(folder / name, data)
-    _replace(folder / MANIFEST, (json.dumps(manifest, indent=2) + "\n").encode())
+    replace_file(folder / name, data)
+    replace_file(folder / MANIFEST, (json.dumps(manifest, indent=2) + "\n").encode())
     if earlier and earlier["tensors"]["file"] != name:
         (folder / earlier["tensors"]["file"]).unlink(missing_ok=True)
 
@@ -79,7 +84,7 @@ def read(path: str | os.PathLike[str], kind: str) -> Iterator[Archive]:
     try:
         if (found := manifest["kind"]) != kind:
             raise StorageError(
-                f"{folder} holds an {found}, not an {kind}. Load it with {_LOADERS[found]}."
+                f"{folder} holds {_a(found)}, not {_a(kind)}. Load it with {_LOADERS[found]}."
             )
         model = Identity(**manifest["model"]) if manifest["model"] else None
         yield Archive(kind, manifest["content"], _read_tensors(folder, manifest["tensors"]), model)
@@ -89,13 +94,18 @@ def read(path: str | os.PathLike[str], kind: str) -> Iterator[Archive]:
         raise StorageError(f"{folder} does not hold a valid {kind}: {error!r}") from error
 
 
+def _a(kind: str) -> str:
+    return f"an {kind}" if kind[0] in "aeiou" else f"a {kind}"
+
+
 def _checksum(manifest: dict[str, Any]) -> str:
     # Taken over the parsed data, so that line endings and indentation may change.
     covered = {key: value for key, value in manifest.items() if key != "checksum"}
     return hashlib.sha256(json.dumps(covered, sort_keys=True).encode()).hexdigest()
 
 
-def _replace(target: Path, data: bytes) -> None:
+def replace_file(target: Path, data: bytes) -> None:
+    """Write a file at once, so that an interruption never leaves half of it."""
     # `open` honours the umask; tempfile and safetensors' own writer would give mode 0600.
     scratch = target.with_name(f".{uuid.uuid4().hex}.tmp")
     try:

@@ -30,3 +30,23 @@ def legend(owner: Any, handles: Sequence[Any], labels: Sequence[str], **options:
     box = owner.legend(handles, ["label"] * len(labels), edgecolor="none", **options)
     for text, label in zip(box.get_texts(), labels, strict=True):
         text.set(text=label, parse_math=False)
+
+
+def heatmap(
+    ax: "Axes", values: Any, rows: Sequence[str], columns: Sequence[str], **options: Any
+) -> Any:
+    """Draw `values` `[rows, columns]`, with numbers in the cells if they fit. Returns the image."""
+    import numpy as np
+
+    image = ax.imshow(values, aspect="auto", **options)
+    is_wide = max(map(len, columns)) > 3 and len(columns) > 2
+    turn: Any = {"rotation": 45, "ha": "right", "rotation_mode": "anchor"} if is_wide else {}
+    ax.set_xticks(range(len(columns)), columns, parse_math=False, **turn)
+    ax.set_yticks(range(len(rows)), rows, parse_math=False)
+    if len(columns) <= 8:
+        for (row, column), value in np.ndenumerate(values):
+            if np.isfinite(value):
+                is_dark = sum(image.cmap(image.norm(value))[:3]) < 1.5
+                color = "white" if is_dark else "black"
+                ax.text(column, row, f"{value:.2f}", ha="center", va="center", color=color, size=8)
+    return image

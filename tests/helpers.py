@@ -7,7 +7,11 @@ import torch
 import intervene as iv
 from tests import zoo
 
-ALL_SHORTCUTS = ("cache_sources", "skip_upstream", "reuse_prefix", "trim_logits")
+MAIN_SHORTCUTS = ("cache_sources", "skip_upstream", "reuse_prefix", "trim_logits")
+
+
+def main_shortcuts(plan):
+    return tuple(name for name in plan.shortcuts if name in MAIN_SHORTCUTS)
 
 
 def wrap(family, **options):

@@ -7,7 +7,15 @@ from torch.testing import assert_close
 
 import intervene as iv
 from tests import zoo
-from tests.helpers import ALL_SHORTCUTS, align, first_step, tensor_examples, text_examples, wrap
+from tests.helpers import (
+    MAIN_SHORTCUTS,
+    align,
+    first_step,
+    main_shortcuts,
+    tensor_examples,
+    text_examples,
+    wrap,
+)
 
 PLACES = [("embedding_output", None), *((component, 1) for component in zoo.COMPONENTS)]
 
@@ -59,10 +67,10 @@ def test_training_step_on_both_paths(family, component, layer):
         -2,
     )
     assert check_step(model, alignment, examples, expected, False).shortcuts == ()
-    shortcuts = ALL_SHORTCUTS if family in ("gpt2", "llama") else ALL_SHORTCUTS[:2]
+    shortcuts = MAIN_SHORTCUTS if family in ("gpt2", "llama") else MAIN_SHORTCUTS[:2]
     if family in ("bert", "roberta"):
         shortcuts += ("trim_logits",)
-    assert check_step(model, alignment, examples, expected, True).shortcuts == shortcuts
+    assert main_shortcuts(check_step(model, alignment, examples, expected, True)) == shortcuts
 
 
 @pytest.mark.parametrize("replay", [False, True])
@@ -74,7 +82,7 @@ def test_training_step_on_a_plain_mlp(index, side, replay):
     weight = alignment[site].weight
     expected = by_hand(net, (net[index], side), weight, examples, lambda x: x[None], None)
     plan = check_step(iv.IntervenableModel(net), alignment, examples, expected, replay)
-    assert plan.shortcuts == (ALL_SHORTCUTS[:2] if replay else ())
+    assert main_shortcuts(plan) == (MAIN_SHORTCUTS[:2] if replay else ())
 
 
 @pytest.mark.parametrize(("component", "layer"), PLACES)

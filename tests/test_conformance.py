@@ -121,6 +121,18 @@ def test_das_saving_and_loading(name, stack, tmp_path):
         alignment.save_pretrained(tmp_path, model=model)
         loaded = iv.Alignment.from_pretrained(tmp_path, model=model)
         assert loaded.sites == (site,)
+    sites = [
+        iv.Site(c, layer=n, token=TOKEN, stack=stack.name)
+        for c in ("block_input", site.component)
+        for n in (0, LAYER)
+    ]
+    options = {"sites": sites, "seeds": [0, 1], "epochs": 2, "lr": 1e-3, "progress": False}
+    tuned, plain = (
+        iv.sweep_das(model, examples, examples, replay=r, **options) for r in (True, False)
+    )
+    close(*([fit.losses for fit in own.fits] for own in (tuned, plain)))
+    assert not tuned.fit().plan.fallbacks or name == "t5", tuned.fit().plan.fallbacks
+
     before, after = (model(base, a.swaps({"X": source})).output.logits for a in (alignment, loaded))
     assert torch.equal(before, after)
 

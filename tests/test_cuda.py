@@ -136,3 +136,33 @@ def test_counterfactuals_from_columns_on_the_gpu():
         for data in iv.counterfactuals(causal, {"x": column}, ["X", ("X", "Y")], sizes=[60])
     ]
     assert_close(fits[0].losses, fits[1].losses)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("family", ["gpt2", "llama", "bert"])
+def test_a_sweep_and_a_grid_match_the_cpu(family, dtype, tmp_path):
+    model, examples = wrap(family), text_examples()
+    pairs = [iv.Example(e.base, {"X": e.base[::-1]}, 0, base_label=1) for e in examples]
+
+    def run(**options):
+        sweep = iv.sweep_das(model, examples, examples, seeds=[0, 1], epochs=1, **options)
+        grid = iv.patch_tokens(model, pairs, tokens=[-2, -1])
+        assert "share_passes" in sweep.fit().plan.shortcuts
+        assert "share_passes" in grid.plan.shortcuts
+        return [fit.losses for fit in sweep.fits], grid.scores
+
+    expected = run()
+    model.net.to("cuda", dtype)
+    tolerance = 1e-3 if dtype == torch.float32 else 0.2
+    assert_close(run(out=tmp_path), expected, atol=tolerance, rtol=tolerance)
+
+
+def test_a_cache_spills_from_the_device_to_the_host_and_the_disk():
+    model, examples = wrap("gpt2"), text_examples(40)
+    model.net.cuda()
+    whole = train(model, align(SITE), examples)
+    assert list(whole.plan.placement) == ["cuda:0"]
+    part = whole.plan.cache_bytes / 3
+    fit = train(model, align(SITE), examples, budget=iv.Budget(device=part, host=part))
+    assert fit.plan.placement.keys() == {"cuda:0", "cpu", "disk"}
+    assert_close(fit.losses, whole.losses, atol=1e-4, rtol=1e-4)

@@ -17,9 +17,10 @@ from transformers.modeling_outputs import BaseModelOutput
 import intervene as iv
 from tests import zoo
 from tests.helpers import (
-    ALL_SHORTCUTS,
+    MAIN_SHORTCUTS,
     align,
     both_paths,
+    main_shortcuts,
     tensor_examples,
     text_examples,
     train,
@@ -168,7 +169,7 @@ def test_training_leaves_the_model_as_it_was(fail_at):
         with pytest.raises(KeyboardInterrupt):
             train(model, align(LAST), text_examples())
     else:
-        assert train(model, align(LAST), text_examples()).plan.shortcuts == ALL_SHORTCUTS
+        assert main_shortcuts(train(model, align(LAST), text_examples()).plan) == MAIN_SHORTCUTS
     assert zoo.state_of(model.net) == before
 
 
@@ -315,7 +316,7 @@ def test_layers_offloaded_by_accelerate(family, component, tmp_path):
 
     offloaded, before = iv.IntervenableModel(net, tokenizer=model.tokenizer), zoo.state_of(net)
     fit = train(offloaded, align(site), text_examples())
-    assert fit.plan.shortcuts == ALL_SHORTCUTS
+    assert main_shortcuts(fit.plan) == MAIN_SHORTCUTS
     assert_close(fit.losses, losses)
     assert zoo.state_of(net) == before
     assert_close(gradients(offloaded, zoo.TEXTS, zoo.OTHERS, site)[:3], expected)

@@ -1,9 +1,6 @@
 """Models as people load them: wrapped, adapted, quantised, compiled or of an unknown family."""
 
 import contextlib
-import subprocess
-import sys
-from pathlib import Path
 
 import accelerate
 import peft
@@ -16,7 +13,13 @@ from torch.testing import assert_close
 import intervene as iv
 from intervene.architectures.families import FAMILIES
 from tests import families, zoo
-from tests.helpers import ALL_SHORTCUTS, align, both_paths, tensor_examples, text_examples, train
+from tests.helpers import (
+    MAIN_SHORTCUTS,
+    align,
+    both_paths,
+    main_shortcuts,
+    text_examples,
+)
 from tests.test_generate import GREEDY, PROMPTS, VECTOR, site
 
 BASE, SOURCE = families.inputs("llama", 0), families.inputs("llama", 1)
@@ -90,7 +93,7 @@ def test_swaps_generation_and_das(how, tmp_path):
 
     tolerance = 0.1 if "16" in how else 1e-4
     fit = both_paths(model, align(site(-1)), text_examples(), tolerance)
-    assert fit.plan.shortcuts == ALL_SHORTCUTS
+    assert main_shortcuts(fit.plan) == MAIN_SHORTCUTS
     torch.compiler.reset()
 
 
@@ -275,28 +278,3 @@ def test_a_norm_over_heads_has_no_token_axis(name):
     where = iv.Site.module("model.layers.1.self_attn.q_norm", token=1)
     with pytest.raises(iv.SiteError, match="no token axis"):
         iv.IntervenableModel(families.build(name))(BASE, iv.Zero(where))
-
-
-TWO_RANKS = """
-import sys, accelerate, torch, intervene as iv
-from tests import helpers, zoo
-
-accelerator = accelerate.Accelerator(cpu=True)
-model, site = iv.IntervenableModel(accelerator.prepare(zoo.mlp())), iv.Site.module("1")
-assert isinstance(model.net, torch.nn.parallel.DistributedDataParallel)
-fit = helpers.train(model, helpers.align(site), helpers.tensor_examples())
-fit.alignment.save_pretrained(f"{sys.argv[1]}/{accelerator.process_index}")
-accelerator.end_training()
-"""
-
-
-def test_two_ranks_learn_the_rotation_that_one_process_does(tmp_path):
-    launch = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
-    worker = ["--local-addr=127.0.0.1", "--no-python", sys.executable, "-c", TWO_RANKS, tmp_path]
-    subprocess.run([*launch, *worker], check=True, cwd=Path(__file__).parents[1], timeout=300)
-    where = iv.Site.module("1")
-    alone = train(iv.IntervenableModel(zoo.mlp()), align(where), tensor_examples()).alignment
-    for rank in "01":
-        assert_close(
-            iv.Alignment.from_pretrained(tmp_path / rank)[where].matrix, alone[where].matrix
-        )

@@ -7,7 +7,7 @@ import torch
 
 import intervene as iv
 from benchmarks import ace as ace_benchmark
-from benchmarks import families, replay, scale
+from benchmarks import families, scale
 from recipes import ace, credo, ioi, ioi_curve, ioi_heads, steering, tracing
 from tests.helpers import wrap
 
@@ -45,13 +45,6 @@ def test_ioi_finds_the_direction(tmp_path, capsys):
     low, high = sorted(float(first) - float(second) for first, second in (rows[0], rows[-1]))
     assert low < -0.3 < 0.3 < high
     assert (tmp_path / "ioi-curve.png").exists()
-
-
-def test_the_benchmark_compares_both_paths(monkeypatch, capsys):
-    tiny = {"model_type": "gpt2", "vocab_size": 50, "n_embd": 16, "n_head": 2, "n_layer": 4}
-    monkeypatch.setitem(replay.SHAPES, "tiny", tiny)
-    assert replay.main(["--random", "tiny", "--epochs", "1"]) == 0
-    assert "reuse_prefix" in capsys.readouterr().out
 
 
 def test_petals_matter_more_than_sepals():

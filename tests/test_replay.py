@@ -3,9 +3,7 @@
 import collections
 import dataclasses
 import random
-import types
 
-import psutil
 import pytest
 import torch
 from hypothesis import given, settings
@@ -15,9 +13,10 @@ from torch import nn
 import intervene as iv
 from tests import zoo
 from tests.helpers import (
-    ALL_SHORTCUTS,
+    MAIN_SHORTCUTS,
     align,
     both_paths,
+    main_shortcuts,
     sentence,
     tensor_examples,
     text_examples,
@@ -105,7 +104,7 @@ def test_any_job_gives_the_same_losses_on_both_paths(family, places, tokens, cla
 def test_other_causal_models_take_every_shortcut_by_dotted_path(family, options):
     site = iv.Site.module("model.layers.0.mlp", token=-2)
     fit = both_paths(wrap(family, **options), align(site), text_examples())
-    assert fit.plan.shortcuts == ALL_SHORTCUTS
+    assert main_shortcuts(fit.plan) == MAIN_SHORTCUTS
 
 
 @pytest.mark.parametrize(
@@ -126,7 +125,7 @@ def test_tokens_that_mix_outside_attention_drop_the_prefix(caplog):
     model = wrap("gpt2")
     model.net.transformer.h[2].mlp.register_forward_hook(lambda module, args, out: out.cumsum(1))
     fit = both_paths(model, align(LAST), text_examples())
-    assert fit.plan.shortcuts == ("cache_sources", "skip_upstream", "trim_logits")
+    assert main_shortcuts(fit.plan) == ("cache_sources", "skip_upstream", "trim_logits")
     assert "differ from the plain run's" in fit.plan.fallbacks["reuse_prefix"]
     assert "reuse_prefix" in caplog.text
     assert "no reuse_prefix" in str(fit.plan)
@@ -135,7 +134,7 @@ def test_tokens_that_mix_outside_attention_drop_the_prefix(caplog):
 def test_a_recurrent_model_runs_every_token():
     site = iv.Site.module("backbone.layers.1", token=-2)
     fit = both_paths(wrap("mamba"), align(site), text_examples())
-    assert fit.plan.shortcuts == ("cache_sources", "skip_upstream", "trim_logits")
+    assert main_shortcuts(fit.plan) == ("cache_sources", "skip_upstream", "trim_logits")
 
 
 def test_rotary_angles_that_depend_on_the_batch_drop_the_cache():
@@ -152,7 +151,7 @@ def test_a_users_hooks_hold_on_the_tuned_path():
     for block in model.net.transformer.h:
         block.register_forward_hook(lambda module, args, output: output.roll(1, -1))
     fit = both_paths(model, align(LAST), text_examples())
-    assert fit.plan.shortcuts == ALL_SHORTCUTS
+    assert main_shortcuts(fit.plan) == MAIN_SHORTCUTS
     assert fit.losses != clean
 
 
@@ -200,7 +199,7 @@ def rare_branch(net, x):
 def test_plain_modules_keep_only_the_shortcuts_that_are_right(wiring, shortcuts, dropped):
     model = iv.IntervenableModel(Wired(wiring))
     fit = both_paths(model, align(iv.Site.module("b")), tensor_examples())
-    assert fit.plan.shortcuts == ALL_SHORTCUTS[:shortcuts]
+    assert main_shortcuts(fit.plan) == MAIN_SHORTCUTS[:shortcuts]
     assert list(fit.plan.fallbacks) == dropped
 
 
@@ -213,12 +212,3 @@ def test_a_plain_module_over_sequences_is_scored_at_its_last_token():
     ]
     expected = train(model, align(iv.Site.module("2")), ends).losses
     assert both_paths(model, align(site), examples).losses == pytest.approx(expected, abs=1e-5)
-
-
-def test_a_cache_too_large_for_memory_is_not_built(monkeypatch):
-    model, examples = wrap("gpt2"), text_examples(60)
-    size = train(model, align(LAST), examples, epochs=1).plan.cache_bytes
-    monkeypatch.setattr(psutil, "virtual_memory", lambda: types.SimpleNamespace(available=size / 2))
-    fit = both_paths(model, align(LAST), examples, epochs=1, batch_size=20)
-    assert 0 < fit.plan.cache_bytes <= size / 4
-    assert "GB are free" in fit.plan.fallbacks["skip_upstream"]

@@ -1,5 +1,6 @@
 """One model's structure: its named components, their widths, and its identity."""
 
+import math
 from collections.abc import Iterable
 from dataclasses import replace
 from functools import cached_property
@@ -64,6 +65,19 @@ class Architecture:
         return int(table.num_embeddings - offset)
 
     @property
+    def steady_length(self) -> float:
+        """The length up to which rotary angles do not depend on the longest row of a batch."""
+        limits = [math.inf]
+        for module in self.net.modules():
+            rotary: Any = module
+            kinds = str(getattr(rotary, "rope_type", ""))
+            if "dynamic" in kinds or "longrope" in kinds:
+                parameters = getattr(rotary.config, "rope_parameters", None) or {}
+                own = getattr(rotary, "original_max_seq_len", 0)
+                limits.append(min(own, parameters.get("original_max_position_embeddings") or own))
+        return min(limits)
+
+    @property
     def counts_padding(self) -> bool:
         """Whether left padding shifts positions. Unknown models are taken to."""
         if self._main is None or not self._main.family.hides_padding:
@@ -86,17 +100,41 @@ class Architecture:
         """Whether the model is a classifier of whole sequences."""
         return type(self.core).__name__.endswith("ForSequenceClassification")
 
-    def first_token_points(self, sites: Iterable[Site]) -> list[Point]:
+    def first_token_points(self, points: Iterable[Point]) -> list[Point]:
         """The tensors that can be cut to their first token, if the output needs no other token."""
         if not self.classifies or self._main is None or not self._main.family.after_attention:
             return []
         block = self._main.blocks[-1]
         inside = {*block.modules()}
-        for point in map(self.locate, sites):
-            if point.module in inside and (point.module, point.side) != (block, "input"):
-                return []
+        if any(p.module in inside and (p.module, p.side) != (block, "input") for p in points):
+            return []
         module = block.get_submodule(self._main.family.after_attention)
         return [Point(module, "input", key) for key in (0, 1)]
+
+    def tokenwise_spans(
+        self, block: nn.Module, points: Iterable[Point] = ()
+    ) -> list[tuple[Point, Point]]:
+        """The ends of the parts of `block` that follow its attention and treat each token apart.
+
+        There are none if they are unknown, or if one of `points` lies inside the block.
+        """
+        inside = {*block.modules()} - {block}
+        if self._main is None or any(point.module in inside for point in points):
+            return []
+        blocks = list(self._main.blocks)
+        parts = self._main.parts(blocks.index(block)) if block in blocks else {}
+        names = ("head_output", "attention_output", "mlp_input", "mlp_output")
+        if not parts.keys() >= {*names}:
+            return []
+        ends = [Point(parts[name].module, parts[name].side) for name in names]
+        return [(ends[0], ends[1]), (ends[2], ends[3])]
+
+    def last_block_of(self, points: Iterable[Point]) -> nn.Module | None:
+        """The last block that holds one of `points`, provided that the blocks hold all of them."""
+        blocks = list(self._main.blocks) if self._main else []
+        layers = {module: n for n, block in enumerate(blocks) for module in block.modules()}
+        found = [layers.get(point.module, len(blocks)) for point in points]
+        return blocks[max(found)] if max(found) < len(blocks) else None
 
     @cached_property
     def _generates(self) -> bool:
@@ -163,6 +201,14 @@ class Architecture:
         if isinstance(site, ModuleSite):
             raise SiteError(f"{site}: a dotted path has no heads.")
         return len(_require_heads(site, self._part(site)[1]))
+
+    def depth(self, site: Site) -> int:
+        """The number of blocks in the stack that a named component is in."""
+        return len(self._stack(site).blocks)
+
+    def has(self, site: Site) -> bool:
+        """Whether the block at `site.layer` has the component."""
+        return site.component in self._stack(site).parts(site.layer or 0)
 
     def locate(self, site: Site) -> Point:
         """The point that `site` means."""

@@ -81,7 +81,7 @@ class Rotation(Basis):
     @property
     def matrix(self) -> Tensor:
         """The orthonormal columns, first subspace first. Gradients flow through it."""
-        return self._orthonormal(self.weight)
+        return self._orthonormal(self.weight).contiguous()
 
     def angles(self) -> Tensor:
         """How far the rotation turns each of its eigenvectors, in degrees from 0 to 180, sorted.
@@ -113,8 +113,8 @@ class Rotation(Basis):
 
 def project(columns: Tensor, blocks: Mapping[str, slice]) -> dict[str | None, Coordinates]:
     """The coordinates of each block of orthonormal `columns`, and of all of them."""
-    parts: dict[str | None, Coordinates] = {None: _Projection(columns)}
-    return parts | {name: _Projection(columns[:, block]) for name, block in blocks.items()}
+    parts: dict[str | None, Coordinates] = {None: Projection(columns)}
+    return parts | {name: Projection(columns[:, block]) for name, block in blocks.items()}
 
 
 def _no_autocast(device: torch.device) -> contextlib.AbstractContextManager[object]:
@@ -131,17 +131,20 @@ def _q_factor(weight: Tensor) -> Tensor:
             q = weight / torch.linalg.vector_norm(weight)
         else:
             q, r = torch.linalg.qr(weight)
-            q = torch.where(r.diagonal() < 0, -q, q)
+            q = q * (1 - 2 * (r.diagonal() < 0))
     # A weight that is orthonormal up to rounding stands for itself, so that a loaded matrix is the
     # saved one to the bit. The gradient is still that of `q`.
     with torch.no_grad():
         settled = (q - weight).abs().max() <= 16 * torch.finfo(q.dtype).eps
-        value = torch.where(settled, weight, q).contiguous()
+        # Each column lies together in memory, which makes products with a few of them faster.
+        value = torch.where(settled, weight.T.contiguous(), q.T).T
     return value + (q - q.detach()) if q.requires_grad else value
 
 
 @dataclass(frozen=True)
-class _Projection:
+class Projection:
+    """The coordinates along orthonormal `columns`."""
+
     columns: Tensor
 
     def _columns_for(self, x: Tensor) -> Tensor:
@@ -158,3 +161,10 @@ class _Projection:
         change = features.to(columns) - self.encode(x)
         with _no_autocast(x.device):
             return (x + change @ columns.T).to(x.dtype)
+
+    def swap(self, x: Tensor, source: Tensor) -> Tensor:
+        """`update(x, encode(source))`, in half of the products."""
+        require_width(x, len(self.columns))
+        columns = self._columns_for(x)
+        with _no_autocast(x.device):
+            return (x + (source.to(columns) - x) @ columns @ columns.T).to(x.dtype)

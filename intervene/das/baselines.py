@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -16,9 +16,11 @@ from intervene.causal.examples import Example
 from intervene.das import dataset
 from intervene.das.cache import Cache
 from intervene.das.evaluation import require_alignment, require_job
-from intervene.das.planning import plan
+from intervene.das.planning import Options, plan
 from intervene.das.runner import Runner
 from intervene.das.scoring import Judge, Scorer
+from intervene.das.slots import places_of, slots_of
+from intervene.engine.budget import Budget
 from intervene.engine.network import frozen
 from intervene.errors import InputError
 from intervene.indexing import whole_number
@@ -52,6 +54,7 @@ def brute_force(
     metric: Judge | None = None,
     replay: bool = True,
     cache: Cache | None = None,
+    budget: Budget | None = None,
     progress: bool = True,
 ) -> Search:
     """Try every way to give each variable a window of adjacent neurons, with none overlapping.
@@ -82,16 +85,17 @@ def brute_force(
         return _with_bases(alignment, windows)
 
     network = model._network
-    data = dataset.build(network, alignment, {"examples": examples})
-    scorer = Scorer(data, None, metric)
+    places = places_of(alignment)
+    data = dataset.build(network, places, {"examples": examples})
     rows: list[dict[str, Any]] = []
     with frozen(network.net):
-        plain = Runner(network, alignment, data)
-        runner, _ = plan(plain, batch_size, replay=replay, progress=progress, cache=cache)
+        options = Options(batch_size, replay, progress, cache, budget)
+        runner, _ = plan(Runner(network, data), [places], options)
+        runner, scorer = Scorer(data, None, metric).fused_with(runner)
         every = list(itertools.product(*choices))
         for choice in tqdm(every, desc="searching", leave=False, disable=not progress):
-            candidate = replace(runner, alignment=placed(choice))
-            scores, _ = scorer.measure(candidate, data.splits["examples"], batch_size)
+            tiers = [slots_of(placed(choice))]
+            ((scores, _),) = scorer.measure(runner, data.splits["examples"], tiers, batch_size)
             rows.append({"starts": choice, "iia": scores.double().mean().item()})
     best = placed(every[int(np.argmax([row["iia"] for row in rows]))])
     best._made_for = model._identity

@@ -1,20 +1,22 @@
 """Examples as arrays of indices into a table of distinct inputs."""
 
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import torch
+from torch import Tensor
 
-from intervene.alignment import Alignment
 from intervene.causal.columns import differ
 from intervene.causal.data import Counterfactuals
 from intervene.causal.examples import Example
 from intervene.das.labels import Labels, encode
+from intervene.das.slots import Slot, Tier
 from intervene.engine.hooks import naming
 from intervene.engine.network import Network
 from intervene.engine.replay import Needs
 from intervene.errors import InputError, SiteError, suggest
+from intervene.indexing import hashable
 from intervene.inputs.batch import Batch, as_batch
 from intervene.inputs.layout import positions
 from intervene.inputs.tables import (
@@ -27,7 +29,7 @@ from intervene.inputs.tables import (
     token_table,
 )
 from intervene.inputs.text import rendered
-from intervene.readings import Ints
+from intervene.readings import Bools, Ints
 from intervene.sites import ModuleSite, Site
 
 
@@ -39,17 +41,20 @@ class Dataset:
         splits: The examples of each named part, such as `train`.
         bases: The table row of the base.
         sources: For each variable, the table row of its source, or -1 where it is not swapped.
-        starts: The first token of the base that is edited or whose output is used.
         changes: 1 if `base_label` differs from the label, 0 if not, and -1 if it is not given.
+        ends: The last token of the base's prompt, or 0 if it is not made of tokens.
+        firsts: For a site and a variable, the first token that is selected there: `[2, examples]`,
+            for the base and the source. Where there is no swap, it is the base's last.
     """
 
     splits: dict[str, Ints]
     table: Table
     bases: Ints
     sources: dict[str, Ints]
-    starts: Ints
     labels: Labels
     changes: Ints
+    ends: Ints
+    firsts: dict[tuple[Site, str], Ints] = field(default_factory=dict)
 
     def __len__(self) -> int:
         return len(self.bases)
@@ -59,33 +64,57 @@ class Dataset:
         split, members = next(item for item in self.splits.items() if example <= item[1][-1])
         return f"{split}[{example - members[0]}]"
 
-    def needs(self, alignment: Alignment, examples: Ints) -> Needs:
-        """What a cache must hold to serve `examples`."""
-        size = len(self.table)
+    def require_numbers(self, scores: Tensor, examples: Ints) -> Tensor:
+        """`scores`, unless that of one of `examples` is NaN."""
+        if scores.isnan().any():
+            name = self.name(examples[int(scores.isnan().nonzero()[0])])
+            raise InputError(
+                f"The logits or the metric are NaN for {name}. Check the model's dtype."
+            )
+        return scores
+
+    def starts(self, tier: Tier, examples: Ints) -> Ints:
+        """The first token of each base that is edited or whose output is used."""
+        found = [self.ends[examples]]
+        if self.firsts:
+            found += [self.firsts[slot.site, slot.variable][0, examples] for slot in tier]
+        earliest: Ints = np.min(found, axis=0)
+        return earliest
+
+    def needs(self, tiers: Sequence[Tier], examples: Ints) -> Needs:
+        """What a cache must hold to serve `examples` with any of `tiers`."""
+        size, own = len(self.table), self.bases[examples]
         bases = np.zeros(size, dtype=bool)
-        bases[self.bases[examples]] = True
-        starts = np.where(bases, self.starts.max(), 0)
-        np.minimum.at(starts, self.bases[examples], self.starts[examples])
-        sources = {site: np.zeros(size, dtype=bool) for site in alignment.sites}
-        for site, basis in alignment.items():
-            for name in basis.sizes:
-                rows = self.sources[name][examples]
-                sources[site][rows[rows >= 0]] = True
-        return Needs(bases, sources, starts)
+        bases[own] = True
+        earliest, latest = self.table.lengths(np.arange(size)) - 1, np.zeros(size, dtype=np.int64)
+        firsts, is_used = earliest.copy(), bases.copy()
+        sources: dict[Site, Bools] = {}
+        for tier in tiers:
+            starts = self.starts(tier, examples)
+            np.minimum.at(earliest, own, starts)
+            np.maximum.at(latest, own, starts)
+            for slot in tier:
+                swapped = examples[self.sources[slot.variable][examples] >= 0]
+                rows = self.sources[slot.variable][swapped]
+                sources.setdefault(slot.site, np.zeros_like(bases))[rows] = is_used[rows] = True
+                if self.firsts:
+                    np.minimum.at(firsts, rows, self.firsts[slot.site, slot.variable][1, swapped])
+        return Needs(bases, sources, earliest, latest, np.minimum(firsts, earliest) * is_used)
 
 
 def build(
-    network: Network, alignment: Alignment, parts: Mapping[str, Iterable[Example]]
+    network: Network, slots: Sequence[Slot], parts: Mapping[str, Iterable[Example]]
 ) -> Dataset:
     """Encode the examples of each part, raising for a bad one before anything has run."""
-    if (quick := _from_arrays(network, alignment, parts)) is not None:
+    variables = tuple(dict.fromkeys(slot.variable for slot in slots))
+    if (quick := _from_arrays(network, variables, parts)) is not None:
         return quick
-    examples, names, splits = _gather(parts, alignment.variables)
+    examples, names, splits = _gather(parts, variables)
     # Inputs are listed as all the bases, then each (example, variable) that has a source.
     swapped = [(i, name) for i, example in enumerate(examples) for name in example.sources]
     items = [as_batch(example.base) for example in examples]
     items += [as_batch(examples[i].sources[name]) for i, name in swapped]
-    items = [_with_text(network, item) for item in items]
+    items = [with_text(network, item) for item in items]
 
     def who(item: int) -> str:
         if item < len(examples):
@@ -116,30 +145,36 @@ def build(
     else:
         table, places = tensor_table(network.feeder, items, who)
 
-    sources = {name: np.full(len(examples), -1) for name in alignment.variables}
+    sources = {name: np.full(len(examples), -1) for name in variables}
     for (i, name), place in zip(swapped, places[len(examples) :], strict=True):
         sources[name][i] = place
     bases = places[: len(examples)]
-    data = Dataset(splits, table, bases, sources, np.zeros_like(bases), labels, changes)
+    data = Dataset(splits, table, bases, sources, labels, changes, np.zeros_like(bases))
     if isinstance(table, TokenTable):
-        data.starts[:] = [table.rows[row].length - 1 for row in bases]
-        for site, basis in alignment.items():
-            if network.architecture.locate(site).view.stream != "main":
-                continue  # only a run can count those tokens
-            with naming(site):
-                for name in basis.sizes:
-                    _place_tokens(data, table, names, site, name)
+        data.ends[:] = [table.rows[row].length - 1 for row in bases]
+        placed: dict[Hashable, Ints] = {}  # sites that differ only in layer select the same tokens
+        for site, name in dict.fromkeys((slot.site, slot.variable) for slot in slots):
+            # Only a run can count another stream's tokens, or tell whether a path has any.
+            is_known = network.architecture.locate(site).view.stream == "main" and not (
+                isinstance(site, ModuleSite) and site.token is None
+            )
+            key = (name, is_known, hashable(site.token), site.across, site.pad_to)
+            if key not in placed:
+                with naming(site):
+                    placed[key] = _first_tokens(data, table, site if is_known else None, name)
+            data.firsts[site, name] = placed[key]
     return data
 
 
-def _with_text(network: Network, item: Batch) -> Batch:
+def with_text(network: Network, item: Batch) -> Batch:
+    """`item`, with a conversation written out as text."""
     if not isinstance(item.inputs, list):
         return item
     return Batch(rendered(network.feeder.tokenizer, item.inputs), spans=item.spans)
 
 
 def _from_arrays(
-    network: Network, alignment: Alignment, parts: Mapping[str, Iterable[Example]]
+    network: Network, variables: tuple[str, ...], parts: Mapping[str, Iterable[Example]]
 ) -> Dataset | None:
     """The dataset, with no object for each example, if all parts are tensors of one form."""
     sets = [part for part in parts.values() if isinstance(part, Counterfactuals) and len(part)]
@@ -160,10 +195,10 @@ def _from_arrays(
     for name, part in zip(parts, sets, strict=True):
         for variable, rows in part.sources.items():
             if (rows >= 0).any():
-                _require_variable(variable, alignment.variables, name)
+                _require_variable(variable, variables, name)
         splits[name] = np.arange(len(part)) + sum(len(own) for own in splits.values())
         unused = np.full(len(part), -1)
-        rows = np.stack([part.bases, *(part.sources.get(v, unused) for v in alignment.variables)])
+        rows = np.stack([part.bases, *(part.sources.get(v, unused) for v in variables)])
         used, found = np.unique(part._pool.first[rows[rows >= 0]], return_inverse=True)
         rows[rows >= 0] = size + found
         places.append(rows)
@@ -181,10 +216,10 @@ def _from_arrays(
         splits,
         TensorTable(network.feeder, columns, None),
         bases,
-        dict(zip(alignment.variables, sources, strict=True)),
-        np.zeros_like(bases),
+        dict(zip(variables, sources, strict=True)),
         Labels(values, np.ones_like(bases), np.arange(len(bases))),
         changes.astype(np.int64),
+        np.zeros_like(bases),
     )
 
 
@@ -196,46 +231,55 @@ def _require_variable(variable: str, variables: tuple[str, ...], who: str) -> No
         )
 
 
+def checked_examples(given: Iterable[Example], part: str) -> list[Example]:
+    """The examples of one part, as a list."""
+    examples = list(given) if isinstance(given, Iterable) else []
+    if not examples:
+        raise InputError(f"{part} must be a non-empty list of iv.Example.")
+    for index, example in enumerate(examples):
+        if not isinstance(example, Example):
+            raise InputError(
+                f"{part}[{index}] must be an iv.Example, not {type(example).__name__}."
+            )
+    return examples
+
+
 def _gather(
     parts: Mapping[str, Iterable[Example]], variables: tuple[str, ...]
 ) -> tuple[list[Example], list[str], dict[str, Ints]]:
     examples: list[Example] = []
     names, splits = [], {}
     for part, given in parts.items():
-        own = list(given) if isinstance(given, Iterable) else []
-        if not own:
-            raise InputError(f"{part} must be a non-empty list of iv.Example.")
+        own = checked_examples(given, part)
         splits[part] = np.arange(len(own)) + len(examples)
         examples += own
         names += [f"{part}[{index}]" for index in range(len(own))]
     for name, example in zip(names, examples, strict=True):
-        if not isinstance(example, Example):
-            raise InputError(f"{name} must be an iv.Example, not {type(example).__name__}.")
         for variable in example.sources:
             _require_variable(variable, variables, name)
     return examples, names, splits
 
 
-def _place_tokens(
-    data: Dataset, table: TokenTable, names: list[str], site: Site, variable: str
-) -> None:
-    """Check the tokens of each swap of `variable` at `site`, and lower `data.starts` to them."""
+def _first_tokens(data: Dataset, table: TokenTable, site: Site | None, variable: str) -> Ints:
+    """Check the tokens of each swap of `variable` at `site`, and give an entry of `firsts`."""
     examples = (data.sources[variable] >= 0).nonzero()[0]
-    if isinstance(site, ModuleSite) and site.token is None:
-        data.starts[examples] = 0  # only a run can tell whether it has a token axis
-        return
-    for i in examples:
+    firsts = np.stack([data.ends] * 2)
+    if site is None:
+        firsts[:, examples] = 0
+        return firsts
+    for i in examples.tolist():
         base, source = table.rows[data.bases[i]], table.rows[data.sources[variable][i]]
-        here = positions(site.token, base.length, base.spans, f"{names[i]}.base")
-        who = f"{names[i]}.sources[{variable!r}]"
+        here = positions(site.token, base.length, base.spans, f"{data.name(i)}.base")
+        who = f"{data.name(i)}.sources[{variable!r}]"
         there = positions(site.token, source.length, source.spans, who)
         if site.pad_to is not None:
-            for name, count in ((f"{names[i]}.base", len(here)), (who, len(there))):
+            for name, count in ((f"{data.name(i)}.base", len(here)), (who, len(there))):
                 if count > site.pad_to:
                     raise SiteError(f"it selects {count} tokens in {name}, more than pad_to.")
         elif len(here) != len(there) and site.across != "mean":
             raise SiteError(
-                f"it selects {len(here)} tokens in {names[i]}.base and {len(there)} in {who}. "
+                f"it selects {len(here)} tokens in {data.name(i)}.base and {len(there)} in {who}. "
                 "Select equal counts, or use across='mean'."
             )
-        data.starts[i] = min(data.starts[i], *here)
+        firsts[:, i] = min(here), min(there)
+    return firsts

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from functools import partial
 
 import numpy as np
 import torch
@@ -11,9 +12,11 @@ from intervene.alignment import Alignment
 from intervene.causal.examples import Example
 from intervene.das import dataset
 from intervene.das.cache import Cache
-from intervene.das.planning import Plan, plan
+from intervene.das.planning import Options, Plan, plan
 from intervene.das.runner import Runner
 from intervene.das.scoring import Judge, Scorer
+from intervene.das.slots import places_of, slots_of
+from intervene.engine.budget import Budget
 from intervene.engine.network import frozen
 from intervene.errors import InputError
 from intervene.indexing import whole_number
@@ -77,6 +80,7 @@ def evaluate(
     metric: Judge | None = None,
     replay: bool = True,
     cache: Cache | None = None,
+    budget: Budget | None = None,
     progress: bool = True,
 ) -> Evaluation:
     """Measure how often the model, after each example's swaps, gives the example's label.
@@ -86,27 +90,27 @@ def evaluate(
             logit is the label.
         replay: Use the self-checking shortcuts. `False` runs every input in full.
         cache: Shares the frozen model's work with other calls that are given the same object.
+        budget: Limits the room that cached activations take.
         progress: Show a progress bar.
     """
     require_job(model, alignment)
     batch_size = whole_number(batch_size, "batch_size", minimum=1)
     network = model._network
-    data = dataset.build(network, alignment, {"test": test})
-    scorer = Scorer(data, None, metric)
-    with frozen(network.net):
+    places = places_of(alignment)
+    data = dataset.build(network, places, {"test": test})
+    with frozen(network.net), torch.no_grad():
         runner, how = plan(
-            Runner(network, alignment, data),
-            batch_size,
-            replay=replay,
-            progress=progress,
-            cache=cache,
+            Runner(network, data), [places], Options(batch_size, replay, progress, cache, budget)
         )
-        examples = data.splits["test"]
-        scores, _ = scorer.measure(runner, examples, batch_size, progress=progress)
-        unedited, _ = scorer.measure(runner, examples, batch_size, swap=False, progress=progress)
+        runner, scorer = Scorer(data, None, metric).fused_with(runner)
+        measure = partial(
+            scorer.measure, runner, data.splits["test"], batch_size=batch_size, progress=progress
+        )
+        ((scores, _),) = measure([slots_of(alignment)])
+        ((unedited, _),) = measure([places], swap=False)
 
     by_variable = {
-        name: _score(scores[torch.from_numpy(rows >= 0)])
+        name: score_of(scores[torch.from_numpy(rows >= 0)])
         for name, rows in data.sources.items()
         if (rows >= 0).any()
     }
@@ -114,10 +118,10 @@ def evaluate(
     missed = (unedited == 0).numpy() & _is_binary(unedited)
     changed = torch.from_numpy(np.where(data.changes < 0, missed, data.changes == 1))
     return Evaluation(
-        **vars(_score(scores)),
+        **vars(score_of(scores)),
         by_variable=by_variable,
-        changed=_score(scores[changed]) if changed.any() else None,
-        no_intervention=_score(unedited),
+        changed=score_of(scores[changed]) if changed.any() else None,
+        no_intervention=score_of(unedited),
         scores=scores,
         plan=how,
     )
@@ -142,7 +146,8 @@ def _is_binary(scores: Tensor) -> bool:
     return bool(((scores == 0) | (scores == 1)).all())
 
 
-def _score(scores: Tensor) -> Score:
+def score_of(scores: Tensor) -> Score:
+    """The mean of `scores`, with its interval."""
     from scipy import stats
 
     count, mean = len(scores), scores.double().mean().item()

@@ -1,32 +1,45 @@
 """Choosing the shortcuts for a job, each only after it has matched the plain run."""
 
 import logging
-import warnings
-from collections.abc import Hashable
-from dataclasses import dataclass, replace
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import nn
 
+from intervene.architectures import Point
 from intervene.das.cache import Cache
 from intervene.das.runner import Runner
-from intervene.das.tolerance import mismatch
-from intervene.engine.memo import free_memory
+from intervene.das.selfcheck import SelfCheck, check_padding
+from intervene.das.slots import Tier, sites_of
+from intervene.engine.budget import Budget, Ledger, OverBudget
+from intervene.engine.filling import fill
+from intervene.engine.fusing import bare_head, fused_activations
+from intervene.engine.overrides import Override
+from intervene.engine.packing import packed_layers
 from intervene.engine.prefix import cache_keyword
-from intervene.engine.replay import Needs, Replay
+from intervene.engine.replay import Method, Needs, Replay
 from intervene.engine.skipping import Cut, find_cuts
+from intervene.engine.stems import Stems, find_stems
 from intervene.errors import InputError, InterveneError
 from intervene.inputs.tables import TokenTable
 from intervene.readings import Ints
+from intervene.sites import Site
 
 logger = logging.getLogger("intervene")
 
+# Each may depend on those before it.
 _SHORTCUTS = {
     "cache_sources": "each source runs once",
     "skip_upstream": "each base resumes at the site",
     "reuse_prefix": "tokens before the site are not run again",
     "trim_logits": "the last part runs only on tokens that lead to a label",
+    "trim_blocks": "the last block that runs skips the tokens whose result is unused",
+    "share_prefixes": "a beginning that prompts share runs once",
+    "share_passes": "cells run in one pass, each joining at its own layer",
+    "fuse_kernels": "the head is read once a step, and frozen layers use faster operations",
 }
 
 
@@ -35,91 +48,83 @@ class Plan:
     """How a job ran.
 
     Attributes:
-        shortcuts: Those in use, of `cache_sources`, `skip_upstream`, `reuse_prefix` and
-            `trim_logits`. Empty for the plain path.
+        shortcuts: The names of those in use. Empty for the plain path.
         fallbacks: For each shortcut that was tried and dropped, the reason.
         inputs: The number of distinct inputs.
         cache_bytes: The size of the cache.
+        placement: How many of those bytes are in each place: a device's name, or `"disk"`.
     """
 
     shortcuts: tuple[str, ...]
     fallbacks: dict[str, str]
     inputs: int
     cache_bytes: int
+    placement: dict[str, int] = field(default_factory=dict)
 
     def __str__(self) -> str:
         lines = ["plain path"]
         if self.shortcuts:
             lines = [f"tuned path: {self.inputs} distinct inputs, {self.cache_bytes / 1e6:.1f} MB"]
+        if len(self.placement) > 1 or "disk" in self.placement:
+            lines[0] += f" ({', '.join(f'{k} {n / 1e6:.1f}' for k, n in self.placement.items())})"
         lines += [f"  {name}: {_SHORTCUTS[name]}" for name in self.shortcuts]
         lines += [f"  no {name}: {reason}" for name, reason in self.fallbacks.items()]
         return "\n".join(lines)
 
 
 @dataclass(frozen=True)
-class _Choice:
-    """The shortcuts beyond caching the sources."""
+class Options:
+    """The user's arguments that bear on a plan."""
 
-    cut: Cut | None = None
-    prefix: bool = False
-    trim: bool = False
+    batch_size: int
+    replay: bool
+    progress: bool
+    cache: Cache | None = None
+    budget: Budget | None = None
 
-    @property
-    def names(self) -> tuple[str, ...]:
-        used = (True, self.cut is not None, self.prefix, self.trim)
-        return tuple(name for name, on in zip(_SHORTCUTS, used, strict=True) if on)
-
-
-class _Scramble:
-    """The self-check's edit. A low-rank swap, or a source like its base, could hide a fault."""
-
-    def encode(self, x: Tensor) -> Tensor:
-        return x
-
-    def update(self, x: Tensor, features: Tensor) -> Tensor:
-        return (x + features.roll(1, -1)) / 2
+    def __post_init__(self) -> None:
+        if not isinstance(self.cache, Cache | None):
+            raise InputError(f"cache must be an iv.Cache(), not {self.cache!r:.80}.")
+        if not isinstance(self.budget, Budget | None):
+            raise InputError(f"budget must be an iv.Budget(host=2e9), not {self.budget!r:.80}.")
 
 
 def plan(
-    plain: Runner, batch_size: int, *, replay: bool, progress: bool, cache: Cache | None = None
+    plain: Runner, tiers: Sequence[Tier], options: Options, examples: Ints | None = None
 ) -> tuple[Runner, Plan]:
-    """The fastest runner that agrees with `plain`, with its cache filled."""
-    if not isinstance(cache, Cache | None):
-        raise InputError(f"cache must be an iv.Cache(), not {cache!r:.80}.")
-    runner = plain
-    names: tuple[str, ...] = ()
+    """The fastest runner that agrees with `plain`, with its cache filled.
+
+    It can run any of `tiers` on any of `examples`, which are all by default.
+    """
+    examples = np.arange(len(plain.data)) if examples is None else examples
+    runner, choice = plain, _Choice()
     fallbacks: dict[str, str] = {}
     with torch.no_grad():
-        if batch_size > 1:
-            _check_padding(plain)
-        if replay:
-            shared = None
-            if cache is not None and isinstance(plain.data.table, TokenTable):
-                shared = cache
-                shared._refresh(plain.network, plain.data.table)
-            runner, names = _Planner(plain, batch_size, fallbacks, shared).choose(progress)
+        if options.batch_size > 1:
+            check_padding(plain)
+        if options.replay:
+            runner, choice = _Planner(plain, tiers, options, examples, fallbacks).choose()
     for name, reason in fallbacks.items():
         logger.warning("Running without the shortcut %s: %s", name, reason)
-    size = runner.replay.nbytes if runner.replay else 0
+    placement = runner.replay.placement if runner.replay else {}
     return runner, Plan(
-        shortcuts=names, fallbacks=fallbacks, inputs=len(plain.data.table), cache_bytes=size
+        shortcuts=tuple(name for name in _SHORTCUTS if name in choice.names),
+        fallbacks=fallbacks,
+        inputs=len(plain.data.table),
+        cache_bytes=sum(placement.values()),
+        placement=placement,
     )
 
 
-def _check_padding(plain: Runner) -> None:
-    """Warn if the padding that the library adds changes a row's logits."""
-    lengths = plain.data.table.lengths(plain.data.bases)
-    if plain.network.architecture.hides_padding or not np.ptp(lengths):
-        return
-    pair = np.array([lengths.argmin(), lengths.argmax()])
-    alone, padded = (plain.logits(examples, swap=False) for examples in (pair[:1], pair))
-    if alone.shape[1:] == padded.shape[1:] and mismatch(padded[: len(alone)], alone):
-        warnings.warn(
-            f"{plain.data.name(pair[0])} gives other logits beside a longer input than alone, so "
-            "results will depend on the batch. Does the model ignore attention_mask? Use inputs "
-            "of one length, or batch_size=1.",
-            stacklevel=4,
-        )
+@dataclass(frozen=True)
+class _Choice:
+    """Some shortcuts. `cut` says which of each tier's cuts to take, if it has that many."""
+
+    names: frozenset[str] = frozenset()
+    cut: int = 0
+
+    def plus(self, name: str) -> "_Choice":
+        return replace(self, names=self.names | {name})
 
 
 @dataclass(frozen=True)
@@ -127,152 +132,219 @@ class _Checked:
     """A choice that passed its self-check, and the extremes of the jobs on which it did."""
 
     choice: _Choice
+    cuts: dict[frozenset[Point], list[Cut]]
+    head: nn.Linear | None
     fallbacks: dict[str, str]
     extremes: Ints
 
 
 class _Planner:
     def __init__(
-        self, plain: Runner, batch_size: int, fallbacks: dict[str, str], shared: Cache | None
+        self,
+        plain: Runner,
+        tiers: Sequence[Tier],
+        options: Options,
+        examples: Ints,
+        fallbacks: dict[str, str],
     ) -> None:
-        self.plain, self.batch_size, self.fallbacks = plain, batch_size, fallbacks
-        self.shared = shared
-        self.probe = self._probe_examples()
-        self.probe_needs = plain.data.needs(plain.alignment, self.probe)
-        self.needs = plain.data.needs(plain.alignment, np.arange(len(plain.data)))
-        self.expected: Tensor | None = None  # the plain run's logits, unless no check is due
+        self.plain, self.tiers, self.options, self.fallbacks = plain, tiers, options, fallbacks
+        self.network, self.table = plain.network, plain.data.table
+        self.shared = None
+        if options.cache is not None and isinstance(self.table, TokenTable):
+            self.shared = options.cache
+            self.shared._refresh(self.network, self.table)
+        groups = dict.fromkeys(map(sites_of, tiers))
+        self.points = {s: self.network.architecture.locate(s) for sites in groups for s in sites}
+        self.groups = {sites: frozenset(map(self.points.__getitem__, sites)) for sites in groups}
+        self.check = SelfCheck(plain, tiers, self.groups, examples)
+        self.needs = plain.data.needs(tiers, examples)
+        self.cuts: dict[frozenset[Point], list[Cut]] = {}
+        self.head: nn.Linear | None = None
 
-    def choose(self, progress: bool) -> tuple[Runner, tuple[str, ...]]:
-        """The runner, and the names of its shortcuts."""
+    def choose(self) -> tuple[Runner, _Choice]:
+        """The runner, and its shortcuts."""
+        longest = self.table.lengths(np.arange(len(self.table))).max()
+        if longest > (limit := self.network.architecture.steady_length):
+            self.fallbacks["cache_sources"] = (
+                f"past {limit} tokens, this model's rotary angles depend on the rest of the batch"
+            )
+            return self.plain, _Choice()
         notes = self.shared._checked if self.shared else {}
         key, extremes = self._kind_of_job()
         earlier: _Checked | None = notes.get(key)
         if earlier and (extremes <= earlier.extremes).all():
-            fits = isinstance(self._attempt(earlier.choice, self.probe_needs), Runner)
-            if fits and isinstance(
-                found := self._attempt(earlier.choice, self.needs, progress), Runner
-            ):
+            self.cuts, self.head = earlier.cuts, earlier.head
+            try:
+                runner = self._runner(earlier.choice, self.needs)
+            except Exception:  # planning anew will name the cause
+                pass
+            else:
                 self.fallbacks.update(earlier.fallbacks)
-                return found, earlier.choice.names
+                return runner, earlier.choice
 
-        # Not guarded: an error here is the user's, and no fallback would avoid it.
-        self.expected = self.plain.logits(self.probe, subspace=_Scramble())
-        if (best := self._best_on_probe()) is None:
-            return self.plain, ()
-        # Checked again from the whole cache, whose rows ran in other batches.
-        if isinstance(found := self._attempt(best, self.needs, progress), str):
-            self.fallbacks.update(dict.fromkeys(best.names, found))
-            if self.shared:
-                self.shared.clear()
-            return self.plain, ()
-        if earlier and earlier.choice.names == best.names:
-            extremes = np.maximum(extremes, earlier.extremes)
-        notes[key] = _Checked(best, dict(self.fallbacks), extremes)
-        return found, best.names
+        self.check.run_plain()  # not guarded: an error is the user's, and no fallback avoids it
+        self._survey()
+        best, is_whole = self._best_on_probe(), True
+        while best.names:
+            # Checked again from the whole cache, whose rows ran in other batches.
+            if isinstance(found := self._attempt(best, self.needs), Runner):
+                if earlier and earlier.choice == best:
+                    extremes = np.maximum(extremes, earlier.extremes)
+                if is_whole:
+                    notes[key] = _Checked(
+                        best, self.cuts, self.head, dict(self.fallbacks), extremes
+                    )
+                return found, best
+            best, is_whole = self._retreat(best, *found), False
+        return self.plain, best
+
+    def _retreat(self, choice: _Choice, reason: str, is_too_large: bool) -> _Choice:
+        """The next choice to try, after the whole cache has failed with `choice`."""
+        order = ["reuse_prefix", "skip_upstream"] if is_too_large else ["share_prefixes"]
+        dropped = next((name for name in order if name in choice.names), "cache_sources")
+        self.fallbacks[dropped] = reason
+        if self.shared and not is_too_large:
+            self.shared.clear()
+        kept = _Choice(cut=choice.cut)
+        for name in _SHORTCUTS:
+            if name in choice.names - {dropped} and self._applies(name, kept):
+                kept = kept.plus(name)
+        return kept
 
     def _kind_of_job(self) -> tuple[Hashable, Ints]:
         """What decides the shortcuts, and the extremes (minima negated) that a check covers."""
-        data, architecture = self.plain.data, self.plain.network.architecture
-        sites = self.plain.alignment.sites
+        data, is_causal = self.plain.data, self.network.architecture.is_causal
         lengths = data.table.lengths(np.arange(len(data.table)))
-        measures = [lengths, data.labels.counts, data.starts * architecture.is_causal]
-        key = frozenset(sites if architecture.is_causal else map(architecture.locate, sites))
+        starts = [data.starts(tier, np.arange(len(data))) * is_causal for tier in self.check.tiers]
+        measures = [lengths, data.labels.counts, np.stack(starts)]
+        key = frozenset(self.groups if is_causal else self.groups.values()), len(self.tiers) > 1
         return key, np.array([end for values in measures for end in (values.max(), -values.min())])
 
-    def _probe_examples(self) -> Ints:
-        """A few examples that cover every variable and the extremes of length and position."""
-        data = self.plain.data
-        lengths = data.table.lengths(np.arange(len(data.table)))
-        picks = [0, len(data) - 1] if len(data) < 3 or np.ptp(lengths) == 0 else []
-        swaps = np.any([rows >= 0 for rows in data.sources.values()], axis=0)
-        for measure in (lengths[data.bases], data.starts, data.labels.counts):
-            if np.ptp(measure):
-                picks += [np.lexsort((swaps, sign * measure))[-1] for sign in (1, -1)]
-        for rows in data.sources.values():
-            picks.append(int(np.where(rows >= 0, lengths[rows], -1).argmax()))
-        return np.unique(picks)
+    def _survey(self) -> None:
+        """Find the cuts and the head, on the shortest base."""
+        bases = self.plain.data.bases[self.check.examples]
+        rows = bases[[self.table.lengths(bases).argmin()] * 2]
+        try:
+            groups = {*self.groups.values()}
+            self.cuts = find_cuts(self.network.architecture, self.table.batch(rows), groups)
+        except Exception as error:
+            self.fallbacks["skip_upstream"] = _describe(error)
+        head = self.network.architecture.language_head
+        if isinstance(self.table, TokenTable) and all(
+            p.module is not head for p in self.points.values()
+        ):
+            last = self.table.batch(rows[:1], self.table.lengths(rows[:1]) - 1)
+            try:
+                self.head = bare_head(self.network, last)
+            except Exception:  # the model needs more than one token
+                self.head = None
 
-    def _best_on_probe(self) -> _Choice | None:
-        cuts = self._cuts()
-        architecture = self.plain.network.architecture
-        trim = architecture.language_head is not None or bool(
-            isinstance(self.plain.data.table, TokenTable)
-            and architecture.first_token_points(self.plain.alignment.sites)
-        )
-        cut = cuts[0] if cuts else None
-        everything = _Choice(cut, self._can_reuse_prefix(cut), trim)
-        if isinstance(self._attempt(everything, self.probe_needs), Runner):
+    def _best_on_probe(self) -> _Choice:
+        needs, everything = self.check.needs, _Choice()
+        for name in _SHORTCUTS:
+            everything = everything.plus(name) if self._applies(name, everything) else everything
+        if isinstance(self._attempt(everything, needs), Runner):
             return everything
 
         # Something is wrong: build up one shortcut at a time, to keep the rest and name the cause.
         best = _Choice()
-        if not self._passes(best, "cache_sources"):
-            return None
-        for cut in cuts:
-            if self._passes(_Choice(cut), "skip_upstream"):
-                best = _Choice(cut)
-                break
-        if self._can_reuse_prefix(best.cut) and self._passes(
-            replace(best, prefix=True), "reuse_prefix"
-        ):
-            best = replace(best, prefix=True)
-        if trim and self._passes(replace(best, trim=True), "trim_logits"):
-            best = replace(best, trim=True)
+        for name in _SHORTCUTS:
+            if not self._applies(name, best):
+                continue
+            cuts = (
+                range(max(map(len, self.cuts.values()))) if name == "skip_upstream" else [best.cut]
+            )
+            for choice in (replace(best.plus(name), cut=cut) for cut in cuts):
+                if isinstance(found := self._attempt(choice, needs), Runner):
+                    best = choice
+                    self.fallbacks.pop(name, None)
+                    break
+                self.fallbacks[name] = found[0]
         return best
 
-    def _cuts(self) -> list[Cut]:
-        network, data = self.plain.network, self.plain.data
-        points = [network.architecture.locate(site) for site in self.plain.alignment.sites]
+    def _applies(self, name: str, earlier: _Choice) -> bool:
+        """Whether the shortcut `name` could save anything, given the `earlier` ones."""
+        architecture, has = self.network.architecture, earlier.names.__contains__
+        if name == "cache_sources" or not has("cache_sources"):
+            return name == "cache_sources"
+        cuts, has_tokens = self._cuts(earlier), isinstance(self.table, TokenTable)
+        blocks = next(iter(cuts.values())).blocks if len(cuts) == len(self.groups) else ()
+        in_blocks = bool(blocks) and all(cut.blocks == blocks for cut in cuts.values())
+        match name:
+            case "skip_upstream":
+                return any(self.cuts.values())
+            case "reuse_prefix":
+                return bool(
+                    in_blocks
+                    and has_tokens
+                    and architecture.is_causal
+                    and cache_keyword(self.network.feeder)
+                    and all(point.side != "weights" for point in self.points.values())
+                    and self.check.wants_one_token
+                    and self.check.needs.latest.any()
+                )
+            case "trim_logits":
+                ends = (architecture.first_token_points(group) for group in self.groups.values())
+                return architecture.language_head is not None or (has_tokens and any(ends))
+            case "trim_blocks":
+                return has("reuse_prefix") and bool(architecture.tokenwise_spans(blocks[-1]))
+            case "share_prefixes":  # a memo needs whole rows
+                return has("reuse_prefix") and not self.shared and self._stems is not None
+            case "share_passes":
+                return len(self.tiers) > 1 and in_blocks and has_tokens
+        return bool((has("trim_logits") and self.head) or self._kernels(Ledger(Budget())))
+
+    def _kernels(self, ledger: Ledger) -> dict[nn.Module, Override]:
+        return fused_activations(self.network.net) | packed_layers(self.network.net, ledger)
+
+    def _cuts(self, choice: _Choice) -> dict[frozenset[Site], Cut]:
+        if "skip_upstream" not in choice.names:
+            return {}
+        options = {sites: self.cuts[group] for sites, group in self.groups.items()}
+        return {sites: own[min(choice.cut, len(own) - 1)] for sites, own in options.items() if own}
+
+    @cached_property
+    def _stems(self) -> Stems | None:
+        """The stems of the whole job, if they save more than their own passes cost."""
+        if not isinstance(self.table, TokenTable):
+            return None
+        stems = find_stems(self.table.rows, self.needs.firsts)
+        total = self.table.lengths(self.needs.firsts.nonzero()[0]).sum()
+        return stems if stems.saved > 128 + 0.03 * total else None
+
+    def _attempt(self, choice: _Choice, needs: Needs) -> Runner | tuple[str, bool]:
+        """A runner that matches the plain run; or why there is none, and if that is its size."""
         try:
-            return find_cuts(
-                network.architecture, data.table.batch(data.bases[self.probe[:2]]), points
-            )
-        except Exception as error:
-            self.fallbacks["skip_upstream"] = _describe(error)
-            return []
-
-    def _can_reuse_prefix(self, cut: Cut | None) -> bool:
-        network = self.plain.network
-        return bool(
-            cut is not None
-            and cut.blocks
-            and isinstance(self.plain.data.table, TokenTable)
-            and network.architecture.is_causal
-            and cache_keyword(network.feeder)
-            and all(network.architecture.locate(s).side != "weights" for s in self.plain.alignment)
-            and self.expected is not None
-            and self.expected.ndim == 2  # otherwise every token's output is wanted
-            and self.probe_needs.starts.any()
-        )
-
-    def _passes(self, choice: _Choice, name: str) -> bool:
-        found = self._attempt(choice, self.probe_needs)
-        self.fallbacks.pop(name, None)
-        if isinstance(found, str):
-            self.fallbacks[name] = found
-        return isinstance(found, Runner)
-
-    def _attempt(self, choice: _Choice, needs: Needs, progress: bool = False) -> Runner | str:
-        """A runner with a cache for `needs` that matches the plain run, or why there is none."""
-        plain, shared = self.plain, self.shared
-        # Only a choice that has passed on the probe may add to what later jobs start from.
-        is_trusted = needs is self.needs or self.expected is None
-        memo = shared._memo if shared and is_trusted else None
-        unedited = shared._unedited if shared and plain.network.architecture.classifies else None
-        try:
-            cache = Replay(plain.network, plain.data.table, needs, choice.cut, choice.prefix)
-            cache.fill(self.batch_size, memo=memo, progress=progress)
-            runner = replace(plain, replay=cache, trim=choice.trim, unedited=unedited)
-            problem = None
-            if self.expected is not None:
-                problem = mismatch(runner.logits(self.probe, subspace=_Scramble()), self.expected)
+            runner = self._runner(choice, needs)
+            problem = self.check.problem(runner)
         except Exception as error:  # any model code may object; the plain path is known to run
-            return _describe(error)
-        if needs is self.probe_needs:
-            wanted = cache.projected_nbytes(self.needs)
-            if wanted > (free := free_memory(plain.network.feeder.device)) / 2:
-                return f"its cache needs {wanted / 1e9:.1f} GB, and {free / 1e9:.1f} GB are free"
-        return problem or runner
+            return _describe(error), isinstance(error, OverBudget)
+        return (problem, False) if problem else runner
+
+    def _runner(self, choice: _Choice, needs: Needs) -> Runner:
+        has, is_whole = choice.names.__contains__, needs is self.needs
+        stems = None
+        if has("reuse_prefix") and isinstance(self.table, TokenTable):
+            stems = find_stems(self.table.rows, needs.firsts * has("share_prefixes"), lone=True)
+            stems = self._stems if is_whole and has("share_prefixes") else stems
+        # Only a choice that has passed on the probe may add to what later jobs start from. The
+        # probe's own cache is smaller than the activations of the pass that fills it.
+        shared = self.shared if is_whole else None
+        ledger = Ledger((is_whole and self.options.budget) or Budget())
+        ledger.charge(self.network.feeder.device, shared.nbytes if shared else 0)
+        kernels = self._kernels(ledger) if has("fuse_kernels") else {}
+        method = Method(self.points, self._cuts(choice), stems, has("trim_blocks"), kernels)
+        cache = Replay(self.network, self.table, needs, method, ledger)
+        memo, progress = shared._memo if shared else None, self.options.progress and is_whole
+        fill(cache, self.options.batch_size, memo=memo, progress=progress)
+        return replace(
+            self.plain,
+            replay=cache,
+            trim=has("trim_logits"),
+            shares=has("share_passes"),
+            head=self.head if has("fuse_kernels") and has("trim_logits") else None,
+            unedited=shared._unedited if shared and self.network.architecture.classifies else None,
+        )
 
 
 def _describe(error: Exception) -> str:

@@ -1,34 +1,34 @@
 """From a batch of examples to the logits at their labels, plainly or from a cache."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from intervene.alignment import Alignment
 from intervene.architectures import Point
-from intervene.bases import Coordinates
-from intervene.bases.basis import bind_all
 from intervene.das.dataset import Dataset
 from intervene.das.grouping import by_length
+from intervene.das.slots import Tier, sites_of
 from intervene.edits import Swap
 from intervene.engine.containers import logits_of
 from intervene.engine.hooks import Step, naming
+from intervene.engine.narrowing import narrowed
 from intervene.engine.network import Network
 from intervene.engine.replay import Replay
 from intervene.engine.run import run
+from intervene.engine.skipping import Cut
 from intervene.engine.unknown import require_known
 from intervene.errors import InputError
 from intervene.inputs import Inputs, Layout
 from intervene.inputs.tables import TokenTable
-from intervene.readings import Ints, on_device
-from intervene.sites import Site
+from intervene.readings import Bools, Ints, filled, on_device
 
-# A variable at one of its sites, with its coordinates there.
-_Slot = tuple[Site, str, Coordinates | None]
+# The most tokens in a shared pass. More would gain no speed, and training keeps their activations.
+_SHARED_TOKENS = 2048
 
 
 @dataclass(frozen=True)
@@ -38,79 +38,157 @@ class Runner:
     Attributes:
         replay: The cache to run from, or `None` for the plain path.
         trim: Whether the model's last part sees only the positions that lead to a label.
+        shares: Whether several tiers may run in one pass.
+        head: The output head, if passes end before it so that it can be applied once to them all.
+        readout: What to apply in its place, to its input and the examples that this is for.
         unedited: Where to keep a classifier's logits with no swap, by their input's tokens.
     """
 
     network: Network
-    alignment: Alignment
     data: Dataset
     replay: Replay | None = None
     trim: bool = False
+    shares: bool = False
+    head: nn.Linear | None = None
+    readout: Callable[[Tensor, Ints], Tensor] | None = None
     unedited: dict[Hashable, Tensor] | None = None
 
-    def logits(
-        self, examples: Ints, *, swap: bool = True, subspace: Coordinates | None = None
-    ) -> Tensor:
-        """The logits for each target of `examples`. `subspace` replaces the alignment's own."""
-        if swap:
-            parts = [
-                (site, name, basis[name])
-                for site, basis in self.alignment.items()
-                for name in basis.sizes
-            ]
-            bound = bind_all(subspace or own for _, _, own in parts)
-            return self._grouped(examples, [(*p[:2], b) for p, b in zip(parts, bound, strict=True)])
+    def logits(self, examples: Ints, tier: Tier, *, swap: bool = True) -> Tensor:
+        """The logits for each target of `examples`."""
         known, table = self.unedited, self.data.table
-        if known is None or not isinstance(table, TokenTable):
-            return self._grouped(examples, [])
+        if swap or known is None or not isinstance(table, TokenTable):
+            return self.together(examples, [tier], swap=swap)[0]
         keys = [table.rows[row].tokens for row in self.data.bases[examples]]
         if new := {key: i for key, i in zip(keys, examples, strict=True) if key not in known}:
-            known.update(zip(new, self._grouped(np.array([*new.values()]), []), strict=True))
+            (found,) = self.together(np.array([*new.values()]), [tier], swap=False)
+            known.update(zip(new, found, strict=True))
         return torch.stack([known[key] for key in keys])
 
-    def _grouped(self, examples: Ints, slots: Sequence[_Slot]) -> Tensor:
-        """Run examples of like length together, where padding would cost more than that does."""
+    def groups(self, tiers: Sequence[Tier], rows: int) -> list[list[int]]:
+        """The places of the tiers that can run `together` on batches of `rows` examples."""
+        if not (self.replay and self.shares):
+            return [[index] for index in range(len(tiers))]
+        every, cuts = np.arange(len(self.data)), self.replay.method.cuts
+        alike: dict[bytes, list[int]] = {}
+        for index in sorted(range(len(tiers)), key=lambda i: cuts[sites_of(tiers[i])].depth):
+            alike.setdefault(self._starts(tiers[index], every).tobytes(), []).append(index)
+        groups = []
+        for members in alike.values():
+            room = max(1, self.capacity(tiers[members[0]]) // rows)
+            groups += [part.tolist() for part in np.array_split(members, -(-len(members) // room))]
+        return groups
+
+    def capacity(self, tier: Tier) -> int:
+        """About how many rows of `tier` a shared pass can take."""
+        if not self.replay:
+            return 0
+        every = np.arange(len(self.data))
+        lengths = self.replay.lengths[self.data.bases] - self._starts(tier, every)
+        return _SHARED_TOKENS // int(lengths.max())
+
+    def together(self, examples: Ints, tiers: Sequence[Tier], *, swap: bool = True) -> list[Tensor]:
+        """`logits` for each of `tiers`, which are one of `groups` or a part of it, in its order."""
+        parts, starts = [np.arange(len(examples))], self._starts(tiers[0], examples)
+        if self.replay and self._groups_by_length:
+            lengths = self.replay.lengths[self.data.bases[examples]] - starts
+            parts = by_length(lengths * -(-len(tiers) // 2))  # a tier is in half of the blocks
+        found = [
+            self._pass(
+                examples[part], starts[part], [[s.within(part) for s in t] for t in tiers], swap
+            )
+            for part in parts
+        ]
+        outputs = found[0]
+        if len(parts) > 1:
+            order = np.concatenate(parts)
+            owners = np.repeat(order, self.data.labels.counts[examples[order]])
+            back = on_device(owners.argsort(kind="stable"), outputs[0].device)
+            outputs = [torch.cat(own)[back] for own in zip(*found, strict=True)]
+        if self.head is None:
+            return outputs
+        hidden, every = torch.cat(outputs), np.tile(examples, len(tiers))
+        logits = self.readout(hidden, every) if self.readout else self.head(hidden)
+        return list(logits.chunk(len(tiers)))
+
+    @cached_property
+    def _groups_by_length(self) -> bool:
+        """Whether examples of like length run together, where padding would cost more."""
         architecture = self.network.architecture
-        if not (
-            self.replay
-            and architecture.hides_padding
-            and (architecture.classifies or architecture.language_head is not None)
+        return (
+            architecture.hides_padding
+            and (architecture.classifies or self._language_head is not None)
             and self.network.feeder.device.type == "cpu"
-        ):
-            return self._pass(examples, slots)
-        groups = by_length(self.replay.lengths(self.data.bases[examples]))
-        if len(groups) == 1:
-            return self._pass(examples, slots)
-        logits = torch.cat([self._pass(examples[group], slots) for group in groups])
-        order = np.concatenate(groups)
-        owners = np.repeat(order, self.data.labels.counts[examples[order]])
-        return logits[on_device(owners.argsort(kind="stable"), logits.device)]
+        )
 
-    def _pass(self, examples: Ints, slots: Sequence[_Slot]) -> Tensor:
-        rows = self.data.bases[examples]
-        edits = self._swaps(examples, slots)
-        inputs = self.replay.inputs(rows) if self.replay else self.data.table.batch(rows)
-        head = self.network.architecture.language_head
+    @cached_property
+    def _language_head(self) -> nn.Module | None:
+        return self.network.architecture.language_head
 
-        def at_labels(x: Tensor) -> Tensor:
-            return x.flatten(0, 1).index_select(0, self._places(examples, inputs.layout, x))
+    @cached_property
+    def _endings(self) -> dict[Hashable, Any]:
+        return {}
 
-        last = []
+    def _starts(self, tier: Tier, examples: Ints) -> Ints:
+        if self.replay and self.replay.prefixes:
+            return self.data.starts(tier, examples)
+        return np.zeros_like(examples)
+
+    def _pass(
+        self, examples: Ints, starts: Ints, tiers: Sequence[Tier], swap: bool
+    ) -> list[Tensor]:
+        rows, replay, head = self.data.bases[examples], self.replay, self._language_head
+        swaps = [self._swaps(examples, tier) if swap else [] for tier in tiers]
+        if replay is None:
+            inputs = self.data.table.batch(rows)
+            logits = logits_of(run(self.network, inputs, swaps[0])[0])
+            return [self._at_targets(logits, examples, inputs.layout)]
+
+        inputs, kept = replay.inputs(rows, starts), []
+        cuts = [replay.method.cuts.get(sites_of(tier)) for tier in tiers]
+        last = self._ending(replay, tiers, cuts[0], examples, starts)
+
+        def trimmed(hidden: Tensor) -> Tensor:
+            places = self._places(examples, inputs.layout, hidden)
+            kept.append(hidden.reshape(len(tiers), -1, hidden.shape[-1]).index_select(1, places))
+            return kept[0].flatten(0, 1)[None]
+
         if self.trim and head is not None:
             # The head's input is cut down, not the model's, so that a soft cap after it still runs.
-            last.append(Step(Point(head, "input"), lambda hidden: at_labels(hidden)[None]))
-        elif self.trim:
-            points = self.network.architecture.first_token_points(self.alignment.sites)
-            last += [Step(point, lambda hidden: hidden[:, :1]) for point in points]
-        if self.replay:
-            logits = require_known(logits_of(self.replay.run(rows, inputs, edits, last)))
-        else:
-            logits = logits_of(run(self.network, inputs, edits)[0])
-        if last and head is not None:
-            return logits[0]
-        if logits.shape[:1] != (len(rows),):
+            last.append(Step(Point(head, "input"), trimmed))
+        edited = list(zip(cuts, swaps, strict=True))
+        output = replay.run(rows, starts, inputs, edited, last, stop_early=self.head is not None)
+        if self.head is not None:
+            return list(require_known(kept[0]).unbind())
+        logits = require_known(logits_of(output))
+        if kept:
+            return list(logits[0].chunk(len(tiers)))
+        return [self._at_targets(own, examples, inputs.layout) for own in logits.chunk(len(tiers))]
+
+    def _ending(
+        self, replay: Replay, tiers: Sequence[Tier], cut: Cut | None, examples: Ints, starts: Ints
+    ) -> list[Step]:
+        """Steps that take only the tokens which lead to a label through the last block."""
+        architecture = self.network.architecture
+        if (sites := frozenset().union(*map(sites_of, tiers))) not in self._endings:
+            points = [replay.method.points[site] for site in sites]
+            firsts = architecture.first_token_points(points) if self.trim else []
+            spans = []
+            if replay.method.narrow and cut and cut.blocks[-1] not in cut.skipped:
+                spans = architecture.tokenwise_spans(cut.blocks[-1], points)
+            self._endings[sites] = firsts, spans
+        firsts, spans = self._endings[sites]
+        steps = [Step(point, lambda hidden: hidden[:, :1]) for point in firsts]
+        if spans:
+            lengths = replay.lengths[self.data.bases[examples]] - starts
+            width = int(lengths.max())
+            before: Bools = filled(self.data.ends[examples] - starts, width)
+            steps += narrowed(spans, filled(lengths, width) & ~before)
+        return steps
+
+    def _at_targets(self, logits: Tensor, examples: Ints, layout: Layout) -> Tensor:
+        if logits.shape[:1] != (len(examples),):
             raise InputError(
-                f"The model gave logits {list(logits.shape)} for {len(rows)} inputs. Each "
+                f"The model gave logits {list(logits.shape)} for {len(examples)} inputs. Each "
                 "example's input must be unbatched, and the output must have the batch first."
             )
         # A module that is not from transformers and gives class scores for each token is taken to
@@ -118,8 +196,8 @@ class Runner:
         is_plain = (
             not self.network.architecture.is_from_transformers and self.data.labels.are_classes
         )
-        if logits.ndim == 3 and (head is not None or is_plain):
-            return at_labels(logits)
+        if logits.ndim == 3 and (self._language_head is not None or is_plain):
+            return logits.flatten(0, 1).index_select(0, self._places(examples, layout, logits))
         if self.data.labels.counts[examples].max() > 1:
             raise InputError(
                 "An answer of several tokens needs logits [batch, tokens, vocabulary], but the "
@@ -127,21 +205,22 @@ class Runner:
             )
         return logits
 
-    def _swaps(self, examples: Ints, slots: Sequence[_Slot]) -> list[Swap]:
+    def _swaps(self, examples: Ints, tier: Tier) -> list[Swap]:
         edits = []
         batches: dict[bytes, Inputs] = {}
-        for site, name, subspace in slots:
-            rows = self.data.sources[name][examples]
-            if not (used := rows >= 0).any():
+        for slot in tier:
+            rows = self.data.sources[slot.variable][examples]
+            used = rows >= 0 if slot.among is None else (rows >= 0) & slot.among
+            if not used.any():
                 continue
             source: object
             if self.replay:
-                source = self.replay.source(site, rows, used)
+                source = self.replay.source(slot.site, rows, used)
             elif (source := batches.get(rows.tobytes())) is None:
-                filled = np.where(used, rows, rows[used.argmax()])
-                source = batches[rows.tobytes()] = self.data.table.batch(filled)
+                padded = np.where(rows >= 0, rows, rows[used.argmax()])
+                source = batches[rows.tobytes()] = self.data.table.batch(padded)
             mask: Any = None if used.all() else used
-            edits.append(Swap(site, source, subspace=subspace, rows=mask))
+            edits.append(Swap(slot.site, source, subspace=slot.subspace, rows=mask))
         return edits
 
     def _places(self, examples: Ints, layout: Layout, x: Tensor) -> Tensor:

@@ -1,7 +1,8 @@
 """The loss and the metric, on the logits at the labels."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+import itertools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -10,6 +11,9 @@ from tqdm.auto import tqdm
 
 from intervene.das.dataset import Dataset
 from intervene.das.runner import Runner
+from intervene.das.slots import Tier
+from intervene.das.team import ALONE, Team
+from intervene.engine.fusing import verdicts
 from intervene.errors import InputError
 from intervene.readings import Ints, on_device, precise
 
@@ -18,14 +22,38 @@ Judge = Callable[[Tensor, Tensor], Tensor]
 
 @dataclass(frozen=True)
 class Scorer:
-    """Scores logits against the labels of `data`, with a user's loss and metric or the defaults."""
+    """Scores logits against the labels of `data`, with a user's loss and metric or the defaults.
+
+    Attributes:
+        takes_verdicts: Whether it is given `fusing.verdicts` in place of logits.
+    """
 
     data: Dataset
     custom_loss: Judge | None
     custom_metric: Judge | None
+    takes_verdicts: bool = False
+
+    def fused_with(self, runner: Runner) -> tuple[Runner, "Scorer"]:
+        """A runner and a scorer that give the same results, without logits where that is faster."""
+        head, labels = runner.head, self.data.labels
+        if (
+            head is None
+            or (self.custom_loss, self.custom_metric) != (None, None)
+            or (head.weight.device.type, head.weight.dtype) != ("cpu", torch.float32)
+            or not labels.are_classes
+            or labels.first_outside(len(head.weight))
+        ):
+            return runner, self
+
+        def readout(hidden: Tensor, examples: Ints) -> Tensor:
+            return verdicts(head, hidden, labels.take(examples)[0])
+
+        return replace(runner, readout=readout), replace(self, takes_verdicts=True)
 
     def loss(self, logits: Tensor, examples: Ints) -> Tensor:
         """One number for the batch."""
+        if self.takes_verdicts:
+            return logits[:, 0].mean()
         logits, labels, _ = self._paired(logits, examples, self.custom_loss, "loss")
         loss: object = (self.custom_loss or functional.cross_entropy)(logits, labels)
         if not isinstance(loss, Tensor) or loss.ndim:
@@ -34,11 +62,13 @@ class Scorer:
 
     def scores(self, logits: Tensor, examples: Ints) -> Tensor:
         """One score for each example: for an answer of several tokens, that of its worst."""
+        found: object
         logits, labels, owners = self._paired(
             logits.detach(), examples, self.custom_metric, "metric"
         )
-        found: object
-        if self.custom_metric:
+        if self.takes_verdicts:
+            found = logits[:, 1] > 0
+        elif self.custom_metric:
             found = self.custom_metric(logits, labels)
         else:
             found = logits.argmax(-1) == labels
@@ -54,39 +84,57 @@ class Scorer:
         worst = scores.new_full((len(examples),), torch.inf)
         return worst.scatter_reduce(0, on_device(owners, scores.device), scores, "amin")
 
+    def chances(self, logits: Tensor, examples: Ints) -> Tensor:
+        """The probability of each example's label: for an answer, that of all its tokens."""
+        logits, labels, owners = self._paired(logits, examples, None, "measure")
+        if self.takes_verdicts:
+            losses = logits[:, 0]
+        else:
+            losses = functional.cross_entropy(logits, labels, reduction="none")
+        totals = losses.new_zeros(len(examples))
+        return (-totals.index_add(0, on_device(owners, losses.device), losses)).exp().float()
+
     def measure(
         self,
         runner: Runner,
         examples: Ints,
+        tiers: Sequence[Tier],
         batch_size: int,
         *,
         swap: bool = True,
         with_loss: bool = False,
         progress: bool = False,
-    ) -> tuple[Tensor, float]:
-        """The score of each of `examples`, and their mean loss (0 unless `with_loss`)."""
-        scores, losses = [], []
-        starts = range(0, len(examples), batch_size)
+        team: Team = ALONE,
+    ) -> list[tuple[Tensor, float]]:
+        """For each tier, the score of each example, and their mean loss (0 unless `with_loss`)."""
+        scores: list[list[Tensor]] = [[] for _ in tiers]
+        losses: list[list[Tensor]] = [[] for _ in tiers]
+        groups = runner.groups(tiers, min(batch_size, len(examples)))
+        passes = list(itertools.product(groups, range(0, len(examples), batch_size)))
         with torch.no_grad():
-            for start in tqdm(starts, desc="evaluating", leave=False, disable=not progress):
+            for group, start in tqdm(passes, desc="evaluating", leave=False, disable=not progress):
                 batch = examples[start : start + batch_size]
-                logits = runner.logits(batch, swap=swap)
-                scores.append(self.scores(logits, batch))
-                if with_loss:
-                    losses.append(self.loss(logits, batch) * len(batch))
-        found = torch.cat(scores).cpu()
-        if found.isnan().any():
-            name = self.data.name(examples[int(found.isnan().nonzero()[0])])
-            raise InputError(
-                f"The logits or the metric are NaN for {name}. Check the model's dtype."
+                if swap:
+                    found = team.together(runner, batch, [tiers[index] for index in group])
+                else:
+                    found = [runner.logits(batch, tiers[index], swap=False) for index in group]
+                for index, logits in zip(group, found, strict=True):
+                    scores[index].append(self.scores(logits, batch))
+                    if with_loss:
+                        losses[index].append(self.loss(logits, batch) * len(batch))
+        return [
+            (
+                self.data.require_numbers(torch.cat(own).cpu(), examples),
+                float(sum(total)) / len(examples),
             )
-        return found, float(sum(losses)) / len(examples)
+            for own, total in zip(scores, losses, strict=True)
+        ]
 
     def _paired(
         self, logits: Tensor, examples: Ints, custom: Judge | None, what: str
     ) -> tuple[Tensor, Tensor, Ints]:
         labels, owners, _ = self.data.labels.take(examples)
-        if custom is None:
+        if custom is None and not self.takes_verdicts:
             if not self.data.labels.are_classes:
                 raise InputError(
                     f"The default {what} needs class indices, token ids or text as labels, not "

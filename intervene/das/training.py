@@ -1,13 +1,11 @@
 """Training an alignment against counterfactual labels, with the model frozen."""
 
 import copy
-import math
 import warnings
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
 import torch
-from torch import Tensor
 from tqdm.auto import tqdm
 
 from intervene.alignment import Alignment
@@ -16,14 +14,18 @@ from intervene.causal.examples import Example
 from intervene.das import dataset
 from intervene.das.cache import Cache
 from intervene.das.evaluation import require_job
-from intervene.das.planning import Plan, plan
+from intervene.das.fingerprint import describe
+from intervene.das.planning import Options, Plan, plan
 from intervene.das.runner import Runner
 from intervene.das.scoring import Judge, Scorer
+from intervene.das.slots import places_of
+from intervene.das.stepping import Schedule, Stepper, Trainee
+from intervene.das.team import find_team
+from intervene.engine.budget import Budget
 from intervene.engine.network import frozen
 from intervene.errors import InputError, SiteError
 from intervene.indexing import whole_number
 from intervene.model import IntervenableModel
-from intervene.readings import Ints
 from intervene.sites import Site
 
 
@@ -63,6 +65,8 @@ def train_das(
     optimizer: Callable[..., torch.optim.Optimizer] = torch.optim.Adam,
     replay: bool = True,
     cache: Cache | None = None,
+    budget: Budget | None = None,
+    distributed: bool = True,
     progress: bool = True,
 ) -> Fit:
     """Train a copy of `alignment` so that each example's swaps give its label.
@@ -79,18 +83,14 @@ def train_das(
         optimizer: Called as `optimizer(parameters, lr=lr)`.
         replay: Use the self-checking shortcuts. `False` runs every input in full at every step.
         cache: Shares the frozen model's work with other calls that are given the same object.
+        budget: Limits the room that cached activations take.
+        distributed: Under `accelerate launch`, split each batch among the processes. All of them
+            must then make this call, with the same arguments, and all get the same fit.
         progress: Show progress bars.
     """
     require_job(model, alignment)
-    epochs = whole_number(epochs, "epochs", minimum=1)
-    batch_size = whole_number(batch_size, "batch_size", minimum=1)
-    order = torch.Generator().manual_seed(whole_number(seed, "seed"))
-    if not isinstance(lr, int | float) or not 0 < lr < math.inf:
-        raise InputError(f"lr must be a positive number, not {lr!r}.")
-    if patience is not None:
-        whole_number(patience, "patience", minimum=1)
-        if validation is None:
-            raise InputError("patience needs validation examples to judge by.")
+    schedule = Schedule.of(epochs, batch_size, lr, patience, validation is not None)
+    seed = whole_number(seed, "seed")
     if not any(parameter.requires_grad for parameter in alignment.parameters()):
         raise InputError(
             "The alignment has nothing to train. Use iv.Rotation, or just evaluate it."
@@ -104,49 +104,49 @@ def train_das(
     network = model._network
     parts = {"train": train} if validation is None else {"train": train, "validation": validation}
     with torch.inference_mode(False), torch.enable_grad(), frozen(network.net):
-        data = dataset.build(network, alignment, parts)
-        examples = data.splits["train"]
-        _require_swaps(data, examples)
+        places = places_of(alignment)
+        data = dataset.build(network, places, parts)
+        require_swaps(data)
         trained = copy.deepcopy(alignment).to(network.feeder.device)
         trained._made_for = model._identity
-        runner, how = plan(
-            Runner(network, trained, data),
-            batch_size,
-            replay=replay,
-            progress=progress,
-            cache=cache,
-        )
-        scorer = Scorer(data, loss, metric)
-        parameters = [parameter for parameter in trained.parameters() if parameter.requires_grad]
-        stepper = _Stepper(runner, scorer, parameters, optimizer(parameters, lr=lr))
 
-        history: list[dict[str, float]] = []
-        best: tuple[tuple[float, float], int, dict[str, Tensor]] | None = None
-        steps = epochs * math.ceil(len(examples) / batch_size)
-        with tqdm(total=steps, desc="training", unit="step", disable=not progress) as bar:
-            for epoch in range(1, epochs + 1):
-                shuffled = examples[
-                    torch.randperm(len(examples), generator=order, device="cpu").numpy()
-                ]
-                row = stepper.epoch(shuffled, batch_size, bar.update)
-                if validation is not None:
-                    held_out = data.splits["validation"]
-                    scores, mean = scorer.measure(runner, held_out, batch_size, with_loss=True)
-                    row |= {"val_loss": mean, "val_iia": scores.double().mean().item()}
-                    if best is None or (row["val_iia"], -mean) > best[0]:
-                        best = (row["val_iia"], -mean), epoch, copy.deepcopy(trained.state_dict())
-                history.append({"epoch": epoch, **row})
-                bar.set_postfix(row, refresh=False)
-                if best and patience and epoch - best[1] >= patience:
-                    break
-    if best:
-        trained.load_state_dict(best[2])
-    trained.zero_grad()
+        team = find_team(network, distributed)
+        settings = {"alignment": repr(alignment), "seed": seed, **vars(schedule)}
+        team.require_same(lambda: settings | describe(network, data, loss, metric, optimizer))
+        if team.size > 1:  # a start with no seed differs from process to process
+            trained.load_state_dict(
+                team.gather({k: v.cpu() for k, v in trained.state_dict().items()})[0]
+            )
+        team = team.splitting(data)
+
+        options = Options(schedule.batch_size, replay, progress and team.rank == 0, cache, budget)
+        mine = None if team.mine is None else team.mine.nonzero()[0]
+        runner, how = plan(Runner(network, data), [places], options, mine)
+        scorer = Scorer(data, loss, metric)
+        fused = scorer.fused_with(runner)
+        if all(team.gather(fused[1].takes_verdicts)):  # they exchange what the runner gives
+            runner, scorer = fused
+        stepper = Stepper(runner, scorer, schedule, team)
+        trainee = Trainee(trained, seed, optimizer, lr)
+        total = schedule.epochs * stepper.steps
+        with tqdm(total=total, desc="training", unit="step", disable=not options.progress) as bar:
+            for _ in stepper.train([trainee], bar.update):
+                if len(trainee.history) == 1:
+                    _require_gradients(trainee)
+                bar.set_postfix(
+                    {k: v for k, v in trainee.history[-1].items() if k != "epoch"}, refresh=False
+                )
+    return fit_of(trainee, how)
+
+
+def fit_of(trainee: Trainee, how: Plan) -> Fit:
+    """The result of a trainee that is done."""
+    trainee.finish()
     return Fit(
-        alignment=trained,
-        history=history,
-        losses=stepper.losses,
-        epoch=best[1] if best else epochs,
+        alignment=trainee.alignment,
+        history=trainee.history,
+        losses=trainee.losses,
+        epoch=trainee.best_epoch,
         plan=how,
     )
 
@@ -156,65 +156,25 @@ def _fills_its_space(basis: Basis) -> bool:
     return isinstance(turning, Rotation) and list(turning.sizes.values()) == [turning.width]
 
 
-def _require_swaps(data: dataset.Dataset, examples: Ints) -> None:
-    idle = [name for name, rows in data.sources.items() if (rows[examples] < 0).all()]
+def require_swaps(data: dataset.Dataset) -> None:
+    """Raise if no training example has a source, and warn if some variable has none."""
+    idle = [name for name, rows in data.sources.items() if (rows[data.splits["train"]] < 0).all()]
     if len(idle) == len(data.sources):
         raise InputError("No training example has a source, so there is nothing to learn from.")
     if idle:
         warnings.warn(f"No training example swaps {idle}, which stays untrained.", stacklevel=3)
 
 
-@dataclass
-class _Stepper:
-    runner: Runner
-    scorer: Scorer
-    parameters: list[torch.nn.Parameter]
-    optimizer: torch.optim.Optimizer
-    losses: list[float] = field(default_factory=list)
-
-    def epoch(
-        self, examples: Ints, batch_size: int, tick: Callable[[], object]
-    ) -> dict[str, float]:
-        """One pass over `examples`. Results stay on the device until it ends, so no step waits."""
-        losses, scores, sizes = [], [], []
-        moved: dict[Tensor, Tensor] = {}
-        for start in range(0, len(examples), batch_size):
-            batch = examples[start : start + batch_size]
-            logits = self.runner.logits(batch)
-            loss = self.scorer.loss(logits, batch)
-            self.optimizer.zero_grad()
-            if loss.requires_grad:
-                loss.backward(inputs=self.parameters)
-                if not self.losses:
-                    for p in self.parameters:
-                        if p.grad is not None:
-                            moved[p] = p.grad.any() | moved.get(p, False)
-                self.optimizer.step()
-            losses.append(loss.detach())
-            scores.append(self.scorer.scores(logits, batch))
-            sizes.append(len(batch))
-            tick()
-        values = torch.stack(losses).tolist()
-        for step, value in enumerate(values, start=len(self.losses) + 1):
-            if not math.isfinite(value):
-                raise InputError(
-                    f"The loss is {value} at step {step}. Check the inputs and any custom loss; a "
-                    "float16 model may need bfloat16 or float32."
-                )
-        if not self.losses:
-            self._require_gradients({p: bool(flag) for p, flag in moved.items()})
-        self.losses += values
-        mean = sum(value * size for value, size in zip(values, sizes, strict=True)) / len(examples)
-        return {"loss": mean, "iia": torch.cat(scores).cpu().double().mean().item()}
-
-    def _require_gradients(self, moved: dict[Tensor, bool]) -> None:
-        """Raise if no parameter had a gradient in the first epoch, and warn if only some did."""
-        alignment = self.runner.alignment
-        if not any(moved.values()):
-            raise SiteError(_no_gradient(alignment.sites))
-        stuck = {parameter for parameter, has_moved in moved.items() if not has_moved}
-        if sites := [site for site, basis in alignment.items() if stuck & {*basis.parameters()}]:
-            warnings.warn(_no_gradient(sites), stacklevel=4)
+def _require_gradients(trainee: Trainee) -> None:
+    """Raise if no parameter had a gradient in the first epoch, and warn if only some did."""
+    alignment = trainee.alignment
+    if not any(trainee.moved):
+        raise SiteError(_no_gradient(alignment.sites))
+    stuck = {
+        p for p, moved in zip(trainee.parameters, trainee.moved, strict=True) if moved is False
+    }
+    if sites := [site for site, basis in alignment.items() if stuck & {*basis.parameters()}]:
+        warnings.warn(_no_gradient(sites), stacklevel=3)
 
 
 def _no_gradient(sites: Iterable[Site]) -> str:

@@ -9,15 +9,14 @@ import torch
 from torch import Tensor
 from tqdm.auto import tqdm
 
-from intervene.alignment import Alignment
-from intervene.bases import Coordinates, Neurons
+from intervene.bases import Coordinates
 from intervene.bases.basis import bind_all
 from intervene.causal.examples import Example
 from intervene.das import dataset
-from intervene.das.evaluation import require_job
 from intervene.das.labels import encode
-from intervene.das.planning import plan
+from intervene.das.planning import Options, plan
 from intervene.das.runner import Runner
+from intervene.das.slots import Slot
 from intervene.edits import Zero
 from intervene.effects.curves import CausalEffect
 from intervene.effects.data import as_rows
@@ -25,6 +24,7 @@ from intervene.effects.doses import plan_doses
 from intervene.effects.function import outputs, profile
 from intervene.engine.network import frozen
 from intervene.errors import InputError
+from intervene.identity import identity_of
 from intervene.indexing import whole_number
 from intervene.inputs.batch import as_batch
 from intervene.model import IntervenableModel
@@ -86,31 +86,29 @@ def site_ace(
     if isinstance(inputs, str) or not hasattr(inputs, "__len__") or not len(inputs):
         raise InputError("inputs must be a non-empty list of unbatched inputs.")
     batch_size = whole_number(batch_size, "batch_size", minimum=1)
-    # Each input is swapped with itself, which tells the planner all that it needs; `_Hold` then
-    # takes the place of the basis.
-    alignment = Alignment({site: Neurons(1, {"held": 1})})
-    require_job(model, alignment)
+    identity_of(model)
     network = model._network
     if isinstance(inputs, np.ndarray) and inputs.dtype.kind == "f":
         inputs = list(as_rows(inputs, model.net, "inputs"))
-    examples = [Example(item, {"held": item}, 0) for item in inputs]
-    data = dataset.build(network, alignment, {"inputs": examples})
+    # Each input is swapped with itself, through `_Hold`.
+    examples, place = [Example(item, {"held": item}, 0) for item in inputs], Slot(site, "held")
+    network.architecture.locate(site)
+    data = dataset.build(network, [place], {"inputs": examples})
     kept = None if labels is None else _label_indices(model, inputs, labels)
 
     with frozen(network.net), torch.no_grad():
-        plain = Runner(network, alignment, data)
-        runner, _ = plan(plain, batch_size, replay=replay, progress=progress)
+        runner, _ = plan(Runner(network, data), [[place]], Options(batch_size, replay, progress))
         (bound,) = bind_all([subspace])
 
         def run(rows: Ints, hold: _Hold) -> Tensor:
-            logits = precise(runner.logits(rows, subspace=hold))
+            logits = precise(runner.logits(rows, [Slot(site, "held", hold)]))
             y = outputs(output or (lambda same: same), logits).cpu()
             if kept is not None and not 0 <= kept.min() <= kept.max() < y.shape[1]:
                 raise InputError(f"labels must be from 0 to {y.shape[1] - 1} for these outputs.")
             return y if kept is None else y.gather(1, kept[torch.from_numpy(rows)])
 
         if output is not None:  # check that it treats rows apart
-            profile(output, precise(runner.logits(np.arange(len(data))[:4], swap=False)))
+            profile(output, precise(runner.logits(np.arange(len(data))[:4], [place], swap=False)))
         natural = _Hold(bound)
         for start in range(0, len(data), batch_size):
             sample = run(np.arange(start, min(start + batch_size, len(data))), natural)

@@ -1,15 +1,19 @@
 """Activations of token rows that outlast one job, so that a later one need not compute them."""
 
-from collections.abc import Hashable, Sequence
+import contextlib
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass
 
-import psutil
-import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from intervene.architectures import Point
+from intervene.engine.budget import Ledger
+from intervene.engine.hooks import Step
 from intervene.engine.skipping import Cut
+from intervene.inputs import Layout
 from intervene.inputs.tokens import TokenRow
+from intervene.readings import Ints
 
 
 class Memo:
@@ -19,24 +23,26 @@ class Memo:
         self.nbytes = 0
         self._kept: dict[Point, tuple[Cut, dict[Hashable, Tensor]]] = {}
 
-    def keep(self, cut: Cut, rows: Sequence[TokenRow], x: Tensor) -> None:
-        """Copy each row's part of `x`, unless the memo already has half of the memory left."""
-        if self.nbytes + x.nbytes > free_memory(x.device):
+    def keep(self, cut: Cut, rows: Sequence[TokenRow], x: Tensor, ledger: Ledger) -> None:
+        """Copy each row's part of `x`, unless the memo would then take over half of the budget."""
+        is_small = self.nbytes + x.nbytes <= ledger.limit(x.device) / 2
+        if not (is_small and ledger.has_room(x.device, x.nbytes)):
             return
         _, kept = self._kept.setdefault(cut.point, (cut, {}))
         for row, values in zip(rows, x, strict=True):
             if row.tokens not in kept:
                 kept[row.tokens] = values[: len(row)].clone()
                 self.nbytes += kept[row.tokens].nbytes
+                ledger.charge(x.device, kept[row.tokens].nbytes)
 
     def origins(self, cut: Cut) -> list[Cut]:
         """The cuts from which a pass can go on to `cut`, the nearest first."""
         found = [
             other
             for other, _ in self._kept.values()
-            if other.blocks == cut.blocks and _depth(other) <= _depth(cut)
+            if other.blocks == cut.blocks and other.depth <= cut.depth
         ]
-        return sorted(found, key=_depth, reverse=True)
+        return sorted(found, key=lambda other: other.depth, reverse=True)
 
     def has(self, cut: Cut, row: TokenRow) -> bool:
         """Whether `row` can resume from `cut`, which is one of `origins`."""
@@ -48,14 +54,28 @@ class Memo:
         return pad_sequence([kept[row.tokens] for row in rows], batch_first=True)
 
 
-def _depth(cut: Cut) -> tuple[int, bool]:
-    # A block's input comes after the output of the one before it: the model may act in between.
-    return len(cut.skipped), cut.point.side == "input"
+@dataclass(frozen=True)
+class Recall:
+    """Starts a pass at `origin`, if there is one, and leaves what reaches `cut` in the memo."""
 
+    memo: Memo
+    ledger: Ledger
+    tokens: Sequence[TokenRow]
+    cut: Cut
+    origin: Cut | None
 
-def free_memory(device: torch.device) -> int:
-    """The bytes that new tensors on `device` can take."""
-    if device.type == "cuda":
-        spare = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-        return torch.cuda.mem_get_info(device)[0] + spare
-    return int(psutil.virtual_memory().available)
+    @contextlib.contextmanager
+    def steps(self, rows: Ints, layout: Layout) -> Iterator[list[Step]]:
+        """The first steps of a pass on `rows`, which must run within the block."""
+        batch = [self.tokens[row] for row in rows]
+
+        def keep(x: Tensor) -> Tensor:
+            if x.shape[:-1] == (layout.size, layout.length):
+                self.memo.keep(self.cut, batch, x, self.ledger)
+            return x
+
+        if self.origin is None:
+            yield [Step(self.cut.point, keep)]
+        else:
+            with self.origin.resume(layout, self.memo.take(self.origin, batch)) as resumed:
+                yield [resumed, Step(self.cut.point, keep)]

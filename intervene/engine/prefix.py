@@ -1,18 +1,18 @@
 """Reusing the keys and values of the tokens before a site, in a causal model."""
 
 import dataclasses
-from typing import TYPE_CHECKING, Any
+from functools import partial
+from typing import Any
 
 import numpy as np
-import torch
+from torch import Tensor
 
+from intervene.engine.budget import Ledger
+from intervene.engine.stems import Stems
 from intervene.engine.store import Store
 from intervene.inputs import Inputs
 from intervene.inputs.feeder import Feeder
-from intervene.readings import Ints, filled, on_device
-
-if TYPE_CHECKING:
-    from transformers import DynamicCache
+from intervene.readings import Ints, on_device
 
 
 def cache_keyword(feeder: Feeder) -> str | None:
@@ -20,57 +20,82 @@ def cache_keyword(feeder: Feeder) -> str | None:
     return next((name for name in ("cache", "past_key_values") if name in feeder.parameters), None)
 
 
-def _new_cache() -> "DynamicCache":
-    from transformers import DynamicCache
-
-    # Without a config every layer keeps all of its tokens, those with a sliding window too.
-    return DynamicCache()
-
-
 class Prefixes:
-    """The keys and values of each row's tokens before `starts[row]`, from `first_layer` on."""
+    """The keys and values of each table row's first `lengths[row]` tokens, in `layers`.
 
-    def __init__(self, keyword: str, starts: Ints, first_layer: int) -> None:
-        self.starts = starts
-        self.stores: list[Store] = []  # keys and values by turns
-        self._keyword = keyword
-        self._first_layer = first_layer
+    A stem's are held once, as a row that comes after the table's. They are held for the earlier
+    layers too, until `forget_early_layers`.
+    """
 
-    def recording(self, inputs: Inputs) -> Inputs:
-        """`inputs` with an empty cache for the model to fill."""
-        kwargs = {**inputs.kwargs, self._keyword: _new_cache(), "use_cache": True}
-        return dataclasses.replace(inputs, kwargs=kwargs)
+    def __init__(
+        self, feeder: Feeder, ledger: Ledger, lengths: Ints, stems: Stems, layers: range
+    ) -> None:
+        self.stems = stems
+        self._keyword = cache_keyword(feeder) or ""
+        config = getattr(feeder.net, "config", None)
+        self._is_sdpa = getattr(config, "_attn_implementation", None) == "sdpa"
+        of_stems = np.array([len(row) for row in stems.rows], dtype=np.int64)
+        late = np.concatenate([np.maximum(lengths - stems.lengths, 0), of_stems])
+        early = np.concatenate([np.zeros_like(lengths), of_stems])
+        self._layers = layers
+        self._counts = [late if layer in layers else early for layer in range(layers.stop)]
+        self._stores = [(Store(ledger, n), Store(ledger, n)) for n in self._counts]
+
+    @property
+    def stores(self) -> list[Store]:
+        """Keys and values by turns."""
+        return [store for pair in self._stores for store in pair]
+
+    def behind(self, rows: Ints, starts: Ints, suffix: Inputs, *, records: bool = False) -> Inputs:
+        """`suffix`, which has each of `rows` from `starts` on, with the earlier tokens in a cache.
+
+        Those are padded on the left, so that each row's tokens stay next to one another.
+        """
+        from intervene.engine import behind
+
+        length = int(starts.max())
+        if not (length or records):
+            return suffix
+        positions = np.arange(length) - (length - starts)[:, None]
+        layers = [
+            behind.Layer(
+                length,
+                partial(self._fetch, layer, rows, positions.clip(0)),
+                records=records and bool(counts[rows].any()),
+                may_share=self._is_sdpa,
+            )
+            for layer, counts in enumerate(self._counts)
+        ]
+        kwargs: dict[str, Any] = dict(suffix.kwargs)
+        kwargs |= {self._keyword: behind.cache_of(layers), "use_cache": True}
+        if length:
+            mask = kwargs["attention_mask"]
+            longer = mask.new_empty((len(mask), length + mask.shape[1]))
+            longer[:, :length], longer[:, length:] = on_device(positions >= 0, mask.device), mask
+            own = on_device(starts[:, None] + np.arange(mask.shape[1]), mask.device) * mask
+            kwargs = {"position_ids": own, **kwargs, "attention_mask": longer}
+        return dataclasses.replace(suffix, kwargs=kwargs)
 
     def keep(self, rows: Ints, recorded: Inputs) -> None:
-        """Store the prefixes of `rows` from inputs that `recording` gave and that have run."""
-        layers = recorded.kwargs[self._keyword].layers[self._first_layer :]
-        states = [state for layer in layers for state in (layer.keys, layer.values)]
-        self.stores = self.stores or [Store(len(self.starts)) for _ in states]
-        for store, state in zip(self.stores, states, strict=True):
-            store.add(rows, state.transpose(1, 2), np.zeros_like(rows), self.starts[rows])
+        """Store what a pass added to `behind(rows, ..., records=True)`."""
+        layers = recorded.kwargs[self._keyword].layers
+        for layer, pair, counts in zip(layers, self._stores, self._counts, strict=True):
+            if not counts[rows].any():
+                continue
+            if layer.added is None:
+                raise ValueError("a block has no keys and values of its own")
+            for store, state in zip(pair, layer.added, strict=True):
+                store.add(rows, state.transpose(1, 2), np.zeros_like(rows), counts[rows])
 
-    def behind(self, rows: Ints, suffix: Inputs) -> Inputs:
-        """`suffix` with the prefixes of `rows` in a new cache, which the model will alter.
+    def forget_early_layers(self) -> None:
+        """Drop what only the filling needed."""
+        for pair in self._stores[: self._layers.start]:
+            for store in pair:
+                store.release()
 
-        Prefixes are padded on the left, so that each row's tokens stay next to one another.
-        """
-        starts = self.starts[rows]
-        length = int(starts.max())
-        if not length:
-            return suffix
-        kwargs: dict[str, Any] = dict(suffix.kwargs)
-        mask = kwargs["attention_mask"]
-        cache = _new_cache()
-        # Skipped layers never attend, but the model asks the first layer how long the prefix is.
-        blank = torch.zeros(len(rows), 1, length, 1, device=mask.device)
-        for layer in range(self._first_layer):
-            cache.update(blank, blank, layer)
-        states = [store.take(rows, pad_left=True).transpose(1, 2) for store in self.stores]
-        for index in range(len(states) // 2):
-            cache.update(states[2 * index], states[2 * index + 1], self._first_layer + index)
-        seen = on_device(filled(starts, length)[:, ::-1].astype(np.int64), mask.device)
-        kwargs |= {self._keyword: cache, "attention_mask": torch.cat([seen, mask], dim=1)}
-        if "position_ids" not in kwargs:
-            positions = starts[:, None] + np.arange(mask.shape[1])
-            kwargs["position_ids"] = on_device(positions, mask.device) * mask
-        return dataclasses.replace(suffix, kwargs=kwargs | {"use_cache": True})
+    def _fetch(self, layer: int, rows: Ints, positions: Ints) -> tuple[Tensor, Tensor]:
+        keys, values = self._stores[layer]
+        stem = self.stems.lengths[rows, None]
+        of_stem = keys.offsets[len(self.stems.of) + self.stems.of[rows], None] + positions
+        index = np.where(positions < stem, of_stem, keys.offsets[rows, None] + positions - stem)
+        return keys.gather_heads(index), values.gather_heads(index)

@@ -10,6 +10,7 @@ from torch import Tensor
 from intervene.architectures import Point, View
 from intervene.bases import Coordinates
 from intervene.bases.basis import bind_all
+from intervene.bases.rotation import Projection
 from intervene.edits import Edit, Swap
 from intervene.engine.hooks import Step, forward, naming
 from intervene.engine.network import Network
@@ -171,6 +172,8 @@ def apply(
         real, here = here.values[0].numel(), joined(here, edit.site.pad_to)
     if subspace is None:
         return frame.write(edit._features(here, source).expand_as(here.values)[..., :real])
+    if isinstance(subspace, Projection) and type(edit) is Swap:
+        return frame.write(subspace.swap(here.values, edit._features(here, source))[..., :real])
     current = here.holding(subspace.encode(here.values))
     if source is not None:
         source = source.holding(subspace.encode(source.values))

@@ -8,7 +8,7 @@ raises, however small the effect.
 import contextlib
 import threading
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -19,6 +19,7 @@ from torch.utils._pytree import TreeSpec, tree_flatten, tree_unflatten
 
 from intervene.architectures import Architecture, Point
 from intervene.engine.hooks import Step, forward
+from intervene.engine.overrides import overridden
 from intervene.engine.unknown import unknown
 from intervene.inputs import Inputs, Layout
 
@@ -67,45 +68,66 @@ class Cut:
     skipped: dict[nn.Module, list[_Blank]]
     blocks: Sequence[nn.Module]
 
+    @property
+    def depth(self) -> tuple[int, bool]:
+        """Orders the cuts in one list of blocks."""
+        # A block's input comes after the output of the one before it: the model may act in between.
+        return len(self.skipped), self.point.side == "input"
+
     @contextlib.contextmanager
     def resume(self, layout: Layout, cached: Tensor) -> Iterator[Step]:
         """Skip the upstream modules within the block. Yields the step that puts `cached` in."""
-        owner = threading.get_ident()
         made: dict[Any, Tensor] = {}
 
         def stub(
-            real: Callable[..., Any], blanks: Iterator[_Blank], /, *args: Any, **kw: Any
+            blanks: Iterator[_Blank], real: Callable[..., Any], /, *args: Any, **kw: Any
         ) -> Any:
-            blank = next(blanks, None) if threading.get_ident() == owner else None
+            blank = next(blanks, None)
             return real(*args, **kw) if blank is None else blank.build(layout, made)
 
-        # accelerate keeps its own `forward` on the instance, and that has to come back.
-        earlier = {module: vars(module).get("forward") for module in self.skipped}
-        try:
-            for module, blanks in self.skipped.items():
-                vars(module)["forward"] = partial(stub, module.forward, iter(blanks))
+        with overridden({m: partial(stub, iter(blanks)) for m, blanks in self.skipped.items()}):
             yield Step(self.point, lambda _: cached)
-        finally:
-            for module, own in earlier.items():
-                if own is None:
-                    vars(module).pop("forward", None)
-                else:
-                    vars(module)["forward"] = own
 
 
-def find_cuts(architecture: Architecture, inputs: Inputs, points: Sequence[Point]) -> list[Cut]:
-    """Cuts that lie before all of `points`, the one that saves most first.
+@dataclass(frozen=True)
+class _Moment:
+    """The calls under way at a point, and those that have ended.
+
+    Each of `running` comes with the number of calls that had ended when it began.
+    """
+
+    running: list[tuple[Point, int]]
+    finished: list[tuple[nn.Module, _Blank]]
+
+
+def find_cuts(
+    architecture: Architecture, inputs: Inputs, groups: Collection[frozenset[Point]]
+) -> dict[frozenset[Point], list[Cut]]:
+    """For each group, the cuts that lie before all of its points, the one that saves most first.
 
     None is known to be right: the caller compares each with the plain run.
     """
     net = architecture.net
-    first, running, finished = _trace(net, inputs, points)
+    moments = _trace(net, inputs, {point for group in groups for point in group})
     listed = {
         child: list(module.children())
         for module in net.modules()
         if isinstance(module, nn.ModuleList | nn.Sequential)
         for child in module.children()
     }
+    firsts = {group: next(point for point in moments if point in group) for group in groups}
+    cuts = {p: _cuts_before(architecture, p, moments[p], listed) for p in {*firsts.values()}}
+    return {group: cuts[first] for group, first in firsts.items()}
+
+
+def _cuts_before(
+    architecture: Architecture,
+    first: Point,
+    moment: _Moment,
+    listed: Mapping[nn.Module, Sequence[nn.Module]],
+) -> list[Cut]:
+    net, running, finished = architecture.net, moment.running, moment.finished
+    first = replace(first, call=first.call or 0)
 
     def cut(point: Point, done: int, blocks: Sequence[nn.Module] = ()) -> Cut:
         skipped: dict[nn.Module, list[_Blank]] = {}
@@ -133,10 +155,8 @@ def find_cuts(architecture: Architecture, inputs: Inputs, points: Sequence[Point
     ]
 
 
-def _trace(
-    net: nn.Module, inputs: Inputs, points: Sequence[Point]
-) -> tuple[Point, list[tuple[Point, int]], list[tuple[nn.Module, _Blank]]]:
-    """Run to the first of `points`. Returns it, the calls under way, and the calls that ended."""
+def _trace(net: nn.Module, inputs: Inputs, points: Collection[Point]) -> dict[Point, _Moment]:
+    """The state of a pass at each of `points`, in the order in which it reaches them."""
     calls: Counter[nn.Module] = Counter()
     running: list[tuple[Point, int]] = []
     finished: list[tuple[nn.Module, _Blank]] = []
@@ -164,6 +184,7 @@ def _trace(
         # Steps come before these hooks, so a marked module has neither started nor ended yet.
         marks = [Step(point, partial(mark, point)) for point in points]
         forward(net, inputs, marks)
-    point, under_way, done = reached[0]
-    done += point.side == "output"
-    return replace(point, call=point.call or 0), under_way, finished[:done]
+    return {
+        point: _Moment(under_way, finished[: done + (point.side == "output")])
+        for point, under_way, done in reached
+    }

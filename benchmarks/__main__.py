@@ -1,0 +1,7 @@
+"""`python -m benchmarks` prints the table."""
+
+import sys
+
+from benchmarks.table import main
+
+sys.exit(main())

@@ -1,0 +1,173 @@
+"""The cells of a sweep, and the folder from which a killed sweep goes on."""
+
+import os
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from intervene import archive
+from intervene.alignment import Alignment
+from intervene.bases import Rotation
+from intervene.das.planning import Plan
+from intervene.das.runner import Runner
+from intervene.das.scoring import Scorer
+from intervene.das.stepping import Optimizer, Trainee
+from intervene.das.tolerance import mismatch
+from intervene.errors import StorageError
+from intervene.sites import Site
+
+
+@dataclass(eq=False)
+class Cell:
+    """One fit of a sweep.
+
+    Attributes:
+        scores: Once it is finished, `[3, test examples]`: the scores with the trained alignment,
+            with its random start, and with no swap.
+    """
+
+    site: Site
+    width: int
+    sizes: dict[str, int]
+    trainee: Trainee
+    scores: Tensor | None = None
+    plan: Plan | None = None
+
+    def dump(self) -> archive.Archive:
+        """All that has been done so far."""
+        trainee, tensors = self.trainee, dict[str, Tensor]()
+        state = {
+            "weights": trainee.alignment.state_dict(),
+            "best": trainee.best,
+            "optimizer": trainee.optimizer.state_dict(),
+            "scores": self.scores,
+        }
+        content = {
+            "state": _packed(state, tensors),
+            "history": trainee.history,
+            "losses": trainee.losses,
+            "moved": trainee.moved,
+            "plan": self.plan and asdict(self.plan),
+        }
+        return archive.Archive("sweep cell", content, tensors, None)
+
+    def load(self, saved: archive.Archive) -> None:
+        """The inverse of `dump`."""
+        trainee, content = self.trainee, saved.content
+        state, plan = _unpacked(content["state"], saved.tensors), content["plan"]
+        trainee.alignment.load_state_dict(state["weights"])
+        trainee.optimizer.load_state_dict(state["optimizer"])
+        trainee.best, self.scores = state["best"], state["scores"]
+        trainee.history, trainee.losses = content["history"], content["losses"]
+        trainee.moved = content["moved"]
+        self.plan = plan and Plan(**plan | {"shortcuts": tuple(plan["shortcuts"])})
+
+
+def start_of(site: Site, width: int, sizes: dict[str, int], seed: int) -> Alignment:
+    """Where a cell's training begins."""
+    return Alignment({site: Rotation(width, sizes, seed=seed)})
+
+
+class Folder:
+    """Holds a description of one sweep, and a save of each of its cells."""
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = Path(path).expanduser()
+
+    def claim(self, job: dict[str, Any], behaviour: dict[str, Tensor]) -> None:
+        """Begin a sweep here, or raise unless the one that is here is the same."""
+        if not (self.path / archive.MANIFEST).exists():
+            if any((self.path / name).exists() for name in ("cells", "results.csv")):
+                raise StorageError(f"{self.path} holds something else. Choose another out=.")
+            archive.write(self.path, archive.Archive("sweep", job, behaviour, None))
+            return
+        with archive.read(self.path, "sweep") as saved:
+            changed = [name for name in job if saved.content.get(name) != job[name]]
+            if not changed:
+                now, then = behaviour, saved.tensors
+                changed = [name for name in now if mismatch(now[name], then[name])]
+            details = [
+                f"{name} (then {saved.content[name]}, now {job[name]})"
+                if isinstance(job.get(name), int | float)
+                else name
+                for name in changed
+            ]
+        if changed:
+            raise StorageError(
+                f"{self.path} holds a sweep that differs from this one in its "
+                f"{', '.join(details)}. Choose another out=, or delete that folder."
+            )
+
+    def save(self, index: int, cell: Cell) -> None:
+        """Keep a cell as it is now."""
+        archive.write(self.path / "cells" / str(index), cell.dump())
+
+    def restore(self, index: int, cell: Cell) -> None:
+        """Put a cell as it was last saved, if it has been."""
+        if ((folder := self.path / "cells" / str(index)) / archive.MANIFEST).exists():
+            with archive.read(folder, "sweep cell") as saved:
+                cell.load(saved)
+
+
+def behaviour_of(
+    plain: Runner, scorer: Scorer, optimizer: Optimizer, lr: float
+) -> dict[str, Tensor]:
+    """What the model and the user's functions give for fixed inputs.
+
+    This sees what names and weights do not: a hook, an adapter that is switched off, a new body.
+    """
+    data, random = plain.data, np.random.RandomState(0)  # its stream never changes
+    examples = data.splits["train"][:32]
+    labels = data.labels.take(examples)[0]
+    with torch.no_grad():
+        logits = plain.logits(examples[:1], [])
+        noise = torch.from_numpy(random.randn(len(labels), *logits.shape[1:])).float()
+        if (
+            data.labels.are_classes
+            and noise.ndim == 2
+            and not data.labels.first_outside(noise.shape[1])
+        ):
+            noise[torch.arange(len(labels)), labels] += torch.linspace(0, 5, len(labels))
+        found = {"model's output": logits}
+        if scorer.custom_loss:
+            found["loss"] = scorer.loss(noise.to(logits.device), examples)[None]
+        if scorer.custom_metric:
+            found["metric"] = scorer.scores(noise.to(logits.device), examples)[None]
+    weight = torch.nn.Parameter(torch.ones(4, 2, device=logits.device))
+    stepper = optimizer([weight], lr=lr)
+    for _ in range(3):
+        weight.grad = torch.from_numpy(random.randn(4, 2)).to(weight)
+        stepper.step()
+    found["optimizer"] = weight.detach()
+    return {name: x.cpu().nan_to_num(0, 0, 0) for name, x in found.items()}
+
+
+def _packed(value: Any, tensors: dict[str, Tensor]) -> Any:
+    """`value` as JSON data, with its tensors moved to `tensors`."""
+    if isinstance(value, Tensor):
+        tensors[name := str(len(tensors))] = value.detach().cpu()
+        return {"tensor": name}
+    if isinstance(value, dict):
+        return {"dict": [[key, _packed(part, tensors)] for key, part in value.items()]}
+    if isinstance(value, list | tuple):
+        kind = "tuple" if isinstance(value, tuple) else "list"
+        return {kind: [_packed(part, tensors) for part in value]}
+    if not isinstance(value, str | int | float | None):
+        raise StorageError(f"The optimizer holds a {type(value).__name__}, which cannot be saved.")
+    return value
+
+
+def _unpacked(value: Any, tensors: dict[str, Tensor]) -> Any:
+    if not isinstance(value, dict):
+        return value
+    ((kind, content),) = value.items()
+    if kind == "tensor":
+        return tensors[content]
+    if kind == "dict":
+        return {key: _unpacked(part, tensors) for key, part in content}
+    parts = [_unpacked(part, tensors) for part in content]
+    return tuple(parts) if kind == "tuple" else parts

@@ -1,0 +1,105 @@
+"""What activation patching gives: a grid of effects, beside its two controls."""
+
+import math
+import os
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from intervene.das.evaluation import score_of
+from intervene.das.planning import Plan
+from intervene.drawing import heatmap, panel
+from intervene.sheets import write_csv
+from intervene.sites import Site
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class PatchGrid:
+    """What `patch_tokens` and `patch_heads` give.
+
+    Attributes:
+        sites: The site of each cell, with a row for each layer.
+        axis: What the columns are: `"token"` or `"head"`.
+        columns: Their names. Those of all positions have the first base's tokens in them.
+        measure: What was measured.
+        scores: Its value for each example: `[layers, columns, examples]`.
+        base: Its mean on the bases, with no patch.
+        source: Its mean on the sources, with no patch.
+        plan: The shortcuts that ran.
+    """
+
+    sites: list[list[Site]]
+    axis: str
+    columns: list[str]
+    measure: str
+    scores: Tensor
+    base: float
+    source: float
+    plan: Plan
+
+    @property
+    def values(self) -> Tensor:
+        """The mean over the examples: `[layers, columns]`."""
+        return self.scores.mean(2)
+
+    @property
+    def recovered(self) -> Tensor:
+        """`values` on a scale from 0 at `base` to 1 at `source`; NaN if those two are the same."""
+        if math.isclose(self.base, self.source, rel_tol=1e-4):
+            return torch.full_like(self.values, torch.nan)
+        return (self.values - self.base) / (self.source - self.base)
+
+    @property
+    def rows(self) -> list[dict[str, Any]]:
+        """One for each cell. `low` and `high` bound a 95% interval for `value`."""
+        sites = [site for row in self.sites for site in row]
+        scores, shares = map(score_of, self.scores.flatten(0, 1)), self.recovered.flatten().tolist()
+        return [
+            {
+                **{name: getattr(site, name) for name in ("component", "layer", "token", "head")},
+                "value": score.iia,
+                "low": score.interval[0],
+                "high": score.interval[1],
+                "recovered": share,
+                "base": self.base,
+                "source": self.source,
+            }
+            for site, score, share in zip(sites, scores, shares, strict=True)
+        ]
+
+    def to_csv(self, path: str | os.PathLike[str]) -> None:
+        """Write the rows."""
+        write_csv(path, self.rows)
+
+    def plot(self, *, ax: "Axes | None" = None) -> "Figure":
+        """A heatmap of how far each patch moves the measure from `base`."""
+        layers = ["embeddings" if row[0].layer is None else str(row[0].layer) for row in self.sites]
+        size = max(5.5, 2.2 + 0.32 * len(self.columns)), max(2.8, 1.7 + 0.24 * len(layers))
+        figure, ax = panel(ax, size)
+        change, name = (self.values - self.base).numpy(), self.measure.replace("_", " ")
+        reach = float(abs(change).max()) or 1.0
+        image = heatmap(ax, change, layers, self.columns, cmap="RdBu", vmin=-reach, vmax=reach)
+        ax.set(xlabel=self.axis, ylabel="layer")
+        ax.set_title(
+            f"{self.sites[0][0].component}\n{name}: {self.base:.2f} on the bases, "
+            f"{self.source:.2f} on the sources",
+            size=10,
+        )
+        figure.colorbar(image, label=f"change in {name}")
+        return figure
+
+    def __repr__(self) -> str:
+        layers, columns, count = self.scores.shape
+        at = int((self.values - self.base).abs().argmax())
+        return (
+            f"Patching of {layers} layers x {columns} {self.axis}s on {count} pairs. The "
+            f"{self.measure.replace('_', ' ')} is\n  {self.base:.3f} on the bases and "
+            f"{self.source:.3f} on the sources. It moves most, to "
+            f"{self.values.flatten()[at]:.3f}, at\n  {self.sites[at // columns][at % columns]}"
+        )

@@ -1,0 +1,290 @@
+"""Activation patching: the effect of each whole site of a grid, taken from a source."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from tqdm.auto import tqdm
+
+from intervene.causal.examples import Example
+from intervene.das import dataset
+from intervene.das.axes import label_of, layers_of, listed
+from intervene.das.labels import encode
+from intervene.das.patches import PatchGrid
+from intervene.das.planning import Options, plan
+from intervene.das.runner import Runner
+from intervene.das.scoring import Judge, Scorer
+from intervene.das.slots import Slot
+from intervene.engine.budget import Budget
+from intervene.engine.fusing import picked_logits
+from intervene.engine.network import frozen
+from intervene.engine.stems import common
+from intervene.errors import InputError
+from intervene.identity import identity_of
+from intervene.indexing import whole_number
+from intervene.inputs.batch import as_batch
+from intervene.inputs.layout import positions
+from intervene.inputs.tables import TokenTable
+from intervene.model import IntervenableModel
+from intervene.readings import Bools, Ints, on_device, precise
+from intervene.sites import Across, Site
+
+_MEASURES = ("logit_difference", "probability", "accuracy")
+_SOURCE = "source"
+
+
+def patch_tokens(
+    model: IntervenableModel,
+    examples: Iterable[Example],
+    *,
+    component: str = "block_output",
+    layers: int | Iterable[int] | None = None,
+    tokens: Any = None,
+    across: Across = "each",
+    stack: str | None = None,
+    measure: str | Judge | None = None,
+    batch_size: int = 32,
+    replay: bool = True,
+    budget: Budget | None = None,
+    progress: bool = True,
+) -> PatchGrid:
+    """Swap in the source's activation at each layer and token, one at a time.
+
+    Args:
+        examples: Each has one source, under any name. Its `label` is the answer to watch, usually
+            the source's, and its `base_label` is the one to compare that with.
+        layers: The default is all that have the component.
+        tokens: Each entry is one column's `token`. The default is every position, for which all
+            inputs must have one length.
+        measure: `"logit_difference"` (of `label` over `base_label`), `"probability"` or
+            `"accuracy"` (of `label`), or a function as for the `metric` of `evaluate`. The default
+            is the first if every example has a `base_label`, and else the second.
+        replay: Use the self-checking shortcuts of `train_das`.
+        budget: Limits the room that cached activations take.
+    """
+    job = _Job(model, examples, measure, batch_size, replay, progress, budget)
+    every = layers_of(job.network.architecture, component, layers, stack)
+    if tokens is None:
+        first = Site(component, layer=every[0], stack=stack)
+        tokens, names = zip(*enumerate(job.token_names(first)), strict=True)
+    else:
+        tokens = [Site(component, token=token).token for token in listed(tokens, "tokens")]
+        names = tuple(map(label_of, tokens))
+    site = Site(component, across=across, stack=stack)
+    return job.run(
+        [[replace(site, layer=n, token=t) for t in tokens] for n in every], "token", names
+    )
+
+
+def patch_heads(
+    model: IntervenableModel,
+    examples: Iterable[Example],
+    *,
+    component: str = "head_output",
+    layers: int | Iterable[int] | None = None,
+    heads: Any = None,
+    token: Any = None,
+    across: Across = "each",
+    stack: str | None = None,
+    measure: str | Judge | None = None,
+    batch_size: int = 32,
+    replay: bool = True,
+    budget: Budget | None = None,
+    progress: bool = True,
+) -> PatchGrid:
+    """`patch_tokens` for each layer and attention head.
+
+    Args:
+        heads: Each entry is one column's `head`. The default is every head.
+        token: The tokens to patch in every cell. The default is all.
+    """
+    job = _Job(model, examples, measure, batch_size, replay, progress, budget)
+    every = layers_of(job.network.architecture, component, layers, stack)
+    site = Site(component, layer=every[0], token=token, across=across, stack=stack)
+    heads = listed(range(model.heads(site)) if heads is None else heads, "heads")
+    sites = [[replace(site, layer=n, head=head) for head in heads] for n in every]
+    return job.run(sites, "head", [label_of(site.head) for site in sites[0]])
+
+
+class _Job:
+    def __init__(
+        self,
+        model: IntervenableModel,
+        examples: Iterable[Example],
+        measure: str | Judge | None,
+        batch_size: int,
+        replay: bool,
+        progress: bool,
+        budget: Budget | None,
+    ) -> None:
+        identity_of(model)
+        self.network = model._network
+        batch_size = whole_number(batch_size, "batch_size", minimum=1)
+        self.options = Options(batch_size, replay, progress, None, budget)
+        self.examples = []
+        for index, example in enumerate(dataset.checked_examples(examples, "examples")):
+            if len(example.sources) != 1:
+                raise InputError(
+                    f"examples[{index}] has {len(example.sources)} sources, and patching takes one."
+                )
+            self.examples.append(
+                replace(example, sources={_SOURCE: next(iter(example.sources.values()))})
+            )
+        if measure is None:
+            measure = _MEASURES[any(example.base_label is None for example in self.examples)]
+        if not callable(measure) and measure not in _MEASURES:
+            raise InputError(f"measure must be a function or one of {_MEASURES}, not {measure!r}.")
+        self.measure = measure
+
+    def token_names(self, site: Site) -> list[str]:
+        """A name for each position, provided that every input has the same positions."""
+        data = dataset.build(
+            self.network, [Slot(replace(site, across="mean"), _SOURCE)], {"examples": self.examples}
+        )
+        table = data.table
+        if (
+            not isinstance(table, TokenTable)
+            or self.network.architecture.locate(site).view.stream != "main"
+        ):
+            raise InputError("This component's tokens are not those of a text. Give tokens=.")
+        counts = np.array([row.length for row in table.rows])
+        lengths = counts[np.stack([data.bases, data.sources[_SOURCE]])]
+        if len(other := (lengths != lengths[0, 0]).any(0).nonzero()[0]):
+            raise InputError(
+                f"examples[0].base has {lengths[0, 0]} tokens, but examples[{other[0]}] has "
+                f"{lengths[0, other[0]]} and {lengths[1, other[0]]} in its base and source, so "
+                "positions do not line up. Use inputs of one length, or give tokens= as span "
+                "names or as positions from the end, such as [-3, -2, -1]."
+            )
+        ids, tokenizer = (
+            table.rows[data.bases[0]].fields["input_ids"],
+            self.network.feeder.tokenizer,
+        )
+        names = [
+            repr(tokenizer.decode([token]))[1:-1].strip() if tokenizer else "" for token in ids
+        ]
+        return [f"{at} {name}".strip() for at, name in enumerate(names[: lengths[0, 0]])]
+
+    def run(self, sites: list[list[Site]], axis: str, names: Sequence[str]) -> PatchGrid:
+        """Patch each of `sites`, which has a row for each layer."""
+        tiers = [[Slot(site, _SOURCE)] for row in sites for site in row]
+        for (slot,) in tiers:
+            self.network.architecture.locate(slot.site)
+        alone = [replace(e, base=e.sources[_SOURCE], sources={}) for e in self.examples]
+        parts = {"examples": self.examples, "the source of examples": alone}
+        data = dataset.build(self.network, [slot for (slot,) in tiers], parts)
+        rivals = self._rivals(data) if self.measure == "logit_difference" else None
+        (pairs, sources), size = data.splits.values(), self.options.batch_size
+        with frozen(self.network.net), torch.no_grad():
+            runner, how = plan(Runner(self.network, data), tiers, self.options)
+            runner, score = self._scoring(runner, rivals)
+
+            def measured(examples: Ints, group: Sequence[int], swap: bool) -> Tensor:
+                found = []
+                for batch in (examples[at : at + size] for at in range(0, len(examples), size)):
+                    logits = runner.together(batch, [tiers[index] for index in group], swap=swap)
+                    found.append(torch.stack([score(own, batch) for own in logits]))
+                return torch.stack(
+                    [data.require_numbers(own, examples) for own in torch.cat(found, 1).cpu()]
+                )
+
+            base, source = (measured(part, [-1], False)[0] for part in (pairs, sources))
+            scores = base.repeat(len(tiers), 1)
+            with tqdm(
+                total=len(tiers), desc="patching", unit="cell", disable=not self.options.progress
+            ) as bar:
+                for group in runner.groups(tiers, min(size, len(pairs))):
+                    one_of_each = {
+                        label_of(tiers[i][0].site.token): tiers[i][0].site for i in group
+                    }
+                    idle = np.all(
+                        [_changes_nothing(runner, s, pairs) for s in one_of_each.values()], 0
+                    )
+                    if len(live := pairs[~idle]):
+                        scores[np.ix_(group, live)] = measured(live, group, True)
+                    bar.update(len(group))
+        return PatchGrid(
+            sites=sites,
+            axis=axis,
+            columns=list(names),
+            measure=self.measure if isinstance(self.measure, str) else "metric",
+            scores=scores.view(len(sites), -1, len(pairs)),
+            base=base.double().mean().item(),
+            source=source.double().mean().item(),
+            plan=how,
+        )
+
+    def _rivals(self, data: dataset.Dataset) -> Tensor:
+        """The `base_label` of each example of `data`."""
+        found = []
+        for index, example in enumerate(self.examples):
+            who, prompt = (
+                f"examples[{index}]",
+                dataset.with_text(self.network, as_batch(example.base)).inputs,
+            )
+            own = encode(self.network, example.base_label, prompt, f"{who}.base_label")
+            counts = data.labels.counts[[index, index + len(self.examples)]]
+            if (
+                len(own) > 1
+                or counts.max() > 1
+                or not (isinstance(own[0], int) and data.labels.are_classes)
+            ):
+                raise InputError(
+                    f"A logit difference needs labels of one class or token each, and {who} has "
+                    f"{example.label!r} and {example.base_label!r}. Use measure='probability'."
+                )
+            found += own
+        return torch.tensor(found * 2)
+
+    def _scoring(
+        self, runner: Runner, rivals: Tensor | None
+    ) -> tuple[Runner, Callable[[Tensor, Ints], Tensor]]:
+        """A runner, and what turns its output into a number for each example."""
+        labels, head = runner.data.labels, runner.head
+        if rivals is None:
+            scorer = Scorer(runner.data, None, self.measure if callable(self.measure) else None)
+            runner, scorer = scorer.fused_with(runner)
+            return runner, scorer.chances if self.measure == "probability" else scorer.scores
+
+        def both(examples: Ints, classes: int, device: torch.device) -> Tensor:
+            ids = torch.stack([labels.take(examples)[0], rivals[examples.tolist()]], dim=1)
+            if len(bad := ((ids < 0) | (ids >= classes)).nonzero()):
+                raise InputError(
+                    f"{runner.data.name(examples[int(bad[0, 0])])} has the label "
+                    f"{ids[tuple(bad[0])]}, but the model has {classes} classes, counted from 0."
+                )
+            return on_device(ids.numpy(), device)
+
+        def difference(logits: Tensor, examples: Ints) -> Tensor:
+            if logits.ndim != 2:
+                raise InputError(
+                    f"A logit difference needs logits [batch, classes], not {list(logits.shape)}."
+                )
+            if head is None:
+                logits = precise(logits.gather(1, both(examples, logits.shape[1], logits.device)))
+            return (logits[:, 0] - logits[:, 1]).float()
+
+        if head is None:
+            return runner, difference
+
+        def two_logits(hidden: Tensor, examples: Ints) -> Tensor:
+            ids = both(examples, len(head.weight), hidden.device)
+            return torch.stack([picked_logits(head, hidden, own) for own in ids.T], dim=1)
+
+        return replace(runner, readout=two_logits), difference
+
+
+def _changes_nothing(runner: Runner, site: Site, examples: Ints) -> Bools:
+    """Where a causal model's base and source are the same text, up to the site's last token."""
+    data, idle = runner.data, np.zeros(len(examples), dtype=bool)
+    if not (runner.replay and runner.replay.prefixes and isinstance(data.table, TokenTable)):
+        return idle
+    for at, example in enumerate(examples):
+        rows = [data.table.rows[own[example]] for own in (data.bases, data.sources[_SOURCE])]
+        here, there = (list(positions(site.token, r.length, r.spans, "")) for r in rows)
+        same = min(common(rows[0].fields[name], rows[1].fields[name]) for name in rows[0].fields)
+        idle[at] = here == there and max(here) < same and (site.across != "mean" or len(here) == 1)
+    return idle

@@ -1,0 +1,243 @@
+"""The training loop, for one alignment or for many that share their passes."""
+
+import copy
+import math
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from intervene.alignment import Alignment
+from intervene.das.runner import Runner
+from intervene.das.scoring import Scorer
+from intervene.das.slots import places_of, slots_of
+from intervene.das.team import ALONE, Team
+from intervene.errors import InputError
+from intervene.indexing import whole_number
+from intervene.readings import Ints
+
+Optimizer = Callable[..., torch.optim.Optimizer]
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """How long and how fast to train."""
+
+    epochs: int
+    batch_size: int
+    lr: float
+    patience: int | None
+
+    @staticmethod
+    def of(
+        epochs: int, batch_size: int, lr: float, patience: int | None, is_validated: bool
+    ) -> "Schedule":
+        """The schedule for a user's arguments."""
+        epochs = whole_number(epochs, "epochs", minimum=1)
+        batch_size = whole_number(batch_size, "batch_size", minimum=1)
+        if not isinstance(lr, int | float) or not 0 < lr < math.inf:
+            raise InputError(f"lr must be a positive number, not {lr!r}.")
+        if patience is not None:
+            patience = whole_number(patience, "patience", minimum=1)
+            if not is_validated:
+                raise InputError("patience needs validation examples to judge by.")
+        return Schedule(epochs, batch_size, lr, patience)
+
+
+class Trainee:
+    """An alignment in training.
+
+    Attributes:
+        seed: Fixes the order of its examples.
+        history, losses: As in `Fit`.
+        best: The parameters after `best_epoch`, if there is validation data.
+        moved: Whether each of `parameters` had a gradient in the first epoch; `None` if no loss
+            depended on it.
+    """
+
+    def __init__(self, alignment: Alignment, seed: int, optimizer: Optimizer, lr: float) -> None:
+        self.alignment, self.seed = alignment, seed
+        self.parameters = [p for p in alignment.parameters() if p.requires_grad]
+        self.optimizer = optimizer(self.parameters, lr=lr)
+        self.history: list[dict[str, float]] = []
+        self.losses: list[float] = []
+        self.best: dict[str, Tensor] = {}
+        self.moved: list[bool | None] = []
+
+    @property
+    def best_epoch(self) -> int:
+        """The first with the highest validation IIA and then the lowest loss, or else the last."""
+        if not self.history or "val_iia" not in self.history[0]:
+            return len(self.history)
+        return int(max(self.history, key=lambda row: (row["val_iia"], -row["val_loss"]))["epoch"])
+
+    def is_done(self, schedule: Schedule) -> bool:
+        """Whether it has had its last epoch."""
+        waited = len(self.history) - self.best_epoch
+        return len(self.history) >= schedule.epochs or waited >= (schedule.patience or math.inf)
+
+    def finish(self) -> None:
+        """Go back to the best epoch."""
+        if self.best:
+            self.alignment.load_state_dict(self.best)
+        self.alignment.zero_grad()
+
+
+# The trainees of a shared pass. A row has one copy of the batch, and a column has one seed's part
+# of it. `None` is a part that runs with no swap.
+Crew = list[list[Trainee | None]]
+
+
+@dataclass
+class Stepper:
+    """Trains on the `train` part of the runner's data, and validates on `validation`."""
+
+    runner: Runner
+    scorer: Scorer
+    schedule: Schedule
+    team: Team = ALONE
+    _orders: dict[int, tuple[torch.Generator, int, Ints]] = field(default_factory=dict)
+
+    @property
+    def steps(self) -> int:
+        """The steps in one epoch."""
+        return math.ceil(len(self.runner.data.splits["train"]) / self.schedule.batch_size)
+
+    def train(
+        self, trainees: Sequence[Trainee], tick: Callable[[int], object]
+    ) -> Iterator[list[Trainee]]:
+        """Train until all are done. Yields those that have just ended an epoch.
+
+        `tick` is told after each step how many trainees took it.
+        """
+        while unfinished := [t for t in trainees if not t.is_done(self.schedule)]:
+            epoch = min(len(trainee.history) for trainee in unfinished)
+            for crew in self._crews([t for t in unfinished if len(t.history) == epoch]):
+                yield self._epoch(crew, epoch + 1, tick)
+
+    def _crews(self, trainees: Sequence[Trainee]) -> Iterator[Crew]:
+        rows: dict[Hashable, dict[int, Trainee]] = {}
+        for trainee in trainees:
+            form = tuple((site, *basis.sizes.items()) for site, basis in trainee.alignment.items())
+            copies = 0
+            while trainee.seed in rows.setdefault((form, copies), {}):
+                copies += 1
+            rows[form, copies][trainee.seed] = trainee
+        by_seed = list(rows.values())
+        tiers = [places_of(next(iter(row.values())).alignment) for row in by_seed]
+        seeds = list(dict.fromkeys(trainee.seed for trainee in trainees))
+        size = min(self.schedule.batch_size, len(self.runner.data.splits["train"]))
+        room = max(1, min(map(self.runner.capacity, tiers)) // size)
+        for columns in (seeds[at : at + room] for at in range(0, len(seeds), room)):
+            for group in self.runner.groups(tiers, size * len(columns)):
+                crew = [[by_seed[index].get(seed) for seed in columns] for index in group]
+                kept = [any(column) for column in zip(*crew, strict=True)]
+                crew = [
+                    [t for t, ok in zip(row, kept, strict=True) if ok] for row in crew if any(row)
+                ]
+                if crew:
+                    yield crew
+
+    def _order(self, seed: int, epoch: int) -> Ints:
+        examples = self.runner.data.splits["train"]
+        generator, drawn, order = self._orders.get(seed, (torch.Generator(), epoch + 1, examples))
+        if drawn > epoch:
+            generator, drawn = generator.manual_seed(seed), 0
+        for _ in range(drawn, epoch):
+            order = examples[
+                torch.randperm(len(examples), generator=generator, device="cpu").numpy()
+            ]
+        self._orders[seed] = generator, epoch, order
+        return order
+
+    def _epoch(self, crew: Crew, epoch: int, tick: Callable[[int], object]) -> list[Trainee]:
+        """One epoch. Results stay on the device until it ends, so no step waits."""
+        seeds = [next(t.seed for t in column if t) for column in zip(*crew, strict=True)]
+        orders = np.stack([self._order(seed, epoch) for seed in seeds])
+        tallies = {trainee: _Tally() for row in crew for trainee in row if trainee}
+        for start in range(0, orders.shape[1], self.schedule.batch_size):
+            self._step(crew, orders[:, start : start + self.schedule.batch_size], tallies)
+            tick(len(tallies))
+        for trainee, tally in tallies.items():
+            tally.hand_to(trainee)
+        if (held_out := self.runner.data.splits.get("validation")) is not None:
+            with torch.no_grad():
+                tiers = [slots_of(trainee.alignment) for trainee in tallies]
+            found = self.scorer.measure(
+                self.runner,
+                held_out,
+                tiers,
+                self.schedule.batch_size,
+                with_loss=True,
+                team=self.team,
+            )
+            for trainee, (scores, loss) in zip(tallies, found, strict=True):
+                trainee.history[-1] |= {"val_loss": loss, "val_iia": scores.double().mean().item()}
+                if trainee.best_epoch == epoch:
+                    trainee.best = copy.deepcopy(trainee.alignment.state_dict())
+        return list(tallies)
+
+    def _step(self, crew: Crew, batches: Ints, tallies: dict[Trainee, "_Tally"]) -> None:
+        columns = np.arange(len(batches)).repeat(batches.shape[1])
+        tiers = [
+            [s for i, t in enumerate(row) if t for s in slots_of(t.alignment, columns == i)]
+            for row in crew
+        ]
+        sizes = self.runner.data.labels.counts[batches].sum(1).tolist()
+        losses = []
+        for row, whole in zip(
+            crew, self.team.together(self.runner, batches.ravel(), tiers), strict=True
+        ):
+            for trainee, batch, logits in zip(row, batches, whole.split(sizes), strict=True):
+                if trainee:
+                    losses.append(self.scorer.loss(logits, batch))
+                    tallies[trainee].add(losses[-1], self.scorer.scores(logits, batch))
+                    trainee.optimizer.zero_grad()
+        parameters = [parameter for trainee in tallies for parameter in trainee.parameters]
+        if losses := [loss for loss in losses if loss.requires_grad]:
+            torch.autograd.backward(losses, inputs=parameters)
+        self.team.sum_gradients(parameters)
+        for trainee, tally in tallies.items():
+            if graded := [p for p in trainee.parameters if p.grad is not None]:
+                if not trainee.history:
+                    tally.note_gradients(graded)
+                trainee.optimizer.step()
+
+
+@dataclass
+class _Tally:
+    """One trainee's results in one epoch."""
+
+    losses: list[Tensor] = field(default_factory=list)
+    scores: list[Tensor] = field(default_factory=list)
+    moved: dict[Tensor, Tensor] = field(default_factory=dict)
+
+    def add(self, loss: Tensor, scores: Tensor) -> None:
+        self.losses.append(loss.detach())
+        self.scores.append(scores)
+
+    def note_gradients(self, parameters: Sequence[Tensor]) -> None:
+        for p in parameters:
+            if p.grad is not None:
+                self.moved[p] = p.grad.any() | self.moved.get(p, False)
+
+    def hand_to(self, trainee: Trainee) -> None:
+        values = torch.stack(self.losses).tolist()
+        for step, value in enumerate(values, start=len(trainee.losses) + 1):
+            if not math.isfinite(value):
+                raise InputError(
+                    f"The loss is {value} at step {step}, at {trainee.alignment.sites[0]}. Check "
+                    "the inputs and any custom loss; a float16 model may need bfloat16 or float32."
+                )
+        if not trainee.history:
+            trainee.moved = [
+                bool(self.moved[p]) if p in self.moved else None for p in trainee.parameters
+            ]
+        trainee.losses += values
+        scores = torch.cat(self.scores).cpu().double()
+        mean = sum(v * len(own) for v, own in zip(values, self.scores, strict=True)) / len(scores)
+        trainee.history.append(
+            {"epoch": len(trainee.history) + 1, "loss": mean, "iia": scores.mean().item()}
+        )
