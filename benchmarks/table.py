@@ -8,6 +8,7 @@ import importlib.metadata
 import importlib.util
 import multiprocessing
 import platform
+import warnings
 from collections.abc import Callable, Mapping
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
@@ -29,6 +30,7 @@ def _apart(function: Callable[..., T], *args: Any) -> T:
 
 
 def _quiet() -> None:
+    warnings.filterwarnings("ignore", module="nnsight")
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
 

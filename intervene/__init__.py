@@ -2,10 +2,21 @@
 
 from intervene.alignment import Alignment
 from intervene.architectures import register_family
-from intervene.bases import Basis, Nested, Neurons, Rotation, Subspace
+from intervene.bases import (
+    Basis,
+    Boundless,
+    Mask,
+    Nested,
+    Neurons,
+    Rotation,
+    SparseAutoencoder,
+    Subspace,
+)
 from intervene.causal import CausalModel, Comparison, Counterfactuals, Example, counterfactuals
 from intervene.das import (
+    Audit,
     Cache,
+    Control,
     Evaluation,
     Fit,
     PatchGrid,
@@ -13,6 +24,7 @@ from intervene.das import (
     Score,
     Search,
     Sweep,
+    audit,
     brute_force,
     evaluate,
     nearest_localist,
@@ -20,6 +32,7 @@ from intervene.das import (
     patch_tokens,
     sweep_das,
     train_das,
+    train_iit,
 )
 from intervene.edits import Add, Apply, Edit, Mean, Noise, Set, Swap, Zero
 from intervene.effects import (
@@ -49,13 +62,16 @@ __all__ = [
     "Add",
     "Alignment",
     "Apply",
+    "Audit",
     "Basis",
     "Batch",
+    "Boundless",
     "Budget",
     "Cache",
     "CausalEffect",
     "CausalModel",
     "Comparison",
+    "Control",
     "Counterfactuals",
     "Edit",
     "Evaluation",
@@ -65,6 +81,7 @@ __all__ = [
     "InputError",
     "IntervenableModel",
     "InterveneError",
+    "Mask",
     "Mean",
     "MediatedEffects",
     "ModelMismatchError",
@@ -82,12 +99,14 @@ __all__ = [
     "Set",
     "Site",
     "SiteError",
+    "SparseAutoencoder",
     "StorageError",
     "Subspace",
     "Swap",
     "Sweep",
     "Zero",
     "ace",
+    "audit",
     "brute_force",
     "counterfactuals",
     "credo_penalty",
@@ -106,4 +125,5 @@ __all__ = [
     "site_ace",
     "sweep_das",
     "train_das",
+    "train_iit",
 ]

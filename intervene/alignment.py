@@ -46,7 +46,7 @@ class Alignment(nn.Module):
     @property
     def variables(self) -> tuple[str, ...]:
         """The names of the subspaces."""
-        return tuple(dict.fromkeys(name for b in self._by_site.values() for name in b.sizes))
+        return tuple(dict.fromkeys(name for b in self._by_site.values() for name in b))
 
     def items(self) -> list[tuple[Site, Basis]]:
         """Each site with its basis."""
@@ -82,7 +82,7 @@ class Alignment(nn.Module):
                 self._made_for
             )
             for site, basis in self.items()
-            for name in basis.sizes
+            for name in basis
             if name in sources
         ]
 

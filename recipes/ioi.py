@@ -89,13 +89,15 @@ def show_flip(model: iv.IntervenableModel, alignment: iv.Alignment, example: iv.
 
 
 def main(argv: list[str] | None = None) -> None:
-    """Train, evaluate beside the controls, show a flip and save."""
+    """Train, audit, show a flip and save."""
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--model", default="openai-community/gpt2")
+    parser.add_argument("--component", default="block_output")
     parser.add_argument("--layer", type=int, default=8, help="counted from 0 (default: 8)")
     parser.add_argument("--rank", type=int, default=1)
     parser.add_argument("--epochs", type=int, default=10)
     parser.add_argument("--seed", type=int, default=0, help="for the data, start and order")
+    parser.add_argument("--refit", action="store_true", help="add the controls that train again")
     parser.add_argument("--device", default="cpu")
     parser.add_argument(
         "--out", type=Path, default=Path("runs/ioi"), help="folder for the alignment"
@@ -107,10 +109,12 @@ def main(argv: list[str] | None = None) -> None:
         net.to(args.device), tokenizer=AutoTokenizer.from_pretrained(args.model)
     )
     train = make_examples(TRAIN_NAMES, count=200, flips=100, seed=args.seed)
-    test = make_examples(TEST_NAMES, count=100, flips=100, seed=args.seed)
+    test = make_examples(TEST_NAMES, count=150, flips=100, seed=args.seed)
 
-    site = iv.Site("block_output", layer=args.layer, token=-1)
-    rotation = iv.Rotation(net.config.hidden_size, {"slot": args.rank}, seed=args.seed)
+    site = iv.Site(args.component, layer=args.layer, token=-1)
+    with torch.no_grad():
+        width = model(train[0].base, read={"x": site}).reads["x"].shape[-1]
+    rotation = iv.Rotation(width, {"slot": args.rank}, seed=args.seed)
     start = iv.Alignment({site: rotation})
     began = time.perf_counter()
     fit = iv.train_das(
@@ -120,24 +124,16 @@ def main(argv: list[str] | None = None) -> None:
     print(fit.plan)
     fit.alignment.save_pretrained(args.out)
 
-    learned = iv.evaluate(model, fit.alignment, test)
-    # Training left `start` at its random direction. The examples with no source share its cache,
-    # and give the model's own accuracy.
-    unswapped = [iv.Example(example.base, {}, example.base_label) for example in test]
-    controls = iv.evaluate(model, start, test + unswapped)
-    print(f"\nHeld-out IIA on {learned.count} flips with unseen names, with 95% intervals")
-    for name, score in (
-        ("learned direction", learned),
-        ("random direction", controls.by_variable["slot"]),
-        ("no intervention", learned.no_intervention),
-    ):
-        print(f"  {name:18} {score.iia:.2f}  [{score.interval[0]:.2f}, {score.interval[1]:.2f}]")
-    accuracy = controls.scores[len(test) :].mean()
-    print(f"The model's own accuracy on those prompts is {accuracy:.2f}.")
+    began = time.perf_counter()
+    report = iv.audit(model, fit, test, refit=args.refit, seed=args.seed)
+    report.to_json(args.out / "audit.json")
+    print(f"\n{report}\n\nThe audit took {time.perf_counter() - began:.0f} s.")
+    print(f"Held-out IIA on 100 flips with unseen names: {report.controls['cause']}")
 
-    if learned.scores.any():
+    flipped = iv.evaluate(model, fit.alignment, test[:8], replay=False, progress=False).scores
+    if flipped.any():
         print("\nThe first test prompt that gives the counterfactual answer:", end="")
-        show_flip(model, fit.alignment, test[int(learned.scores.argmax())])
+        show_flip(model, fit.alignment, test[int(flipped.argmax())])
     print(f"\nSaved to {args.out}. Load it with iv.Alignment.from_pretrained({str(args.out)!r}).")
 
 

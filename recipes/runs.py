@@ -54,6 +54,17 @@ class Run:
         record = self.step(f"fit-{name}", compute)
         return iv.Alignment.from_pretrained(folder), record
 
+    def audit(self, name: str, compute: Callable[[], iv.Audit]) -> str:
+        """A section for `tables.md`, with the audit that `compute` gives."""
+        file = self.folder / "audits" / f"{name}.json"
+
+        def save() -> Row:
+            compute().to_json(file)
+            return {}
+
+        self.step(f"audit-{name}", save)
+        return f"## Audit of the best result\n\n`{name}`\n\n```\n{iv.Audit.from_json(file)}\n```"
+
     @property
     def minutes(self) -> float:
         """The time that all finished steps took, over every start of this run."""

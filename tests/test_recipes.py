@@ -33,9 +33,10 @@ def test_ioi_labels_follow_from_the_text():
 def test_ioi_finds_the_direction(tmp_path, capsys):
     ioi.main(["--out", str(tmp_path)])
     printed = capsys.readouterr().out
-    iia = {name: float(value) for name, value in re.findall(r"  (\w+ \w+) +(\d\.\d+)  \[", printed)}
-    assert iia["learned direction"] >= 0.65
-    assert max(iia["random direction"], iia["no intervention"]) < 0.1
+    report = iv.Audit.from_json(tmp_path / "audit.json")
+    assert report.controls["cause"].iia >= 0.65
+    assert report.controls["random"].iia < report.controls["none"].iia + 0.05 < 0.4
+    assert str(report) in printed
     before, after = re.findall(r"(?:before|after): +'(.*)'", printed)
     assert before != after
     assert iv.Alignment.from_pretrained(tmp_path).variables == ("slot",)

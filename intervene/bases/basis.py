@@ -1,13 +1,16 @@
 """What every basis offers."""
 
+import math
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Protocol, runtime_checkable
 
+import torch
 from torch import Tensor, nn
 
 from intervene.errors import InputError, SiteError, suggest
 from intervene.indexing import whole_number
+from intervene.readings import precise
 
 
 @runtime_checkable
@@ -24,6 +27,9 @@ class Coordinates(Protocol):
 class Basis(nn.Module):
     """A set of named subspaces of a `width`-dimensional space. `basis[name]` is one of them."""
 
+    # Whether training uses a soft form of it, which only becomes the real one at the end.
+    _anneals = False
+
     def __init__(self, width: int, subspaces: Mapping[str, Any]) -> None:
         super().__init__()
         self.width = whole_number(width, "width", minimum=1)
@@ -33,15 +39,20 @@ class Basis(nn.Module):
             )
         if not all(isinstance(name, str) for name in subspaces):
             raise InputError(f"Subspaces are named by strings, not {list(subspaces)!r}.")
-        self.sizes: dict[str, int] = {}
+        self._sizes: dict[str, int] = {}
+
+    @property
+    def sizes(self) -> dict[str, int]:
+        """The size of each subspace."""
+        return self._sizes
 
     def __getitem__(self, name: str) -> "Subspace":
-        if name not in self.sizes:
-            raise InputError(f"There is no subspace {name!r}. {suggest(name, self.sizes)}")
+        if name not in self._sizes:
+            raise InputError(f"There is no subspace {name!r}. {suggest(name, self._sizes)}")
         return Subspace(self, name)
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self.sizes)
+        return iter(self._sizes)
 
     def encode(self, x: Tensor) -> Tensor:
         """The features of `x` in all the named subspaces, in order."""
@@ -57,6 +68,38 @@ class Basis(nn.Module):
     def _bind(self) -> Mapping[str | None, Coordinates]:
         """Each subspace at the parameters' present values; `None` keys all of them together."""
         raise NotImplementedError
+
+    def _anneal(self, progress: float | None, step: int = 0) -> None:
+        """Take the soft form for a step of training, or with no `progress` the real one."""
+
+    def _penalise(self) -> None:
+        """Add the price of the soft form's size to the gradients of a step."""
+
+    @property
+    def _is_curved(self) -> bool:
+        """Whether the features are other than the coordinates along orthonormal columns."""
+        return False
+
+    def _columns(self, name: str | None) -> Tensor | None:
+        """Those columns of a subspace or of all, `[width, size]`, if there are such."""
+        if self._is_curved:
+            return None
+        size = sum(self.sizes.values()) if name is None else self.sizes[name]
+        like = precise(next(self.parameters(), torch.zeros(0)))
+        with torch.no_grad():
+            return (
+                self._bind()[name]
+                .update(like.new_zeros(size, self.width), torch.eye(size).to(like))
+                .T
+            )
+
+    def _restarted(self, seed: int) -> "Basis":
+        """One of the same kind that has not been trained."""
+        return self
+
+    def _random(self, seed: int) -> "Basis | None":
+        """Random subspaces of the same sizes and kind. `None` stands for a random rotation."""
+        return None
 
     def _consecutive(self, sizes: Mapping[str, Any]) -> dict[str, slice]:
         """Lay subspaces of the given sizes one after another."""
@@ -111,3 +154,10 @@ def require_width(x: Tensor, width: int) -> None:
             f"The basis has width {width}, but the activation has width {x.shape[-1]}. "
             "Build the basis for that width, or check the model, dims= and across=."
         )
+
+
+def price(penalty: object) -> float:
+    """`penalty`, if it is a number that is not negative."""
+    if not isinstance(penalty, int | float) or not 0 <= penalty < math.inf:
+        raise InputError(f"penalty must be a number that is not negative, not {penalty!r}.")
+    return float(penalty)

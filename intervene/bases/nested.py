@@ -8,7 +8,6 @@ from torch import Tensor
 from intervene.bases.basis import Basis, Coordinates, Subspace, split
 from intervene.bases.rotation import Rotation, project
 from intervene.errors import InputError
-from intervene.readings import precise
 
 
 class Nested(Basis):
@@ -37,16 +36,15 @@ class Nested(Basis):
                 f"{type(parent).__name__}."
             )
         super().__init__(basis.width, subspaces)
-        size = sum(basis.sizes.values()) if name is None else basis.sizes[name]
+        if (columns := basis._columns(name)) is None:
+            raise InputError("An autoencoder's features are not a space to rotate in. Use iv.Mask.")
+        size = columns.shape[1]
         blocks = self._consecutive(subspaces)
         if (total := max(block.stop for block in blocks.values())) > size:
             raise InputError(f"The sizes add up to {total}, more than the parent's {size}.")
-        like = precise(next(basis.parameters(), torch.zeros(0)))
-        with torch.no_grad():
-            rows = parent.update(like.new_zeros(size, self.width), torch.eye(size).to(like))
-        self.register_buffer("parent", rows.T.contiguous())
-        self.inner = Rotation(size, subspaces, seed=seed).to(like)
-        self.sizes = self.inner.sizes
+        self.register_buffer("parent", columns.contiguous())
+        self.inner = Rotation(size, subspaces, seed=seed).to(columns)
+        self._sizes = self.inner.sizes
 
     @property
     def matrix(self) -> Tensor:
@@ -56,3 +54,10 @@ class Nested(Basis):
     def _bind(self) -> Mapping[str | None, Coordinates]:
         with torch.autocast(self.parent.device.type, enabled=False):
             return project(self.matrix, self._consecutive(self.sizes))
+
+    def _restarted(self, seed: int) -> Basis:
+        parent = Rotation.from_matrix(self.parent, {"parent": self.parent.shape[1]})
+        return Nested(parent, self.sizes, seed=seed)
+
+    def _random(self, seed: int) -> Basis:
+        return self._restarted(seed)

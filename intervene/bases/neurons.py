@@ -49,6 +49,12 @@ class Neurons(Basis):
             for name, group in [*self.indices.items(), (None, everything)]
         }
 
+    def _random(self, seed: int) -> Basis:
+        order = torch.randperm(self.width, generator=torch.Generator().manual_seed(seed))
+        return Neurons(
+            self.width, {name: order[own].tolist() for name, own in self.indices.items()}
+        )
+
 
 @dataclass(frozen=True)
 class _Picked:

@@ -4,7 +4,11 @@ from typing import Any
 
 from torch import Tensor
 
+from intervene.bases.autoencoder import SparseAutoencoder
 from intervene.bases.basis import Basis
+from intervene.bases.boundless import Boundless
+from intervene.bases.dictionary import Dictionary
+from intervene.bases.mask import Mask
 from intervene.bases.nested import Nested
 from intervene.bases.neurons import Neurons
 from intervene.bases.rotation import Rotation
@@ -23,9 +27,33 @@ def basis_to_record(basis: object, name: str, tensors: dict[str, Tensor]) -> dic
         return {"kind": "nested", "parent": f"{name}.parent", "inner": inner}
     if type(basis) is Neurons:
         return {"kind": "neurons", "width": basis.width, "subspaces": list(basis.indices.items())}
+    if type(basis) is Boundless:
+        tensors[f"{name}.shares"] = basis.shares
+        inner = basis_to_record(basis.rotation, name, tensors)
+        return {
+            "kind": "boundless",
+            "inner": inner,
+            "shares": f"{name}.shares",
+            "penalty": basis.penalty,
+        }
+    if type(basis) is Mask:
+        tensors[name] = basis.logits
+        return {
+            "kind": "mask",
+            "parent": basis_to_record(basis.parent, f"{name}.parent", tensors),
+            "part": basis.part,
+            "variables": list(basis),
+            "logits": name,
+            "group": basis.group,
+            "penalty": basis.penalty,
+        }
+    if type(basis) is SparseAutoencoder and isinstance(sae := basis.sae, Dictionary):
+        tensors |= {f"{name}.{key}": getattr(sae, key) for key in sae.TENSORS}
+        groups = list(basis.groups.indices.items())
+        return {"kind": "autoencoder", "weights": name, "top": sae.top, "subspaces": groups}
     raise StorageError(
-        f"A {type(basis).__name__} cannot be saved, because a save holds no code. "
-        "Only Rotation, Nested and Neurons can."
+        f"A {type(getattr(basis, 'sae', basis)).__name__} cannot be saved, because a save holds no "
+        "code. Only the library's own bases can, and autoencoders of a known form."
     )
 
 
@@ -41,4 +69,19 @@ def basis_from_record(record: dict[str, Any], tensors: dict[str, Tensor]) -> Bas
         return nested
     if record["kind"] == "neurons":
         return Neurons(record["width"], dict(record["subspaces"]))
+    if record["kind"] == "boundless":
+        columns, sizes = tensors[record["inner"]["matrix"]], dict(record["inner"]["subspaces"])
+        boundless = Boundless(len(columns), sizes, penalty=record["penalty"], seed=0)
+        boundless.rotation = Rotation.from_matrix(columns, sizes)
+        boundless.shares.data.copy_(tensors[record["shares"]])
+        return boundless
+    if record["kind"] == "mask":
+        basis = basis_from_record(record["parent"], tensors)
+        options = {key: record[key] for key in ("variables", "group", "penalty")}
+        mask = Mask(basis if record["part"] is None else basis[record["part"]], **options)
+        mask.logits.data.copy_(tensors[record["logits"]])
+        return mask
+    if record["kind"] == "autoencoder":
+        weights = {key: tensors[f"{record['weights']}.{key}"] for key in Dictionary.TENSORS}
+        return SparseAutoencoder(Dictionary(record["top"], **weights), dict(record["subspaces"]))
     raise StorageError(f"The basis kind {record['kind']!r} is unknown. Upgrade intervene-torch.")

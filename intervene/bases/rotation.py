@@ -3,11 +3,12 @@
 import contextlib
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
+from intervene.bases import directions
 from intervene.bases.basis import Basis, Coordinates, require_width
 from intervene.errors import InputError
 from intervene.indexing import whole_number
@@ -38,7 +39,7 @@ class Rotation(Basis):
     ) -> None:
         super().__init__(width, subspaces)
         self._blocks = self._consecutive(subspaces)
-        self.sizes = {name: block.stop - block.start for name, block in self._blocks.items()}
+        self._sizes = {name: block.stop - block.start for name, block in self._blocks.items()}
         self._rank = sum(self.sizes.values())
         generator = None
         if seed is not None:
@@ -78,6 +79,27 @@ class Rotation(Basis):
         rotation.weight = nn.Parameter(precise(given).contiguous().clone())
         return rotation
 
+    @classmethod
+    def from_pca(cls, activations: Tensor, subspaces: Mapping[str, int]) -> Self:
+        """The principal components of `activations` `[rows, width]`, dealt out in order."""
+        x = directions.as_points(activations)
+        rank = cls(x.shape[1], subspaces, seed=0)._rank
+        return cls.from_matrix(directions.principal(x, rank).float(), subspaces)
+
+    @classmethod
+    def from_means(cls, activations: Tensor, values: Mapping[str, Any]) -> Self:
+        """The differences between the mean `activations` `[rows, width]` of each variable's values.
+
+        `values` has each variable's value in every row. A variable with n values gets up to n - 1
+        dimensions, orthogonal to those of the variables before it. With two, its direction points
+        to the larger value.
+        """
+        if not isinstance(values, Mapping) or not values:
+            raise InputError("values must map each variable to its value in every row.")
+        found = directions.between_means(directions.as_points(activations), values)
+        sizes = {name: columns.shape[1] for name, columns in found.items()}
+        return cls.from_matrix(torch.cat([*found.values()], dim=1).float(), sizes)
+
     @property
     def matrix(self) -> Tensor:
         """The orthonormal columns, first subspace first. Gradients flow through it."""
@@ -102,13 +124,16 @@ class Rotation(Basis):
         return torch.cat([turned.new_zeros(self.width - len(matrix)), turned.sort().values])
 
     def _orthonormal(self, weight: Tensor) -> Tensor:
-        named = _q_factor(weight[:, : self._rank])
+        named = q_factor(weight[:, : self._rank])
         if weight.shape[1] == self._rank:
             return named
-        return torch.cat([named, _q_factor(weight)[:, self._rank :]], dim=1)
+        return torch.cat([named, q_factor(weight)[:, self._rank :]], dim=1)
 
     def _bind(self) -> Mapping[str | None, Coordinates]:
-        return project(_q_factor(self.weight[:, : self._rank]), self._blocks)
+        return project(q_factor(self.weight[:, : self._rank]), self._blocks)
+
+    def _restarted(self, seed: int) -> Basis:
+        return Rotation(self.width, self.sizes, seed=seed)
 
 
 def project(columns: Tensor, blocks: Mapping[str, slice]) -> dict[str | None, Coordinates]:
@@ -123,7 +148,7 @@ def _no_autocast(device: torch.device) -> contextlib.AbstractContextManager[obje
     return contextlib.nullcontext()
 
 
-def _q_factor(weight: Tensor) -> Tensor:
+def q_factor(weight: Tensor) -> Tensor:
     """The Q of a QR factorisation, with signs fixed so that it is continuous in `weight`."""
     weight = precise(weight)
     with _no_autocast(weight.device):

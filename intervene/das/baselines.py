@@ -11,7 +11,7 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 from intervene.alignment import Alignment
-from intervene.bases import Basis, Nested, Neurons, Rotation
+from intervene.bases import Basis, Neurons, Rotation
 from intervene.causal.examples import Example
 from intervene.das import dataset
 from intervene.das.cache import Cache
@@ -112,11 +112,11 @@ def nearest_localist(alignment: Alignment) -> Alignment:
     snapped: dict[Basis, Basis] = {}
     for _, basis in alignment.items():
         snapped[basis] = basis
-        if isinstance(basis, Rotation | Nested):
-            matrix = _signed_permutation(basis.matrix.detach())
-            snapped[basis] = Rotation.from_matrix(matrix, basis.sizes)
-        elif not isinstance(basis, Neurons):
-            raise InputError(f"A {type(basis).__name__} has no matrix to find neurons in.")
+        columns = basis.matrix.detach() if isinstance(basis, Rotation) else basis._columns(None)
+        if columns is None:
+            raise InputError("An autoencoder's features have no matrix to find neurons in.")
+        if not isinstance(getattr(basis, "parent", basis), Neurons):
+            snapped[basis] = Rotation.from_matrix(_signed_permutation(columns), basis.sizes)
     return _with_bases(alignment, snapped)
 
 

@@ -115,7 +115,7 @@ def evaluate(
         if (rows >= 0).any()
     }
     # A graded metric cannot say whether the unedited model gives the label.
-    missed = (unedited == 0).numpy() & _is_binary(unedited)
+    missed = (unedited == 0).numpy() & is_binary(unedited)
     changed = torch.from_numpy(np.where(data.changes < 0, missed, data.changes == 1))
     return Evaluation(
         **vars(score_of(scores)),
@@ -142,7 +142,8 @@ def require_alignment(alignment: object) -> None:
         )
 
 
-def _is_binary(scores: Tensor) -> bool:
+def is_binary(scores: Tensor) -> bool:
+    """Whether every score is 0 or 1."""
     return bool(((scores == 0) | (scores == 1)).all())
 
 
@@ -151,7 +152,7 @@ def score_of(scores: Tensor) -> Score:
     from scipy import stats
 
     count, mean = len(scores), scores.double().mean().item()
-    if _is_binary(scores):
+    if is_binary(scores):
         hits = int(scores.count_nonzero())
         low, high = stats.binomtest(hits, count).proportion_ci(method="wilson")
     else:

@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -25,12 +26,14 @@ class Scorer:
     """Scores logits against the labels of `data`, with a user's loss and metric or the defaults.
 
     Attributes:
+        weights: If given, those in the loss of the examples whose label stays, and of the others.
         takes_verdicts: Whether it is given `fusing.verdicts` in place of logits.
     """
 
     data: Dataset
     custom_loss: Judge | None
     custom_metric: Judge | None
+    weights: tuple[float, float] | None = None
     takes_verdicts: bool = False
 
     def fused_with(self, runner: Runner) -> tuple[Runner, "Scorer"]:
@@ -52,6 +55,37 @@ class Scorer:
 
     def loss(self, logits: Tensor, examples: Ints) -> Tensor:
         """One number for the batch."""
+        if self.weights is None:
+            return self._mean_loss(logits, examples)
+        parts, changes = [], self.data.changes[examples]
+        for kind in np.unique(changes):
+            (rows,) = (np.repeat(changes, self.data.labels.counts[examples]) == kind).nonzero()
+            own = self._mean_loss(logits[on_device(rows, logits.device)], examples[changes == kind])
+            parts.append(self.weights[kind] * len(rows) / len(logits) * own)
+        return torch.stack(parts).sum()
+
+    def isolating(self, share: float | None) -> "Scorer":
+        """A scorer whose loss gives `share` of its weight to the examples whose label stays."""
+        if share is None:
+            return self
+        if not isinstance(share, int | float) or not 0 <= share < 1:
+            raise InputError(f"isolation must be at least 0 and below 1, not {share!r}.")
+        data = self.data
+        used = np.concatenate([own for name, own in data.splits.items() if name != "test"])
+        if len(unknown := used[data.changes[used] < 0]):
+            raise InputError(
+                f"isolation needs every base_label, and {data.name(unknown[0])} has none."
+            )
+        train = data.splits["train"]
+        changed = float(np.average(data.changes[train], weights=data.labels.counts[train]))
+        if changed in (0, 1):
+            raise InputError(
+                "isolation needs training examples whose label changes, and others whose label "
+                f"stays. Here {'all' if changed else 'none'} change."
+            )
+        return replace(self, weights=(share / (1 - changed), (1 - share) / changed))
+
+    def _mean_loss(self, logits: Tensor, examples: Ints) -> Tensor:
         if self.takes_verdicts:
             return logits[:, 0].mean()
         logits, labels, _ = self._paired(logits, examples, self.custom_loss, "loss")
@@ -103,6 +137,7 @@ class Scorer:
         *,
         swap: bool = True,
         with_loss: bool = False,
+        as_chances: bool = False,
         progress: bool = False,
         team: Team = ALONE,
     ) -> list[tuple[Tensor, float]]:
@@ -119,7 +154,9 @@ class Scorer:
                 else:
                     found = [runner.logits(batch, tiers[index], swap=False) for index in group]
                 for index, logits in zip(group, found, strict=True):
-                    scores[index].append(self.scores(logits, batch))
+                    scores[index].append(
+                        (self.chances if as_chances else self.scores)(logits, batch)
+                    )
                     if with_loss:
                         losses[index].append(self.loss(logits, batch) * len(batch))
         return [

@@ -52,7 +52,7 @@ class SelfCheck:
         for tier in sorted(tiers, key=lambda tier: data.starts(tier, examples).sum()):
             alike.setdefault(places[sites_of(tier)], []).append(tier)
         ends = {sites_of(own[end]): own[end] for end in (0, -1) for own in alike.values()}
-        self.tiers = list(ends.values())
+        self.tiers = list(ends.values()) * (2 if len(ends) == 1 < len(tiers) else 1)
         self.examples = examples[self._extremes(examples)]
         self.needs = data.needs(self.tiers, self.examples)
         # Each round of the plain run gives each example a tier, until every tier has had one.

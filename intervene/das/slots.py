@@ -35,7 +35,7 @@ Tier = Sequence[Slot]
 
 def places_of(alignment: Alignment) -> list[Slot]:
     """The slots of `alignment`, with no subspaces."""
-    return [Slot(site, name) for site, basis in alignment.items() for name in basis.sizes]
+    return [Slot(site, name) for site, basis in alignment.items() for name in basis]
 
 
 def slots_of(alignment: Alignment, among: Bools | None = None) -> list[Slot]:

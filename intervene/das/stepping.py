@@ -47,7 +47,7 @@ class Schedule:
 
 
 class Trainee:
-    """An alignment in training.
+    """An alignment in training, with any `weights` of the model that train too.
 
     Attributes:
         seed: Fixes the order of its examples.
@@ -57,9 +57,19 @@ class Trainee:
             depended on it.
     """
 
-    def __init__(self, alignment: Alignment, seed: int, optimizer: Optimizer, lr: float) -> None:
+    def __init__(
+        self,
+        alignment: Alignment,
+        seed: int,
+        optimizer: Optimizer,
+        lr: float,
+        weights: Sequence[torch.nn.Parameter] = (),
+    ) -> None:
         self.alignment, self.seed = alignment, seed
-        self.parameters = [p for p in alignment.parameters() if p.requires_grad]
+        self.annealed = [b for b in dict.fromkeys(b for _, b in alignment.items()) if b._anneals]
+        # An earlier epoch would have other weights, or a size that is not yet settled.
+        self.can_go_back = not (weights or self.annealed)
+        self.parameters = [*(p for p in alignment.parameters() if p.requires_grad), *weights]
         self.optimizer = optimizer(self.parameters, lr=lr)
         self.history: list[dict[str, float]] = []
         self.losses: list[float] = []
@@ -69,7 +79,7 @@ class Trainee:
     @property
     def best_epoch(self) -> int:
         """The first with the highest validation IIA and then the lowest loss, or else the last."""
-        if not self.history or "val_iia" not in self.history[0]:
+        if not (self.history and self.can_go_back) or "val_iia" not in self.history[0]:
             return len(self.history)
         return int(max(self.history, key=lambda row: (row["val_iia"], -row["val_loss"]))["epoch"])
 
@@ -120,7 +130,7 @@ class Stepper:
     def _crews(self, trainees: Sequence[Trainee]) -> Iterator[Crew]:
         rows: dict[Hashable, dict[int, Trainee]] = {}
         for trainee in trainees:
-            form = tuple((site, *basis.sizes.items()) for site, basis in trainee.alignment.items())
+            form = tuple((site, *basis) for site, basis in trainee.alignment.items())
             copies = 0
             while trainee.seed in rows.setdefault((form, copies), {}):
                 copies += 1
@@ -157,9 +167,17 @@ class Stepper:
         seeds = [next(t.seed for t in column if t) for column in zip(*crew, strict=True)]
         orders = np.stack([self._order(seed, epoch) for seed in seeds])
         tallies = {trainee: _Tally() for row in crew for trainee in row if trainee}
-        for start in range(0, orders.shape[1], self.schedule.batch_size):
-            self._step(crew, orders[:, start : start + self.schedule.batch_size], tallies)
-            tick(len(tallies))
+        annealed = [basis for trainee in tallies for basis in trainee.annealed]
+        try:
+            starts = range(0, orders.shape[1], self.schedule.batch_size)
+            for step, start in enumerate(starts, start=(epoch - 1) * self.steps):
+                for basis in annealed:
+                    basis._anneal(step / (self.steps * self.schedule.epochs), step)
+                self._step(crew, orders[:, start : start + self.schedule.batch_size], tallies)
+                tick(len(tallies))
+        finally:
+            for basis in annealed:
+                basis._anneal(None)
         for trainee, tally in tallies.items():
             tally.hand_to(trainee)
         if (held_out := self.runner.data.splits.get("validation")) is not None:
@@ -175,7 +193,7 @@ class Stepper:
             )
             for trainee, (scores, loss) in zip(tallies, found, strict=True):
                 trainee.history[-1] |= {"val_loss": loss, "val_iia": scores.double().mean().item()}
-                if trainee.best_epoch == epoch:
+                if trainee.can_go_back and trainee.best_epoch == epoch:
                     trainee.best = copy.deepcopy(trainee.alignment.state_dict())
         return list(tallies)
 
@@ -200,9 +218,11 @@ class Stepper:
             torch.autograd.backward(losses, inputs=parameters)
         self.team.sum_gradients(parameters)
         for trainee, tally in tallies.items():
-            if graded := [p for p in trainee.parameters if p.grad is not None]:
-                if not trainee.history:
-                    tally.note_gradients(graded)
+            if not trainee.history:  # before any penalty, which always has a gradient
+                tally.note_gradients(trainee.parameters)
+            for basis in trainee.annealed:
+                basis._penalise()
+            if any(parameter.grad is not None for parameter in trainee.parameters):
                 trainee.optimizer.step()
 
 

@@ -4,13 +4,15 @@ import math
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from intervene.das.axes import label_of
-from intervene.das.cells import Cell
+from intervene.das.cells import Cell, start_of
 from intervene.das.evaluation import score_of
+from intervene.das.jobs import Job
 from intervene.das.training import Fit, fit_of
 from intervene.drawing import heatmap, panels
 from intervene.errors import InputError, suggest
@@ -133,14 +135,16 @@ def _place(site: Site) -> tuple[str, str, str]:
     )
 
 
-def summarise(cells: Sequence[Cell]) -> Sweep:
-    """The result of finished cells."""
+def summarise(cells: Sequence[Cell], common: Job) -> Sweep:
+    """The result of finished cells. `common` is the job of each, but for its start and seed."""
     rows: list[dict[str, Any]] = []
     fits = []
     for cell in cells:
         if cell.scores is None or cell.plan is None:
             raise ValueError(f"The cell at {cell.site} is not finished.")
-        fits.append(fit := fit_of(cell.trainee, cell.plan))
+        seed = cell.trainee.seed
+        start = partial(start_of, cell.site, cell.width, cell.sizes, seed)
+        fits.append(fit := fit_of(cell.trainee, cell.plan, replace(common, start=start, seed=seed)))
         kept, score = fit.history[fit.epoch - 1], score_of(cell.scores[0])
         rows.append(
             {
@@ -148,7 +152,7 @@ def summarise(cells: Sequence[Cell]) -> Sweep:
                 "layer": cell.site.layer,
                 "token": cell.site.token,
                 "rank": max(cell.sizes.values()),
-                "seed": cell.trainee.seed,
+                "seed": seed,
                 "iia": score.iia,
                 "low": score.interval[0],
                 "high": score.interval[1],

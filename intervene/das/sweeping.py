@@ -15,6 +15,7 @@ from intervene.das import dataset
 from intervene.das.axes import layers_of, listed
 from intervene.das.cells import Cell, Folder, behaviour_of, start_of
 from intervene.das.fingerprint import describe
+from intervene.das.jobs import Job, KeptCache, parts_of
 from intervene.das.planning import Options, plan
 from intervene.das.runner import Runner
 from intervene.das.scoring import Judge, Scorer
@@ -52,6 +53,7 @@ def sweep_das(
     patience: int | None = None,
     loss: Judge | None = None,
     metric: Judge | None = None,
+    isolation: float | None = None,
     optimizer: Callable[..., torch.optim.Optimizer] = torch.optim.Adam,
     out: str | os.PathLike[str] | None = None,
     replay: bool = True,
@@ -86,17 +88,17 @@ def sweep_das(
     sites = [require_site(site, "Each of sites") for site in listed(sites, "sites")]
     ranks = [whole_number(rank, "Each of ranks", minimum=1) for rank in listed(ranks, "ranks")]
     seeds = [whole_number(seed, "Each of seeds") for seed in listed(seeds, "seeds")]
-    train, variables = _with_variables(train)
-    parts = {"train": train, "test": test} | (
-        {} if validation is None else {"validation": validation}
-    )
+    parts = parts_of(train, validation)
+    variables = _variables(parts["train"])
 
     with torch.inference_mode(False), torch.enable_grad(), frozen(network.net):
         for site in sites:
             network.architecture.locate(site)
-        data = dataset.build(network, [Slot(s, name) for s in sites for name in variables], parts)
+        data = dataset.build(
+            network, [Slot(s, name) for s in sites for name in variables], parts | {"test": test}
+        )
         require_swaps(data)
-        plain, scorer = Runner(network, data), Scorer(data, loss, metric)
+        plain, scorer = Runner(network, data), Scorer(data, loss, metric).isolating(isolation)
         widths, cells = _widths(plain, sites), []
         for site, rank, seed in itertools.product(sites, ranks, seeds):
             _require_room(site, widths[site], rank, len(variables))
@@ -106,7 +108,12 @@ def sweep_das(
             cells.append(Cell(site, widths[site], sizes, Trainee(start, seed, optimizer, lr)))
 
         def job() -> dict[str, Any]:
-            axes = {"sites": [*map(site_to_record, sites)], "ranks": ranks, "seeds": seeds}
+            axes = {
+                "sites": [*map(site_to_record, sites)],
+                "ranks": ranks,
+                "seeds": seeds,
+                "isolation": isolation,
+            }
             found = axes | vars(schedule) | describe(network, data, loss, metric, optimizer)
             return dict(json.loads(json.dumps(found)))
 
@@ -122,13 +129,15 @@ def sweep_das(
             for index in mine:
                 folder.restore(index, cells[index])
         options = Options(schedule.batch_size, replay, progress and team.rank == 0, None, budget)
+        kept = KeptCache(network)
         if waiting := {index: cells[index] for index in mine if cells[index].scores is None}:
-            _finish(waiting, plain, scorer, schedule, options, folder)
+            kept.keep(_finish(waiting, plain, scorer, schedule, options, folder))
         if team.size > 1:
             for done in team.gather({index: cells[index].dump() for index in mine}):
                 for index, saved in done.items():
                     cells[index].load(saved)
-    result = summarise(cells)
+    common = Job(parts, data, None, 0, schedule, loss, metric, optimizer, isolation, kept)
+    result = summarise(cells, common)
     if folder and team.rank == 0:
         result.to_csv(folder.path / "results.csv")
     return result
@@ -141,11 +150,12 @@ def _finish(
     schedule: Schedule,
     options: Options,
     folder: Folder | None,
-) -> None:
-    """Train `cells` from where each is, and test them."""
+) -> Runner:
+    """Train `cells` from where each is, and test them. Returns what ran them."""
     tiers = list({cell.site: places_of(cell.trainee.alignment) for cell in cells.values()}.values())
-    runner, how = plan(plain, tiers, options)
-    runner, scorer = scorer.fused_with(runner)
+    # Even the cells of one site share passes, and so that has to be checked.
+    planned, how = plan(plain, tiers * (2 if len(tiers) == 1 < len(cells) else 1), options)
+    runner, scorer = scorer.fused_with(planned)
     stepper = Stepper(runner, scorer, schedule)
     indices = {cell.trainee: index for index, cell in cells.items()}
     with tqdm(
@@ -176,6 +186,7 @@ def _finish(
         cell.plan = how
         if folder:
             folder.save(index, cell)
+    return planned
 
 
 def _grid(
@@ -192,16 +203,14 @@ def _grid(
     ]
 
 
-def _with_variables(train: Iterable[Example]) -> tuple[Iterable[Example], list[str]]:
-    """`train` in a form that can be read again, and the variables that it swaps."""
+def _variables(train: Iterable[Example]) -> list[str]:
     if isinstance(train, Counterfactuals):
         names = {name for name, rows in train.sources.items() if (rows >= 0).any()}
     else:
-        train = dataset.checked_examples(train, "train")
         names = {name for example in train for name in example.sources}
     if not names:
         raise InputError("No training example has a source, so there is nothing to learn from.")
-    return train, sorted(names)
+    return sorted(names)
 
 
 def _widths(plain: Runner, sites: Sequence[Site]) -> dict[Site, int]:

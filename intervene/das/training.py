@@ -4,6 +4,8 @@ import copy
 import warnings
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
 
 import torch
 from tqdm.auto import tqdm
@@ -15,6 +17,7 @@ from intervene.das import dataset
 from intervene.das.cache import Cache
 from intervene.das.evaluation import require_job
 from intervene.das.fingerprint import describe
+from intervene.das.jobs import Job, KeptCache, parts_of
 from intervene.das.planning import Options, Plan, plan
 from intervene.das.runner import Runner
 from intervene.das.scoring import Judge, Scorer
@@ -47,6 +50,10 @@ class Fit:
     losses: list[float] = field(repr=False)
     epoch: int
     plan: Plan
+    _job: Job | None = field(default=None, init=False, repr=False)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_job": None}  # it holds the model and the user's functions
 
 
 def train_das(
@@ -62,6 +69,7 @@ def train_das(
     patience: int | None = None,
     loss: Judge | None = None,
     metric: Judge | None = None,
+    isolation: float | None = None,
     optimizer: Callable[..., torch.optim.Optimizer] = torch.optim.Adam,
     replay: bool = True,
     cache: Cache | None = None,
@@ -76,10 +84,12 @@ def train_das(
     Args:
         seed: Fixes the order of the examples. The starting point is the alignment's own.
         validation: Examples to score after each epoch. The epoch with the highest IIA on them is
-            returned; the lower loss breaks ties.
+            returned; the lower loss breaks ties. A basis that learns its size keeps the last.
         patience: Stop after this many epochs in a row without a better validation result.
         loss: Maps `(logits, labels)` to a scalar. The default is cross-entropy.
         metric: Maps `(logits, labels)` to one score a label, higher being better.
+        isolation: Use the multi-task loss, with this share of its weight on the examples whose
+            label stays and the rest on those whose label changes, however many there are of each.
         optimizer: Called as `optimizer(parameters, lr=lr)`.
         replay: Use the self-checking shortcuts. `False` runs every input in full at every step.
         cache: Shares the frozen model's work with other calls that are given the same object.
@@ -93,7 +103,7 @@ def train_das(
     seed = whole_number(seed, "seed")
     if not any(parameter.requires_grad for parameter in alignment.parameters()):
         raise InputError(
-            "The alignment has nothing to train. Use iv.Rotation, or just evaluate it."
+            "The alignment has nothing to train. Use iv.Rotation or iv.Mask, or just evaluate it."
         )
     if all(_fills_its_space(basis) for _, basis in alignment.items()):
         raise InputError(
@@ -101,54 +111,72 @@ def train_das(
             "Make it smaller, or just evaluate it."
         )
 
-    network = model._network
-    parts = {"train": train} if validation is None else {"train": train, "validation": validation}
+    if patience is not None and any(basis._anneals for _, basis in alignment.items()):
+        raise InputError(
+            "A Boundless or a Mask settles only in its last epoch. Leave patience out."
+        )
+
+    network, parts = model._network, parts_of(train, validation)
     with torch.inference_mode(False), torch.enable_grad(), frozen(network.net):
         places = places_of(alignment)
         data = dataset.build(network, places, parts)
         require_swaps(data)
+        scorer = Scorer(data, loss, metric).isolating(isolation)
         trained = copy.deepcopy(alignment).to(network.feeder.device)
         trained._made_for = model._identity
 
         team = find_team(network, distributed)
-        settings = {"alignment": repr(alignment), "seed": seed, **vars(schedule)}
+        settings = {
+            "alignment": repr(alignment),
+            "seed": seed,
+            "isolation": isolation,
+            **vars(schedule),
+        }
         team.require_same(lambda: settings | describe(network, data, loss, metric, optimizer))
         if team.size > 1:  # a start with no seed differs from process to process
             trained.load_state_dict(
                 team.gather({k: v.cpu() for k, v in trained.state_dict().items()})[0]
             )
         team = team.splitting(data)
+        start, kept = partial(copy.deepcopy, copy.deepcopy(trained)), KeptCache(network)
+        job = Job(parts, data, start, seed, schedule, loss, metric, optimizer, isolation, kept)
 
         options = Options(schedule.batch_size, replay, progress and team.rank == 0, cache, budget)
         mine = None if team.mine is None else team.mine.nonzero()[0]
         runner, how = plan(Runner(network, data), [places], options, mine)
-        scorer = Scorer(data, loss, metric)
+        if mine is None:
+            kept.keep(runner)
         fused = scorer.fused_with(runner)
         if all(team.gather(fused[1].takes_verdicts)):  # they exchange what the runner gives
             runner, scorer = fused
-        stepper = Stepper(runner, scorer, schedule, team)
         trainee = Trainee(trained, seed, optimizer, lr)
-        total = schedule.epochs * stepper.steps
-        with tqdm(total=total, desc="training", unit="step", disable=not options.progress) as bar:
-            for _ in stepper.train([trainee], bar.update):
-                if len(trainee.history) == 1:
-                    _require_gradients(trainee)
-                bar.set_postfix(
-                    {k: v for k, v in trainee.history[-1].items() if k != "epoch"}, refresh=False
-                )
-    return fit_of(trainee, how)
+        run_epochs(Stepper(runner, scorer, schedule, team), trainee, options.progress)
+    return fit_of(trainee, how, job)
 
 
-def fit_of(trainee: Trainee, how: Plan) -> Fit:
+def run_epochs(stepper: Stepper, trainee: Trainee, progress: bool) -> None:
+    """Train one alignment until it is done."""
+    total = stepper.schedule.epochs * stepper.steps
+    with tqdm(total=total, desc="training", unit="step", disable=not progress) as bar:
+        for _ in stepper.train([trainee], bar.update):
+            if len(trainee.history) == 1:
+                _require_gradients(trainee)
+            row = trainee.history[-1]
+            bar.set_postfix({name: row[name] for name in row if name != "epoch"}, refresh=False)
+
+
+def fit_of(trainee: Trainee, how: Plan, job: Job) -> Fit:
     """The result of a trainee that is done."""
     trainee.finish()
-    return Fit(
+    fit = Fit(
         alignment=trainee.alignment,
         history=trainee.history,
         losses=trainee.losses,
         epoch=trainee.best_epoch,
         plan=how,
     )
+    object.__setattr__(fit, "_job", job)
+    return fit
 
 
 def _fills_its_space(basis: Basis) -> bool:
@@ -174,7 +202,7 @@ def _require_gradients(trainee: Trainee) -> None:
         p for p, moved in zip(trainee.parameters, trainee.moved, strict=True) if moved is False
     }
     if sites := [site for site, basis in alignment.items() if stuck & {*basis.parameters()}]:
-        warnings.warn(_no_gradient(sites), stacklevel=3)
+        warnings.warn(_no_gradient(sites), stacklevel=4)
 
 
 def _no_gradient(sites: Iterable[Site]) -> str:

@@ -31,24 +31,33 @@ class Network:
 
 
 @contextlib.contextmanager
-def frozen(net: nn.Module) -> Iterator[None]:
-    """Evaluation mode with no trainable weights, undone module by module on the way out."""
+def evaluating(net: nn.Module) -> Iterator[None]:
+    """Evaluation mode, undone module by module on the way out."""
     modes = [(module, module.training) for module in net.modules()]
-    # By name, because accelerate makes new parameter objects each time it loads offloaded ones.
-    trainable = [
-        (module, name)
-        for module, _ in modes
-        for name, parameter in module.named_parameters(recurse=False)
-        if parameter.requires_grad
-    ]
     try:
         net.eval()
-        for module, name in trainable:
-            module.get_parameter(name).requires_grad_(False)
         yield
     finally:
         net.train(modes[0][1])
         for module, mode in modes:
             module.training = mode
+
+
+@contextlib.contextmanager
+def frozen(net: nn.Module) -> Iterator[None]:
+    """`evaluating`, with no trainable weights."""
+    # By name, because accelerate makes new parameter objects each time it loads offloaded ones.
+    trainable = [
+        (module, name)
+        for module in net.modules()
+        for name, parameter in module.named_parameters(recurse=False)
+        if parameter.requires_grad
+    ]
+    try:
+        for module, name in trainable:
+            module.get_parameter(name).requires_grad_(False)
+        with evaluating(net):
+            yield
+    finally:
         for module, name in trainable:
             module.get_parameter(name).requires_grad_(True)

@@ -9,7 +9,7 @@ from tqdm.auto import tqdm
 
 from recipes.equality import report, task
 from recipes.equality.experiment import BUDGETS, RANKS, Subject
-from recipes.runs import Run, write
+from recipes.runs import Run, select, write
 
 
 def main(argv: list[str] | None = None) -> None:
@@ -54,6 +54,12 @@ def main(argv: list[str] | None = None) -> None:
     if not args.quick:
         timings = Subject(run, trainings[0], 32, seeds[0], args.device).timings()
         text += "\n\n" + report.table_4(timings)
+    best = max(
+        select(rows, hypothesis="both", method="das"),
+        key=lambda row: max(epoch["val_iia"] for epoch in row["history"]),
+    )
+    subject = Subject(run, best["training"], best["width"], best["seed"], args.device)
+    text += "\n\n" + subject.audit(best["rank"], best["layer"], budget)
     run.write_results(rows, ["training", "no_intervention", "accuracy"])
     write(args.out / "tables.md", text + "\n")
     report.draw(rows, args.out)

@@ -96,24 +96,35 @@ class Subject:
 
         return {"das": record["seconds"], "iia": iia, **self.run.step(f"search-{name}", search)}
 
+    def audit(self, rank: int, layer: int, budget: Budget) -> str:
+        """The audit of one cell of `both`. The fit is repeated, as refits need more than a save."""
+        start = iv.Rotation(self.width, dict.fromkeys(task.VARIABLES["both"], rank), seed=self.seed)
+
+        def compute() -> iv.Audit:
+            fit = self._train(iv.Alignment({task.site(layer): start}), "both", budget)
+            test = _examples("both", budget.examples, self.seed)[2]
+            return iv.audit(self.model, fit, test, batch_size=6400, progress=False)
+
+        return self.run.audit(f"{self.name}-both-layer{layer}-rank{rank}", compute)
+
+    def _train(self, start: iv.Alignment, hypothesis: str, budget: Budget) -> iv.Fit:
+        train, validation, _ = _examples(hypothesis, budget.examples, self.seed)
+        return iv.train_das(
+            self.model,
+            start,
+            train,
+            validation=validation,
+            epochs=budget.epochs,
+            batch_size=budget.batch_size,
+            lr=budget.lr,
+            seed=self.seed,
+            progress=False,
+        )
+
     def _fit(
         self, name: str, start: iv.Alignment, hypothesis: str, budget: Budget
     ) -> tuple[iv.Alignment, Row]:
-        def fit() -> iv.Fit:
-            train, validation, _ = _examples(hypothesis, budget.examples, self.seed)
-            return iv.train_das(
-                self.model,
-                start,
-                train,
-                validation=validation,
-                epochs=budget.epochs,
-                batch_size=budget.batch_size,
-                lr=budget.lr,
-                seed=self.seed,
-                progress=False,
-            )
-
-        learned, record = self.run.fit(name, fit)
+        learned, record = self.run.fit(name, lambda: self._train(start, hypothesis, budget))
         return learned, record | {"alignment": learned}
 
     def _score(

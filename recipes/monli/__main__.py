@@ -12,7 +12,7 @@ from recipes.monli.finetune import fine_tuned, require_model
 from recipes.monli.profiles import PROFILES
 from recipes.monli.search import search
 from recipes.monli.study import Study
-from recipes.runs import Run, write
+from recipes.runs import Run, select, write
 
 
 def main(argv: list[str] | None = None) -> None:
@@ -56,6 +56,9 @@ def main(argv: list[str] | None = None) -> None:
         bar.set_description("{stage}: {hypothesis} at {site}, layer {layer}".format(**row))
         rows.append({"width": study.width, "seed": None, **row})
 
+    screened = select(rows, stage="screen", method="das")
+    singles = [row for row in screened if row["hypothesis"] != "both"]
+    best = max(singles, key=lambda row: (row["iia"], row["layer"]))  # on validation examples
     epochs = training["history"]
     text = "\n\n".join(
         [
@@ -65,6 +68,7 @@ def main(argv: list[str] | None = None) -> None:
             report.sizes(profile),
             report.table_2(rows, study, profile),
             report.sites(rows),
+            study.audit(best, profile.final, seeds[0]),
         ]
     )
     run.write_results(rows, ["stage", "split", "count", "changed", "no_intervention", "deciding"])

@@ -116,27 +116,51 @@ class Study:
         decide: bool = False,
     ) -> tuple[iv.Alignment, Row]:
         """Train `start`. With `decide`, half of the examples are deciding ones."""
+        options = {"validate": validate, "decide": decide}
+        return self.run.fit(
+            name, lambda: self._train(start, hypothesis, layer, budget, seed, **options)
+        )
+
+    def audit(self, cell: Row, budget: Budget, seed: int) -> str:
+        """The audit of one variable. The fit is repeated, as refits need more than a save."""
+        variable, place, layer = cell["hypothesis"], cell["site"], cell["layer"]
+
+        def compute() -> iv.Audit:
+            start = self.random({variable: place}, layer, cell["rank"], seed)
+            fit = self._train(start, variable, layer, budget, seed)
+            test = self.examples("test", variable, budget.held_out)
+            return iv.audit(self.model, fit, test, **self.options)
+
+        return self.run.audit(f"{variable}-{place}{layer}-seed{seed}", compute)
+
+    def _train(
+        self,
+        start: iv.Alignment,
+        hypothesis: str,
+        layer: int,
+        budget: Budget,
+        seed: int,
+        *,
+        validate: bool = False,
+        decide: bool = False,
+    ) -> iv.Fit:
         count = budget.examples * (budget.both if hypothesis == "both" else 1)
         count = round(count / (max(1, self.depth - layer) if budget.shared else 1))
-
-        def train() -> iv.Fit:
-            examples = list(self.examples("train", hypothesis, count, seed))
-            if decide:
-                examples = [*self.deciding("train", count // 2, seed), *examples][:count]
-            held_out = self.examples("validation", hypothesis, budget.held_out)
-            return iv.train_das(
-                self.model,
-                start,
-                examples,
-                validation=held_out if validate else None,
-                epochs=budget.epochs,
-                batch_size=budget.batch_size,
-                lr=budget.lr,
-                seed=seed,
-                **self.options,
-            )
-
-        return self.run.fit(name, train)
+        examples = list(self.examples("train", hypothesis, count, seed))
+        if decide:
+            examples = [*self.deciding("train", count // 2, seed), *examples][:count]
+        held_out = self.examples("validation", hypothesis, budget.held_out)
+        return iv.train_das(
+            self.model,
+            start,
+            examples,
+            validation=held_out if validate else None,
+            epochs=budget.epochs,
+            batch_size=budget.batch_size,
+            lr=budget.lr,
+            seed=seed,
+            **self.options,
+        )
 
     def score(
         self, name: str, alignment: iv.Alignment, hypothesis: str, count: int, part: str = "test"

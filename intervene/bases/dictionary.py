@@ -1,0 +1,98 @@
+"""The usual forms of sparse autoencoder, as weights alone, so that they can be saved."""
+
+import contextlib
+import itertools
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+
+class Dictionary(nn.Module):
+    """Features are `x @ encoder + bias` where that is above `threshold` and among the `top`."""
+
+    TENSORS = ("encoder", "bias", "threshold", "decoder")
+    encoder: Tensor
+    bias: Tensor
+    threshold: Tensor
+    decoder: Tensor
+
+    def __init__(self, top: int | None, **tensors: Tensor) -> None:
+        super().__init__()
+        self.top = top
+        for name in self.TENSORS:
+            self.register_buffer(name, tensors[name].detach().float().contiguous())
+
+    def encode(self, x: Tensor) -> Tensor:
+        """`[rows, width]` to `[rows, features]`."""
+        values = x @ self.encoder + self.bias
+        values = values * (values > self.threshold)
+        if self.top is None:
+            return values
+        best = values.topk(self.top, dim=1)
+        return torch.zeros_like(values).scatter(1, best.indices, best.values)
+
+    def decode(self, features: Tensor) -> Tensor:
+        """The inverse, up to a constant, which cancels in an edit."""
+        return features @ self.decoder
+
+
+def tensor_like(module: nn.Module) -> Tensor:
+    """A tensor with the device and type of `module`."""
+    tensors = itertools.chain(module.parameters(), module.buffers())
+    return next((x for x in tensors if x.is_floating_point()), torch.zeros(0))
+
+
+def recognised(sae: Any) -> Dictionary | None:
+    """The form that gives what `sae` gives on inputs of many sizes, if there is one.
+
+    A module of lower precision is converted to float32.
+    """
+    encoder, decoder = _find(sae, "W_enc"), _find(sae, "W_dec")
+    if encoder is None and (weight := _find(sae, "encoder.weight")) is not None:
+        encoder = weight.T
+    if decoder is None and (weight := _find(sae, "decoder.weight")) is not None:
+        decoder = weight.T
+    if encoder is None or decoder is None or encoder.ndim != 2 or encoder.shape != decoder.T.shape:
+        return None
+    sae.float()
+    encoder, zero = encoder.float(), torch.zeros((), device=encoder.device)
+    bias = _find(sae, "b_enc", "encoder.bias", "latent_bias")
+    centre = _find(sae, "b_dec", "pre_bias", "bias", "decoder.bias")
+    top = next((k for path in ("k", "cfg.k") if (k := _attribute(sae, path)) is not None), None)
+
+    draw = torch.Generator().manual_seed(0)
+    x = torch.randn(64, len(encoder), generator=draw) * torch.logspace(-2, 3, 64)[:, None]
+    x = x.to(encoder.device)
+    for shift, threshold, k in itertools.product(
+        (centre, None), (_find(sae, "threshold"), None), (top, None)
+    ):
+        with torch.no_grad(), contextlib.suppress(RuntimeError, TypeError, ValueError):
+            form = Dictionary(
+                None if k is None else int(k),
+                encoder=encoder,
+                bias=(zero if bias is None else bias)
+                - (zero if shift is None else shift @ encoder),
+                threshold=zero if threshold is None else threshold.clamp(min=0),
+                decoder=decoder,
+            )
+            features = sae.encode(x)
+            decoded = sae.decode(features) - sae.decode(torch.zeros_like(features))
+            if _agree(form.encode(x), features) and _agree(form.decode(features), decoded):
+                return form
+    return None
+
+
+def _agree(ours: Tensor, theirs: Tensor) -> bool:
+    errors = (ours - theirs).norm(dim=1) > 1e-3 * theirs.norm(dim=1) + 1e-5
+    return int(errors.sum()) <= 1  # rounding may put one feature on the other side of a threshold
+
+
+def _attribute(owner: Any, path: str) -> Any:
+    for name in path.split("."):
+        owner = getattr(owner, name, None)
+    return owner
+
+
+def _find(sae: Any, *paths: str) -> Tensor | None:
+    return next((x for path in paths if isinstance(x := _attribute(sae, path), Tensor)), None)

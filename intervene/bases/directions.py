@@ -1,0 +1,76 @@
+"""Directions that are computed from activations, with no training."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from intervene.errors import InputError
+
+
+def as_points(activations: Any) -> Tensor:
+    """`[rows, width]`, in float64 on the CPU."""
+    try:
+        x = torch.as_tensor(activations).detach().cpu().double()
+    except (TypeError, ValueError, RuntimeError):
+        raise InputError(f"activations must be a tensor, not {activations!r:.80}.") from None
+    x = x[:, 0] if x.ndim == 3 and x.shape[1] == 1 else x
+    if x.ndim != 2:
+        raise InputError(
+            f"activations must be [rows, width] or [rows, 1, width], not {list(x.shape)}. For "
+            "several tokens, make a row of each real one."
+        )
+    if not x.isfinite().all():
+        raise InputError("activations holds NaN or infinite values.")
+    return x
+
+
+def principal(x: Tensor, count: int) -> Tensor:
+    """The `count` directions of most variance, as columns."""
+    directions = leading((x - x.mean(0)).T, 1e-6 * float(x.norm()))
+    if directions.shape[1] < count:
+        raise InputError(
+            f"The sizes add up to {count}, but these {len(x)} activations vary in only "
+            f"{directions.shape[1]} directions."
+        )
+    kept = directions[:, :count]
+    return kept * kept.gather(0, kept.abs().argmax(0, keepdim=True)).sign()
+
+
+def between_means(x: Tensor, values: Mapping[str, Any]) -> dict[str, Tensor]:
+    """For each variable, columns that span the differences between the means of its values.
+
+    Each variable's are made orthogonal to those before it.
+    """
+    found: dict[str, Tensor] = {}
+    for name, given in values.items():
+        own = np.asarray(given.cpu() if isinstance(given, Tensor) else given)
+        if own.shape != (len(x),):
+            raise InputError(f"values[{name!r}] must have one value for each of {len(x)} rows.")
+        classes = torch.from_numpy(np.unique(own, return_inverse=True)[1])
+        counts = classes.bincount()
+        if counts.max() == 1 and len(x) > 2:
+            raise InputError(f"Every row has its own value of {name!r}. Group them into classes.")
+        means = x.new_zeros(len(counts), x.shape[1]).index_add_(0, classes, x) / counts[:, None]
+        differences = (means[1:] - means[0]).T
+        for earlier in found.values():
+            differences = differences - earlier @ (earlier.T @ differences)
+        columns = leading(differences, 1e-6 * float(means.norm()))
+        if not columns.shape[1]:
+            raise InputError(
+                f"{name!r} has no direction: it has one value, or its means differ only as those "
+                "of earlier variables do."
+            )
+        found[name] = columns * (1 - 2 * (differences[:, -1] @ columns < 0))
+    return found
+
+
+def leading(matrix: Tensor, least: float) -> Tensor:
+    """Orthonormal columns for those of `matrix`, without directions shorter than `least`."""
+    if not matrix.numel():
+        return matrix
+    directions, lengths, _ = torch.linalg.svd(matrix, full_matrices=False)
+    kept: Tensor = directions[:, lengths > least]
+    return kept

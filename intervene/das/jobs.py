@@ -1,0 +1,101 @@
+"""What a fit remembers of its training, so that an audit can repeat it."""
+
+import weakref
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from intervene.alignment import Alignment
+from intervene.causal.data import Counterfactuals
+from intervene.causal.examples import Example
+from intervene.das.dataset import Dataset, checked_examples
+from intervene.das.runner import Runner
+from intervene.das.scoring import Judge
+from intervene.das.selfcheck import SelfCheck
+from intervene.das.slots import Tier, sites_of
+from intervene.das.stepping import Optimizer, Schedule
+from intervene.engine.network import Network
+
+# A larger cache is freed when its fit returns: most fits are never audited.
+_SHARE_OF_BUDGET = 0.1
+_LATEST: "weakref.WeakValueDictionary[int, KeptCache]" = weakref.WeakValueDictionary()
+
+
+class KeptCache:
+    """The cache of a model's latest fit or sweep. It goes with that result, or at the next one."""
+
+    def __init__(self, network: Network) -> None:
+        if (earlier := _LATEST.get(id(network))) is not None:
+            earlier._runner = None
+        _LATEST[id(network)] = self
+        self._runner: Runner | None = None
+        self._writes: list[int] = []
+
+    def keep(self, runner: Runner) -> None:
+        """Hold on to the cache of `runner`, if it is small."""
+        if (replay := runner.replay) and all(
+            not size
+            or (place is not None and size <= _SHARE_OF_BUDGET * replay.ledger.limit(place))
+            for place, size in replay.ledger.used.items()
+        ):
+            self._runner, self._writes = runner, _writes(runner.network)
+
+    def runner(self, network: Network, tier: Tier) -> Runner | None:
+        """The runner, if it is kept and still gives what `network` gives."""
+        kept = self._runner
+        if kept is None or kept.network is not network or _writes(network) != self._writes:
+            return None
+        if kept.replay is None or (
+            kept.replay.cuts and sites_of(tier) not in kept.replay.method.cuts
+        ):
+            return None
+        every = np.arange(len(kept.data))
+        check = SelfCheck(Runner(network, kept.data), [tier], {sites_of(tier): 0}, every)
+        with torch.no_grad():
+            check.run_plain()
+            try:
+                return None if check.problem(kept) else kept
+            except Exception:  # as when the model has moved, or the cache lacks this site
+                return None
+
+
+def _writes(network: Network) -> list[int]:
+    return [p._version for p in network.net.parameters() if not (p.is_meta or p.is_inference())]
+
+
+@dataclass(frozen=True)
+class Job:
+    """The examples and settings of one fit.
+
+    Attributes:
+        parts: The `train` and any `validation` examples.
+        data: Those, encoded. It may have other parts too.
+        start: Gives a new copy of the alignment as it was before training. It is `None` if the
+            model trained too.
+    """
+
+    parts: Mapping[str, Iterable[Example]]
+    data: Dataset
+    start: Callable[[], Alignment] | None
+    seed: int
+    schedule: Schedule
+    loss: Judge | None
+    metric: Judge | None
+    optimizer: Optimizer
+    isolation: float | None
+    kept: KeptCache
+
+
+def parts_of(
+    train: Iterable[Example], validation: Iterable[Example] | None
+) -> dict[str, Iterable[Example]]:
+    """A job's examples, in a form that can be read again."""
+    given = {"train": train} if validation is None else {"train": train, "validation": validation}
+    return {name: rereadable(part, name) for name, part in given.items()}
+
+
+def rereadable(part: Iterable[Example], name: str) -> Counterfactuals | list[Example]:
+    """`part` as a sequence of its own."""
+    return part if isinstance(part, Counterfactuals) and len(part) else checked_examples(part, name)
