@@ -2,11 +2,12 @@
 
 import os
 from collections.abc import Iterator, Mapping
+from functools import partial
 from typing import Any, Self
 
 from torch import nn
 
-from intervene import storage
+from intervene import hub, pyvene_saves, storage
 from intervene.bases import Basis
 from intervene.edits import Swap
 from intervene.edits.edit import Rows
@@ -98,13 +99,85 @@ class Alignment(nn.Module):
         identity = self._made_for if model is None else identity_of(model)
         storage.save_alignment(path, self.items(), identity)
 
+    def push_to_hub(
+        self,
+        repo_id: str,
+        *,
+        model: IntervenableModel | None = None,
+        audit: "hub.Evidence | None" = None,
+        private: bool | None = None,
+        revision: str | None = None,
+        token: str | None = None,
+    ) -> str:
+        """Upload to the Hugging Face Hub with a generated model card, and return the commit's id.
+
+        Args:
+            repo_id: Such as `"name/gpt2-slot"`. It is made if it does not exist.
+            model: As for `save_pretrained`.
+            audit: An `iv.Audit`, for the card and for `audit.json`.
+            private: Applies to a new repository. The default is the account's.
+            revision: The branch, which is made if it does not exist.
+            token: The default is that of `hf auth login`.
+        """
+        card = hub.Card(
+            "alignment",
+            [f"{basis!r} at {site}" for site, basis in self.items()],
+            self._made_for if model is None else identity_of(model),
+            f"loaded.swaps({{{self.variables[0]!r}: source}})",
+            audit,
+        )
+        save = partial(self.save_pretrained, model=model)
+        return hub.push(repo_id, save, card, private, revision, token)
+
     @classmethod
     def from_pretrained(
-        cls, path: str | os.PathLike[str], *, model: IntervenableModel | None = None
+        cls,
+        path: str | os.PathLike[str],
+        *,
+        model: IntervenableModel | None = None,
+        revision: str | None = None,
+        token: str | None = None,
     ) -> Self:
-        """Load a saved alignment. The model's shape is checked on use, and now if it is given."""
-        bases, identity = storage.load_alignment(path)
+        """Load a saved alignment. The model's shape is checked on use, and now if it is given.
+
+        Args:
+            path: A folder, or an id on the Hugging Face Hub.
+            revision: A branch, tag or commit on the Hub.
+            token: For a private repository. The default is that of `hf auth login`.
+        """
+        bases, identity = storage.load_alignment(hub.folder_of(path, revision, token))
         alignment = cls(bases)
+        alignment._made_for = identity
+        if model is not None:
+            alignment._require_fit(model)
+        return alignment
+
+    @classmethod
+    def from_pyvene(
+        cls,
+        folder: str | os.PathLike[str],
+        *,
+        token: Any,
+        head: Any = None,
+        subspaces: Mapping[str, Any] | None = None,
+        model: IntervenableModel | None = None,
+    ) -> Self:
+        """Read the rotated and low-rank interventions that pyvene's `save` wrote.
+
+        Each part of a subspace partition becomes a variable: `"0"`, `"1"` and so on. Where the
+        interventions have separate sources, the number of the source comes first, as in `"1.0"`.
+
+        Args:
+            token: As for a site, since pyvene does not save it. A dict gives one for the number
+                of each intervention.
+            head: The same, for the components whose names begin with `head_`.
+            subspaces: The columns of each variable, in place of the saved partition: a slice or a
+                list.
+            model: The model that it was trained on. Some components need it to be found exactly.
+        """
+        identity = None if model is None else identity_of(model)
+        architecture = None if model is None else model._network.architecture
+        alignment = cls(pyvene_saves.read(folder, token, head, subspaces, architecture))
         alignment._made_for = identity
         if model is not None:
             alignment._require_fit(model)

@@ -23,7 +23,7 @@ from intervene.identity import Identity
 
 FORMAT_VERSION = 1
 MANIFEST = "intervene.json"
-_TENSOR_FILE = re.compile(r"tensors-[0-9a-f]{16}\.safetensors")
+TENSOR_FILE = re.compile(r"tensors-[0-9a-f]{16}\.safetensors")
 _LOADERS = {
     "alignment": "iv.Alignment.from_pretrained",
     "edit": "iv.Edit.from_pretrained",
@@ -67,7 +67,7 @@ def write(path: str | os.PathLike[str], archive: Archive) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     earlier = None
     with contextlib.suppress(StorageError):  # a damaged save is simply replaced
-        earlier = _read_manifest(folder)
+        earlier = read_manifest(folder)
     if earlier and earlier["kind"] != archive.kind:
         raise StorageError(f"{folder} holds a saved {earlier['kind']}. Use a folder for each save.")
     replace_file(folder / name, data)
@@ -80,7 +80,7 @@ def write(path: str | os.PathLike[str], archive: Archive) -> None:
 def read(path: str | os.PathLike[str], kind: str) -> Iterator[Archive]:
     """Open a verified save. Failures to make sense of it in the block become `StorageError`."""
     folder = Path(path).expanduser()
-    manifest = _read_manifest(folder)
+    manifest = read_manifest(folder)
     try:
         if (found := manifest["kind"]) != kind:
             raise StorageError(
@@ -118,7 +118,8 @@ def replace_file(target: Path, data: bytes) -> None:
         scratch.unlink(missing_ok=True)
 
 
-def _read_manifest(folder: Path) -> dict[str, Any]:
+def read_manifest(folder: Path) -> dict[str, Any]:
+    """The verified manifest of a save."""
     file = folder / MANIFEST
     if not file.is_file():
         cause = f"it has no {MANIFEST}" if folder.is_dir() else "there is no such folder"
@@ -137,7 +138,7 @@ def _read_manifest(folder: Path) -> dict[str, Any]:
     if manifest.get("checksum") != _checksum(manifest):
         raise StorageError(f"{file} was altered after saving: its checksum does not match.")
     entry = manifest.get("tensors")
-    if not isinstance(entry, dict) or not _TENSOR_FILE.fullmatch(str(entry.get("file"))):
+    if not isinstance(entry, dict) or not TENSOR_FILE.fullmatch(str(entry.get("file"))):
         raise StorageError(f"{file} was altered: it does not name a tensor file in its folder.")
     return manifest
 

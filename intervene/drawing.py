@@ -8,12 +8,14 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 
-def panels(rows: int, columns: int, size: tuple[float, float]) -> tuple["Figure", list["Axes"]]:
+def panels(
+    rows: int, columns: int, size: tuple[float, float], *, share_y: bool = True
+) -> tuple["Figure", list["Axes"]]:
     """A new figure, and its axes row by row."""
     from matplotlib import pyplot
 
     figure, axes = pyplot.subplots(
-        rows, columns, figsize=size, sharey=True, squeeze=False, layout="constrained"
+        rows, columns, figsize=size, sharey=share_y, squeeze=False, layout="constrained"
     )
     return figure, list(axes.flat)
 
@@ -39,9 +41,7 @@ def heatmap(
     import numpy as np
 
     image = ax.imshow(values, aspect="auto", **options)
-    is_wide = max(map(len, columns)) > 3 and len(columns) > 2
-    turn: Any = {"rotation": 45, "ha": "right", "rotation_mode": "anchor"} if is_wide else {}
-    ax.set_xticks(range(len(columns)), columns, parse_math=False, **turn)
+    name_columns(ax, columns)
     ax.set_yticks(range(len(rows)), rows, parse_math=False)
     if len(columns) <= 8:
         for (row, column), value in np.ndenumerate(values):
@@ -50,3 +50,10 @@ def heatmap(
                 color = "white" if is_dark else "black"
                 ax.text(column, row, f"{value:.2f}", ha="center", va="center", color=color, size=8)
     return image
+
+
+def name_columns(ax: "Axes", columns: Sequence[str]) -> None:
+    """Label the columns of a heatmap."""
+    is_wide = max(map(len, columns)) > 3 and len(columns) > 2
+    turn: Any = {"rotation": 45, "ha": "right", "rotation_mode": "anchor"} if is_wide else {}
+    ax.set_xticks(range(len(columns)), columns, parse_math=False, **turn)

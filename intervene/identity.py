@@ -15,6 +15,10 @@ class Identity:
     name: str
     shape: Mapping[str, str | int]
 
+    def __str__(self) -> str:
+        shape = ", ".join(f"{key} {value}" for key, value in self.shape.items())
+        return f"{self.name or 'a model'} ({shape})"
+
     def require(self, actual: "Identity", what: str) -> None:
         """Raise if `actual` has another shape; warn if it is only another checkpoint."""
         differences = [

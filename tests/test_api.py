@@ -5,6 +5,7 @@ import inspect
 from pathlib import Path
 
 import intervene as iv
+from intervene.cli import arguments
 
 SNAPSHOT = Path(__file__).parent / "fixtures" / "api.txt"
 
@@ -36,7 +37,17 @@ def describe():
             if not member.startswith("_") or member in ("__call__", "__getitem__", "__iter__"):
                 found = getattr(value, member, None)
                 lines.append(f"{name}.{member}{signature(found) if callable(found) else ''}")
-    return "\n".join(lines) + "\n"
+    return "\n".join([*lines, *flags(arguments.parser())]) + "\n"
+
+
+def flags(parser):
+    for action in parser._actions:
+        if isinstance(action.choices, dict):
+            yield from (line for command in action.choices.values() for line in flags(command))
+        else:
+            name = f"{parser.prog} {' '.join(action.option_strings) or action.dest}"
+            yield f"{name} {'is required' if action.required else f'= {action.default}'}"
+            yield from (f"{name} takes {choice}" for choice in action.choices or ())
 
 
 def test_public_signatures():

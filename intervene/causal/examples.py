@@ -1,7 +1,7 @@
 """One interchange intervention and its expected result."""
 
 from collections.abc import Mapping
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
 from intervene.errors import InputError
@@ -19,6 +19,7 @@ class Example:
             answer text. With a custom loss and metric, it may be any number or tensor.
         base_label: The causal model's output with no swap. It tells `evaluate` whether the swap
             changes the label.
+        origin: What errors call this example in place of its index, such as `"row 5 of a.csv"`.
     """
 
     base: Any
@@ -26,6 +27,7 @@ class Example:
     label: Any
     _: KW_ONLY
     base_label: Any = None
+    origin: str | None = field(default=None, compare=False, repr=False)
 
     def __post_init__(self) -> None:
         if not isinstance(self.sources, Mapping):

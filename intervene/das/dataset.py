@@ -1,7 +1,8 @@
 """Examples as arrays of indices into a table of distinct inputs."""
 
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 import numpy as np
 import torch
@@ -29,6 +30,7 @@ from intervene.inputs.tables import (
     token_table,
 )
 from intervene.inputs.text import rendered
+from intervene.inputs.tokens import TokenRow
 from intervene.readings import Bools, Ints
 from intervene.sites import ModuleSite, Site
 
@@ -45,6 +47,7 @@ class Dataset:
         ends: The last token of the base's prompt, or 0 if it is not made of tokens.
         firsts: For a site and a variable, the first token that is selected there: `[2, examples]`,
             for the base and the source. Where there is no swap, it is the base's last.
+        origins: The `origin` of each example that has one.
     """
 
     splits: dict[str, Ints]
@@ -55,14 +58,21 @@ class Dataset:
     changes: Ints
     ends: Ints
     firsts: dict[tuple[Site, str], Ints] = field(default_factory=dict)
+    origins: dict[int, str] = field(default_factory=dict)
 
     def __len__(self) -> int:
         return len(self.bases)
 
-    def name(self, example: int) -> str:
-        """An example as the user would index it."""
-        split, members = next(item for item in self.splits.items() if example <= item[1][-1])
-        return f"{split}[{example - members[0]}]"
+    def prompts(self) -> Iterator[tuple[TokenRow, Callable[[], str]]]:
+        """The tokens of each base and each source, with a function that gives its name."""
+        if isinstance(self.table, TokenTable):
+            for variable, rows in [(None, self.bases), *self.sources.items()]:
+                for at in np.flatnonzero(rows >= 0).tolist():
+                    yield self.table.rows[rows[at]], partial(self.name, at, "base", variable)
+
+    def name(self, example: int, part: str = "", variable: str | None = None) -> str:
+        """An example, or one of its fields, as the user knows it."""
+        return _name(self.splits, self.origins, example, part, variable)
 
     def require_numbers(self, scores: Tensor, examples: Ints) -> Tensor:
         """`scores`, unless that of one of `examples` is NaN."""
@@ -102,31 +112,56 @@ class Dataset:
         return Needs(bases, sources, earliest, latest, np.minimum(firsts, earliest) * is_used)
 
 
+def _name(
+    splits: Mapping[str, Ints],
+    origins: Mapping[int, str],
+    example: int,
+    part: str = "",
+    variable: str | None = None,
+) -> str:
+    if (origin := origins.get(example)) is not None:
+        part = part if variable is None else f"source of {variable!r}"
+        return f"the {part} in {origin}" if part else origin
+    split, members = next(item for item in splits.items() if example <= item[1][-1])
+    part = part if variable is None else f"sources[{variable!r}]"
+    return f"{split}[{example - members[0]}]{'.' * bool(part)}{part}"
+
+
 def build(
-    network: Network, slots: Sequence[Slot], parts: Mapping[str, Iterable[Example]]
+    network: Network,
+    slots: Sequence[Slot],
+    parts: Mapping[str, Iterable[Example]],
+    unplaced: Sequence[str] = (),
 ) -> Dataset:
-    """Encode the examples of each part, raising for a bad one before anything has run."""
-    variables = tuple(dict.fromkeys(slot.variable for slot in slots))
+    """Encode the examples of each part, raising for a bad one before anything has run.
+
+    They may swap the variables of `slots`, and the `unplaced` ones.
+    """
+    variables = tuple(dict.fromkeys([*(slot.variable for slot in slots), *unplaced]))
     if (quick := _from_arrays(network, variables, parts)) is not None:
         return quick
-    examples, names, splits = _gather(parts, variables)
+    examples, splits = _gather(parts)
+    origins = {i: example.origin for i, example in enumerate(examples) if example.origin}
+    called = partial(_name, splits, origins)
     # Inputs are listed as all the bases, then each (example, variable) that has a source.
     swapped = [(i, name) for i, example in enumerate(examples) for name in example.sources]
+    for i, name in swapped:
+        _require_variable(name, variables, called(i))
     items = [as_batch(example.base) for example in examples]
     items += [as_batch(examples[i].sources[name]) for i, name in swapped]
     items = [with_text(network, item) for item in items]
 
     def who(item: int) -> str:
         if item < len(examples):
-            return f"{names[item]}.base"
+            return called(item, "base")
         example, variable = swapped[item - len(examples)]
-        return f"{names[example]}.sources[{variable!r}]"
+        return called(example, variable=variable)
 
     targets, changes = [], np.full(len(examples), -1)
     for i, example in enumerate(examples):
-        targets.append(encode(network, example.label, items[i].inputs, f"{names[i]}.label"))
+        targets.append(encode(network, example.label, items[i].inputs, called(i, "label")))
         if example.base_label is not None:
-            own = encode(network, example.base_label, items[i].inputs, f"{names[i]}.base_label")
+            own = encode(network, example.base_label, items[i].inputs, called(i, "base_label"))
             changes[i] = len(own) != len(targets[i]) or not all(
                 map(np.array_equal, own, targets[i])
             )
@@ -149,7 +184,9 @@ def build(
     for (i, name), place in zip(swapped, places[len(examples) :], strict=True):
         sources[name][i] = place
     bases = places[: len(examples)]
-    data = Dataset(splits, table, bases, sources, labels, changes, np.zeros_like(bases))
+    data = Dataset(
+        splits, table, bases, sources, labels, changes, np.zeros_like(bases), {}, origins
+    )
     if isinstance(table, TokenTable):
         data.ends[:] = [table.rows[row].length - 1 for row in bases]
         placed: dict[Hashable, Ints] = {}  # sites that differ only in layer select the same tokens
@@ -244,20 +281,14 @@ def checked_examples(given: Iterable[Example], part: str) -> list[Example]:
     return examples
 
 
-def _gather(
-    parts: Mapping[str, Iterable[Example]], variables: tuple[str, ...]
-) -> tuple[list[Example], list[str], dict[str, Ints]]:
+def _gather(parts: Mapping[str, Iterable[Example]]) -> tuple[list[Example], dict[str, Ints]]:
     examples: list[Example] = []
-    names, splits = [], {}
+    splits = {}
     for part, given in parts.items():
         own = checked_examples(given, part)
         splits[part] = np.arange(len(own)) + len(examples)
         examples += own
-        names += [f"{part}[{index}]" for index in range(len(own))]
-    for name, example in zip(names, examples, strict=True):
-        for variable in example.sources:
-            _require_variable(variable, variables, name)
-    return examples, names, splits
+    return examples, splits
 
 
 def _first_tokens(data: Dataset, table: TokenTable, site: Site | None, variable: str) -> Ints:
@@ -269,16 +300,16 @@ def _first_tokens(data: Dataset, table: TokenTable, site: Site | None, variable:
         return firsts
     for i in examples.tolist():
         base, source = table.rows[data.bases[i]], table.rows[data.sources[variable][i]]
-        here = positions(site.token, base.length, base.spans, f"{data.name(i)}.base")
-        who = f"{data.name(i)}.sources[{variable!r}]"
+        own, who = data.name(i, "base"), data.name(i, variable=variable)
+        here = positions(site.token, base.length, base.spans, own)
         there = positions(site.token, source.length, source.spans, who)
         if site.pad_to is not None:
-            for name, count in ((f"{data.name(i)}.base", len(here)), (who, len(there))):
+            for name, count in ((own, len(here)), (who, len(there))):
                 if count > site.pad_to:
                     raise SiteError(f"it selects {count} tokens in {name}, more than pad_to.")
         elif len(here) != len(there) and site.across != "mean":
             raise SiteError(
-                f"it selects {len(here)} tokens in {data.name(i)}.base and {len(there)} in {who}. "
+                f"it selects {len(here)} tokens in {own} and {len(there)} in {who}. "
                 "Select equal counts, or use across='mean'."
             )
         firsts[:, i] = min(here), min(there)

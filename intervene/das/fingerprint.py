@@ -1,6 +1,6 @@
 """Short descriptions that change when a job's data, weights or functions do.
 
-A sweep's folder holds these, so a change to one of them needs a new format version.
+The folders of sweeps and runs hold these, so a change to one needs a new format version.
 """
 
 import hashlib
@@ -28,7 +28,7 @@ def describe(
     parts = dict.fromkeys(("train", "validation", "test"))
     parts |= {split: _of_examples(data, split) for split in data.splits}
     return {
-        "weights": _of_weights(network.net),
+        "weights": of_weights(network.net),
         **{f"{split} examples": digest for split, digest in parts.items()},
         **{name: _name_of(function) for name, function in functions.items()},
     }
@@ -52,7 +52,7 @@ def _of_examples(data: Dataset, split: str) -> str:
     return _digest(parts)
 
 
-def _of_weights(net: nn.Module) -> str:
+def of_weights(net: nn.Module) -> str:
     """Each weight's shape and type, and the sum of its bits, which is the same on any device."""
     parts: list[object] = []
     for weight in net.parameters():

@@ -73,7 +73,7 @@ def encode(network: Network, label: Any, prompt: Any, who: str) -> list[Any]:
                 f"{who} is text, but answers for a masked language model are not supported. Wrap "
                 "it in a module that returns the logits at the mask, and give token ids."
             )
-        if is_language_model or (tokenizer is not None and not _class_names(network)):
+        if is_language_model or (tokenizer is not None and not class_names(network)):
             return _answer_ids(
                 tokenizer, label, "" if architecture.is_encoder_decoder else prompt, who
             )
@@ -87,12 +87,13 @@ def encode(network: Network, label: Any, prompt: Any, who: str) -> list[Any]:
     return [int(label) if isinstance(label, int) else label]
 
 
-def _class_names(network: Network) -> dict[int, str]:
+def class_names(network: Network) -> dict[int, str]:
+    """The name of each class, if the model's config has them."""
     return getattr(getattr(network.architecture.core, "config", None), "id2label", None) or {}
 
 
 def _class_index(network: Network, name: str, who: str) -> int:
-    classes = {text: int(index) for index, text in _class_names(network).items()}
+    classes = {text: int(index) for index, text in class_names(network).items()}
     if not classes:
         raise InputError(f"{who} is {name!r}, but the model names no classes. Give the index.")
     if name not in classes:

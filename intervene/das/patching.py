@@ -128,7 +128,8 @@ class _Job:
         for index, example in enumerate(dataset.checked_examples(examples, "examples")):
             if len(example.sources) != 1:
                 raise InputError(
-                    f"examples[{index}] has {len(example.sources)} sources, and patching takes one."
+                    f"{example.origin or f'examples[{index}]'} has {len(example.sources)} sources, "
+                    "and patching takes one."
                 )
             self.examples.append(
                 replace(example, sources={_SOURCE: next(iter(example.sources.values()))})
@@ -221,11 +222,10 @@ class _Job:
         """The `base_label` of each example of `data`."""
         found = []
         for index, example in enumerate(self.examples):
-            who, prompt = (
-                f"examples[{index}]",
-                dataset.with_text(self.network, as_batch(example.base)).inputs,
+            who, prompt = data.name(index), dataset.with_text(self.network, as_batch(example.base))
+            own = encode(
+                self.network, example.base_label, prompt.inputs, data.name(index, "base_label")
             )
-            own = encode(self.network, example.base_label, prompt, f"{who}.base_label")
             counts = data.labels.counts[[index, index + len(self.examples)]]
             if (
                 len(own) > 1

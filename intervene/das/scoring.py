@@ -185,7 +185,7 @@ class Scorer:
                 )
             if (bad := self.data.labels.first_outside(logits.shape[1])) is not None:
                 raise InputError(
-                    f"{self.data.name(bad[0])}.label is {bad[1]}, but the model has "
+                    f"{self.data.name(bad[0], 'label')} is {bad[1]}, but the model has "
                     f"{logits.shape[1]} classes, counted from 0."
                 )
         return precise(logits), labels.to(logits.device, non_blocking=logits.is_cuda), owners

@@ -116,7 +116,8 @@ class Sweep:
     def __repr__(self) -> str:
         best = self.best
         return (
-            f"Sweep of {len(self.rows)} cells. The best on the {self._choosers}:\n"
+            f"Sweep of {len(self.rows)} cell{'s' * (len(self.rows) > 1)}. "
+            f"The best on the {self._choosers}:\n"
             f"  {best['site']}, rank {best['rank']}, seed {best['seed']}\n"
             f"  test IIA {best['iia']:.3f}  [{best['low']:.3f}, {best['high']:.3f}]; random start "
             f"{best['random_iia']:.3f}; no intervention {best['no_intervention']:.3f}"

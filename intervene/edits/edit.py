@@ -3,12 +3,13 @@
 import os
 from collections.abc import Iterable, Sequence
 from dataclasses import KW_ONLY, dataclass, field
+from functools import partial
 from typing import Any, ClassVar, Self
 
 import numpy as np
 from torch import Tensor
 
-from intervene import archive
+from intervene import archive, hub
 from intervene.bases import Coordinates
 from intervene.bases.basis import split
 from intervene.bases.records import basis_from_record, basis_to_record
@@ -87,12 +88,32 @@ class Edit:
         identity = self._made_for if model is None else identity_of(model)
         archive.write(path, archive.Archive("edit", content, tensors, identity))
 
+    def push_to_hub(
+        self,
+        repo_id: str,
+        *,
+        model: Identified | None = None,
+        private: bool | None = None,
+        revision: str | None = None,
+        token: str | None = None,
+    ) -> str:
+        """Upload what `save_pretrained` writes, as `Alignment.push_to_hub` does."""
+        identity = self._made_for if model is None else identity_of(model)
+        card = hub.Card("edit", [f"{type(self).__name__} at {self.site}"], identity, "[loaded]")
+        save = partial(self.save_pretrained, model=model)
+        return hub.push(repo_id, save, card, private, revision, token)
+
     @classmethod
     def from_pretrained(
-        cls, path: str | os.PathLike[str], *, model: Identified | None = None
+        cls,
+        path: str | os.PathLike[str],
+        *,
+        model: Identified | None = None,
+        revision: str | None = None,
+        token: str | None = None,
     ) -> Self:
-        """Load a saved edit. With `model`, check now that it has the right shape."""
-        with archive.read(path, "edit") as saved:
+        """Load a saved edit, as `Alignment.from_pretrained` loads an alignment."""
+        with archive.read(hub.folder_of(path, revision, token), "edit") as saved:
             content = saved.content
             kind, names = cls._KINDS[content["kind"]]
             subspace: Coordinates | None = None

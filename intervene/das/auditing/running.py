@@ -28,6 +28,7 @@ from intervene.errors import InputError, suggest
 from intervene.indexing import whole_number
 from intervene.model import IntervenableModel
 
+SWITCHED_OFF = "it was switched off"
 _REFITS = ("shuffled_labels", "random_model", "complement", "other_seeds")
 _UNKNOWN = "it needs the Fit that train_das or sweep_das returned"
 
@@ -106,7 +107,7 @@ def audit(
             with trying("divergence"):
                 ratios[repr(site)] = divergence(trial, site)
 
-        skipped |= {name: "it was switched off" for name in _REFITS if name not in wanted}
+        skipped |= {name: SWITCHED_OFF for name in _REFITS if name not in wanted}
         with trying(*wanted):
             refitter = Refitter(trial, *_repeatable(job), seed)
             for name, measure in (

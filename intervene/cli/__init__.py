@@ -1,0 +1,27 @@
+"""The `intervene` command. Nothing heavy is imported until the arguments have been read."""
+
+import importlib
+import sys
+from collections.abc import Sequence
+
+from intervene.cli import arguments, messages
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run one command, and return its exit status."""
+    args = arguments.parse(sys.argv[1:] if argv is None else argv)
+    try:
+        with messages.one_line_each():
+            importlib.import_module(f"{__name__}.{args.command}").run(args)
+    except KeyboardInterrupt:
+        messages.say("Interrupted." + " Repeat the command to go on." * hasattr(args, "out"))
+        return 130
+    except BrokenPipeError:  # as when the output goes to `head`
+        sys.stdout = None  # so that Python does not try to flush it again
+        return 141
+    except Exception as error:
+        if args.traceback:
+            raise
+        messages.say(f"error: {messages.explain(error)}")
+        return 1
+    return 0

@@ -1,0 +1,132 @@
+"""A model by name: first its shape alone, and then its weights."""
+
+import argparse
+import contextlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from transformers.utils import logging as their_logging
+
+from intervene.errors import InputError
+from intervene.model import IntervenableModel
+
+
+class Checkpoint:
+    """The model that the arguments name."""
+
+    def __init__(self, args: argparse.Namespace) -> None:
+        self.name: str = args.model
+        self.options = {"revision": args.revision, "trust_remote_code": args.trust_remote_code}
+        self.is_quiet: bool = getattr(args, "quiet", False)
+        if self.name.startswith(("/", ".", "~")) or Path(self.name).exists():
+            self.name = str(Path(self.name).expanduser())
+            if not Path(self.name, "config.json").is_file():
+                raise InputError(f"{self.name} is not a model's folder: it has no config.json.")
+        with self._loading():
+            self.config: Any = transformers.AutoConfig.from_pretrained(self.name, **self.options)
+        self.architecture: str = (self.config.architectures or [""])[0]
+
+    def outline(self) -> IntervenableModel:
+        """Any model, with no weights and no tokenizer."""
+        kind, trust = self._kind(), self.options["trust_remote_code"]
+        with self._loading(), torch.device("meta"):
+            if kind is None and hasattr(transformers, self.architecture):
+                return IntervenableModel(getattr(transformers, self.architecture)(self.config))
+            kind = kind or transformers.AutoModel
+            return IntervenableModel(kind.from_config(self.config, trust_remote_code=trust))
+
+    def skeleton(self) -> IntervenableModel:
+        """A causal language model or a classifier, with its tokenizer but no weights."""
+        if self._kind() is None:
+            raise InputError(
+                f"{self.name} is a {self.architecture or self.config.model_type}, and this command "
+                "takes a causal language model or a sequence classifier. Others need the Python "
+                "library."
+            )
+        with self._loading():
+            tokenizer = transformers.AutoTokenizer.from_pretrained(self.name, **self.options)
+        if len(tokenizer) <= len(tokenizer.all_special_ids):  # what a folder without one gives
+            raise InputError(f"{self.name} has no tokenizer. Save one beside the model.")
+        return IntervenableModel(self.outline().net, tokenizer=tokenizer)
+
+    def load(self, tokenizer: Any, device: str, dtype: str | None) -> IntervenableModel:
+        """The whole model."""
+        on_cpu = device == "cpu" or (device == "auto" and not torch.cuda.is_available())
+        with self._loading():
+            net, found = self._kind().from_pretrained(
+                self.name,
+                dtype=dtype or ("float32" if on_cpu else "auto"),
+                device_map=device,
+                output_loading_info=True,
+                **self.options,
+            )
+        if missing := sorted(found["missing_keys"]):
+            raise InputError(
+                f"{self.name} has no weights for {missing[0]}"
+                + f" and {len(missing) - 1} more" * (len(missing) > 1)
+                + ", which would be random. Use a checkpoint with a trained head."
+            )
+        return IntervenableModel(net, tokenizer=tokenizer)
+
+    def _kind(self) -> Any:
+        if self.config.is_encoder_decoder:
+            return None
+        if self.architecture.endswith("ForSequenceClassification"):
+            return transformers.AutoModelForSequenceClassification
+        if "AutoModelForCausalLM" in (getattr(self.config, "auto_map", None) or {}):
+            return transformers.AutoModelForCausalLM
+        # BERT and its like have a causal class too, for which they were not trained.
+        family = type(self.config)
+        is_encoder = family in transformers.MODEL_FOR_MASKED_LM_MAPPING and not getattr(
+            self.config, "is_decoder", False
+        )
+        if family in transformers.MODEL_FOR_CAUSAL_LM_MAPPING and not is_encoder:
+            return transformers.AutoModelForCausalLM
+        return None
+
+    @contextlib.contextmanager
+    def _loading(self) -> Iterator[None]:
+        had_bars = their_logging.is_progress_bar_enabled()
+        try:
+            if self.is_quiet:
+                their_logging.disable_progress_bar()
+            with hushed():
+                yield
+        except (OSError, ValueError) as error:
+            if "trust_remote_code" in str(error) and not self.options["trust_remote_code"]:
+                raise InputError(
+                    f"{self.name} comes with code of its own. Read it, and pass "
+                    "--trust-remote-code to run it."
+                ) from error
+            cause = str(error).strip().splitlines()[0]
+            raise InputError(f"The model {self.name} cannot be loaded: {cause}") from error
+        finally:
+            if had_bars:
+                their_logging.enable_progress_bar()
+
+
+@contextlib.contextmanager
+def hushed() -> Iterator[None]:
+    """Hide the warnings of transformers, where what they are about is checked here."""
+    level = their_logging.get_verbosity()
+    their_logging.set_verbosity_error()
+    try:
+        yield
+    finally:
+        their_logging.set_verbosity(level)
+
+
+def device_of(name: str | None) -> str:
+    """The device to load on, which is known to work."""
+    if name is None:
+        return "cuda" if torch.cuda.is_available() else "cpu"
+    if name != "auto":
+        try:
+            torch.zeros(1, device=name).cpu()
+        except (RuntimeError, AssertionError, ImportError) as error:
+            cause = str(error).splitlines()[0].split(". ")[0]
+            raise InputError(f"--device {name} cannot be used here: {cause}.") from error
+    return name

@@ -1,0 +1,42 @@
+"""`intervene show`: what a save is."""
+
+import argparse
+
+from intervene import archive, hub
+from intervene.alignment import Alignment
+from intervene.cli.folder import BEST, RECORD, REPORT, read_record
+from intervene.das import Audit
+from intervene.edits import Edit
+from intervene.errors import StorageError
+
+
+def run(args: argparse.Namespace) -> None:
+    """Print its sites, variables and model, and any audit that is beside it."""
+    folder = hub.folder_of(args.folder, args.revision, None, with_audit=True).expanduser()
+    if (folder / RECORD).exists():
+        record = read_record(folder)
+        state = "finished" if (folder / REPORT).exists() else "unfinished; repeat its command"
+        print(f"A run of intervene {record['command']} ({state})")
+        for name, value in record["settings"].items():
+            if value is not None:
+                print(f"  {name}: {','.join(map(str, value)) if type(value) is list else value}")
+        if not ((folder := folder / BEST) / archive.MANIFEST).exists():
+            return
+        print()
+    if any(folder.glob("intkey_*.bin")):
+        raise StorageError(f"{folder} is a pyvene save. Read it with iv.Alignment.from_pyvene.")
+
+    manifest = archive.read_manifest(folder)
+    if manifest["kind"] == "edit":
+        edit = Edit.from_pretrained(folder)
+        made_for, lines = edit._made_for, [f"{type(edit).__name__} at {edit.site}"]
+    else:
+        alignment = Alignment.from_pretrained(folder)
+        made_for = alignment._made_for
+        lines = [f"{basis!r} at {site}" for site, basis in alignment.items()]
+        lines.append(f"Variables: {', '.join(map(repr, alignment.variables))}")
+    lines.append(f"Made for {made_for or 'no model in particular'}")
+    print(f"An {manifest['kind']}, in format version {manifest['format_version']}")
+    print(*(f"  {line}" for line in lines), sep="\n")
+    if (folder / hub.AUDIT).exists():
+        print(f"\n{Audit.from_json(folder / hub.AUDIT)}")

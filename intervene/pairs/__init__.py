@@ -1,0 +1,1 @@
+"""Examples from files of prompt pairs, data frames and data sets."""

@@ -1,0 +1,197 @@
+"""Reading the rotations that pyvene saves, without pyvene and without running pickled code."""
+
+import json
+import os
+import pickle
+import re
+import warnings
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from intervene.architectures import Architecture
+from intervene.bases import Basis, Rotation
+from intervene.bases.rotation import q_factor
+from intervene.errors import InputError, InterveneError, StorageError
+from intervene.indexing import normalise, resolve
+from intervene.sites import Site
+
+_KINDS = ("RotatedSpaceIntervention", "LowRankRotatedSpaceIntervention")
+_WEIGHT = "rotate_layer.parametrizations.weight"
+# pyvene hooks these before the gate of a gated MLP, and before the norm that Gemma gives a branch.
+_ELSEWHERE_IN_SOME = {
+    "mlp_activation": "mlp.act_fn",
+    "mlp_output": "mlp",
+    "attention_output": "self_attn",
+}
+_COMPONENTS = {"attention_value_output": "head_output"} | {
+    name: name
+    for name in (
+        *("block_input", "block_output", "attention_input", "mlp_input"),
+        *("query_output", "key_output", "value_output", *_ELSEWHERE_IN_SOME),
+    )
+}
+
+
+@dataclass(frozen=True)
+class _Entry:
+    """One intervention. Those with one `rotation` are linked, and those with one `source` too."""
+
+    key: str
+    layer: int
+    component: str
+    unit: str
+    units: int
+    partition: list[list[int]] | None
+    source: int
+    rotation: object
+
+
+def read(
+    path: str | os.PathLike[str],
+    token: Any,
+    head: Any,
+    subspaces: Mapping[str, Any] | None,
+    architecture: Architecture | None,
+) -> dict[Site, Basis]:
+    """The site and the rotation of each intervention in a folder."""
+    folder = Path(path).expanduser()
+    if not (folder / "config.json").is_file():
+        raise StorageError(f"{folder} is not a pyvene save: it has no config.json.")
+    if subspaces is not None and not (isinstance(subspaces, Mapping) and subspaces):
+        raise InputError("subspaces must map names to columns, as in {'X': slice(0, 4)}.")
+    if (folder / "pytorch_model.bin").exists():
+        warnings.warn(
+            f"{folder} also holds weights of the model, which are not read. If they were trained, "
+            "load them into the model yourself.",
+            stacklevel=3,
+        )
+    bases: dict[Site, Basis] = {}
+    try:
+        entries = _entries(json.loads((folder / "config.json").read_bytes()))
+        firsts = {entry.rotation: entry for entry in reversed(entries)}
+        is_several = len({entry.source for entry in firsts.values()}) > 1
+        rotations = {
+            key: _rotation(folder, entry, subspaces, f"{entry.source}." * is_several)
+            for key, entry in firsts.items()
+        }
+        for index, entry in enumerate(entries):
+            own = (_for(index, token, "token"), _for(index, head, "head"))
+            site = _site(entry, *own, architecture)
+            if bases.setdefault(site, rotations[entry.rotation]) is not rotations[entry.rotation]:
+                raise InputError(
+                    f"Two separate rotations of {folder} would both be at {site}. Give each "
+                    "intervention its own token or head, as in token={0: 3, 1: 5}."
+                )
+    except InterveneError:
+        raise
+    except (LookupError, TypeError, ValueError, AttributeError, RuntimeError) as error:
+        raise StorageError(f"{folder} is not a valid pyvene save: {error!r}") from error
+    return bases
+
+
+def _for(index: int, given: Any, name: str) -> Any:
+    if isinstance(given, Mapping) and index not in given:
+        raise InputError(f"{name} has no entry for intervention {index}.")
+    return given[index] if isinstance(given, Mapping) else given
+
+
+def _entries(config: dict[str, Any]) -> list[_Entry]:
+    entries = []
+    columns = (config[name] for name in ("sorted_keys", "intervention_types", "representations"))
+    for index, (key, kind, fields) in enumerate(zip(*columns, strict=True)):
+        if not any(re.fullmatch(rf"<class 'pyvene\.[\w.]*\.{name}'>", kind) for name in _KINDS):
+            raise StorageError(f"{key} is a {kind}. Only pyvene's {' and '.join(_KINDS)} are read.")
+        if any(fields[10:13]):
+            raise StorageError(f"{key} has an expert or a constant source, which is not read.")
+        layer, component, unit, units, _, _, _, partition, group, link = fields[:10]
+        source, rotation = index if group is None else group, key if link is None else (link,)
+        entries.append(_Entry(key, layer, component, unit, units, partition, source, rotation))
+    return entries
+
+
+def _rotation(
+    folder: Path, entry: _Entry, subspaces: Mapping[str, Any] | None, prefix: str
+) -> Rotation:
+    file = folder / f"intkey_{entry.key}.bin"
+    if file.parent != folder or not file.is_file():
+        raise StorageError(f"{file} is missing. Copy the whole folder.")
+    try:
+        state = torch.load(file, map_location="cpu", weights_only=True)
+    except (pickle.UnpicklingError, RuntimeError, EOFError, OSError) as error:
+        raise StorageError(f"{file} is damaged, or holds more than tensors.") from error
+    matrix = _matrix(state[f"{_WEIGHT}.original"], state[f"{_WEIGHT}.0.base"], file)
+    width, count = matrix.shape
+    if subspaces is None:
+        every = range(min(count, int(state.get("interchange_dim", count))))
+        parts = [range(*p) if len(p) == 2 else p for p in entry.partition or ()] or [every]
+        subspaces = {str(index): list(part) for index, part in enumerate(parts)}
+        if count < width and (left := sorted({*range(count)}.difference(*parts))):
+            subspaces["rest"] = left
+    try:
+        named = {n: resolve(normalise(own, n, InputError), count) for n, own in subspaces.items()}
+    except IndexError as error:
+        raise InputError(f"subspaces: {error} for the {count} columns of {entry.key}.") from None
+    order = [column for own in named.values() for column in own]
+    if len({*order}) < len(order):
+        raise InputError(f"The subspaces of {entry.key} overlap. Give subspaces= that do not.")
+    if count == width:
+        order += sorted({*range(count)} - {*order})
+    sizes = {f"{prefix}{name}": len(own) for name, own in named.items()}
+    return Rotation.from_matrix(matrix[:, order], sizes)
+
+
+def _matrix(original: Tensor, base: Tensor, file: Path) -> Tensor:
+    """What torch's orthogonal parametrisation makes of its two tensors."""
+    x, lower = original.double(), original.double().tril(-1)
+    if x.shape[0] == x.shape[1]:
+        turn = torch.linalg.matrix_exp(lower - lower.T)
+    else:
+        scales = 2 / (1 + lower.square().sum(0))
+        turn = torch.linalg.householder_product(lower, scales) * x.diagonal().int()
+    matrix = base.double() @ turn
+    gap = (matrix.T @ matrix - torch.eye(matrix.shape[1])).abs().max()
+    if not gap <= max(1e-3, 16 * torch.finfo(base.dtype).eps):
+        raise StorageError(
+            f"The columns in {file} are not orthonormal, so pyvene did not swap a subspace with "
+            "them. Weight decay does this to a low-rank rotation: train it again with none."
+        )
+    return q_factor(matrix).float()
+
+
+def _site(entry: _Entry, token: Any, head: Any, architecture: Architecture | None) -> Site:
+    name = entry.component.removeprefix("head_")
+    if (has_heads := name != entry.component) != (head is not None):
+        fix = "Give head=, which pyvene does not save" if has_heads else "Leave head= out"
+        raise InputError(f"{entry.key} is at {entry.component}. {fix}.")
+    if entry.unit not in (("h", "h.pos") if has_heads else ("pos",)):
+        raise StorageError(f"{entry.key} has the unit {entry.unit!r}, which is not read.")
+    options: dict[str, Any] = {"token": token}
+    if entry.units > 1 and not has_heads:
+        options["across"] = "concat"
+    path, _, side = re.sub(r"\[(\d+)\]", r".\1", entry.component).rpartition(".")
+    if path and side in ("input", "output"):
+        return Site.module(path, side="input" if side == "input" else "output", **options)
+    if name not in _COMPONENTS:
+        raise StorageError(f"{entry.key} is at {entry.component!r}, which is not read.")
+    site = Site(_COMPONENTS[name], layer=entry.layer, head=head, **options)
+    if name not in _ELSEWHERE_IN_SOME:
+        return site
+    if architecture is None:
+        warnings.warn(
+            f"In some families, such as Llama and Gemma, pyvene's {name} is not ours. Pass model= "
+            "to be sure of the site.",
+            stacklevel=4,
+        )
+        return site
+    block = architecture.locate(replace(site, component="block_output")).module
+    parts = dict(block.named_modules())
+    differs = "mlp.gate_proj" if name == "mlp_activation" else "post_feedforward_layernorm"
+    if differs not in parts:
+        return site
+    paths = {module: own for own, module in architecture.net.named_modules()}
+    return Site.module(paths[parts[_ELSEWHERE_IN_SOME[name]]], **options)

@@ -1,0 +1,104 @@
+"""Test examples, with the model's answer before and after the swap."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from intervene.alignment import Alignment
+from intervene.causal.examples import Example
+from intervene.das import dataset
+from intervene.das.auditing.trial import Trial
+from intervene.das.labels import class_names
+from intervene.das.planning import Options
+from intervene.das.runner import Runner
+from intervene.das.slots import Tier, slots_of
+from intervene.engine.network import Network, frozen
+from intervene.inputs.batch import as_batch
+
+_SHOWN = 5
+# By whether the answer is the label before the swap, and after it.
+_KINDS = {
+    (False, True): "Flipped to the label",
+    (False, False): "Did not flip to the label",
+    (True, True): "Was the label, and stayed",
+    (True, False): "Was the label, and was lost",
+}
+
+
+@dataclass(frozen=True)
+class Answer:
+    """The model's top answer, and the probability that it gives to the label."""
+
+    text: str
+    chance: float
+
+
+@dataclass(frozen=True)
+class Case:
+    """One example, as text."""
+
+    origin: str
+    base: str
+    sources: dict[str, str]
+    label: str
+    before: Answer
+    after: Answer
+
+
+@dataclass(frozen=True)
+class Group:
+    """The first `cases` of the `count` examples that had one outcome."""
+
+    title: str
+    count: int
+    cases: list[Case]
+
+
+def groups_of(network: Network, alignment: Alignment, test: Sequence[Example]) -> list[Group]:
+    """The examples by what the swap did to their answers."""
+    with torch.no_grad(), frozen(network.net):
+        trial = Trial(network, alignment, list(test), None, Options(32, True, False, None, None))
+        slots, plain = slots_of(alignment), Runner(network, trial.data)
+        (after,) = trial.scores([slots], trial.test)
+        (before,) = trial.scores([trial.places], trial.test, swap=False)
+
+        def case(at: int) -> Case:
+            example = test[at]
+            return Case(
+                example.origin or f"example {at}",
+                _text(network, example.base),
+                {name: _text(network, own) for name, own in example.sources.items()},
+                _spelled(network, trial.data.labels.take(np.array([at]))[0].tolist()),
+                _answer(plain, at, []),
+                _answer(plain, at, slots),
+            )
+
+        groups = []
+        for (was, now), title in _KINDS.items():
+            members = ((before == was) & (after == now)).nonzero()[:, 0].tolist()
+            if members or not was:
+                groups.append(Group(title, len(members), [*map(case, members[:_SHOWN])]))
+    return groups
+
+
+def _answer(runner: Runner, at: int, tier: Tier) -> Answer:
+    example = np.array([at])
+    logits, label = runner.logits(example, tier).float().cpu(), runner.data.labels.take(example)[0]
+    chance = logits.log_softmax(-1).gather(1, label[:, None]).sum().exp()
+    top = logits.argmax(-1)
+    # The label is teacher-forced, so what follows the first wrong token is not the model's answer.
+    count = int((top == label).cumprod(0).sum()) + 1
+    return Answer(_spelled(runner.network, top[:count].tolist()), float(chance))
+
+
+def _spelled(network: Network, ids: list[int]) -> str:
+    if network.architecture.language_head is None:
+        return class_names(network).get(ids[0], str(ids[0]))
+    return str(network.feeder.tokenizer.decode(ids))
+
+
+def _text(network: Network, given: object) -> str:
+    inputs = dataset.with_text(network, as_batch(given)).inputs
+    return str(inputs) if isinstance(inputs, str) else "\n".join(inputs)

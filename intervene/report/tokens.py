@@ -1,0 +1,55 @@
+"""The real tokens at each column of a heatmap."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from intervene.causal.examples import Example
+from intervene.das import dataset
+from intervene.inputs.layout import positions
+from intervene.inputs.tables import TokenTable
+from intervene.model import IntervenableModel
+
+_LONGEST_LABEL = 20
+
+
+@dataclass(frozen=True)
+class Column:
+    """A position or a span, and its text in the first base. `varies` if other bases differ."""
+
+    token: int | str
+    text: str
+    varies: bool
+
+    @property
+    def shown(self) -> str:
+        """The text, short and with nothing invisible in it."""
+        text = self.text.strip(" ") or self.text.replace(" ", "\N{OPEN BOX}")
+        text = "".join(own if own.isprintable() else repr(own)[1:-1] for own in text)
+        return text if len(text) <= _LONGEST_LABEL else f"{text[: _LONGEST_LABEL - 1]}…"
+
+
+@dataclass(frozen=True)
+class Tokens:
+    """The columns of a heatmap, and the name of the example whose tokens they show."""
+
+    columns: list[Column]
+    origin: str
+
+
+def tokens_of(
+    model: IntervenableModel, examples: Sequence[Example], tokens: Sequence[int | str]
+) -> Tokens:
+    """What the bases of `examples` have at each of `tokens`."""
+    bases = [Example(example.base, {}, 0, origin=example.origin) for example in examples]
+    data = dataset.build(model._network, [], {"examples": bases})
+    rows = data.table.rows if isinstance(data.table, TokenTable) else []
+    columns = []
+    for token in tokens:
+        ids: list[Any] = [
+            tuple(row.fields["input_ids"][at] for at in positions(token, row.length, row.spans, ""))
+            for row in rows
+        ]
+        text = model.tokenizer.decode(list(ids[data.bases[0]]))
+        columns.append(Column(token, text, len(set(ids)) > 1))
+    return Tokens(columns, data.name(0))

@@ -1,0 +1,140 @@
+"""pyvene's saves: against torch's own parametrisation, and against pyvene where it is installed."""
+
+import json
+import os
+
+import pytest
+import torch
+from torch import nn
+
+import intervene as iv
+from tests import zoo
+
+LOW_RANK, FULL = "LowRankRotatedSpaceIntervention", "RotatedSpaceIntervention"
+BASE, SOURCE = ({"input_ids": ids} for ids in torch.arange(4, 14).view(2, 1, 5))
+
+
+def moved(layer):
+    """Take a rotation away from its start, as training would."""
+    optimizer = torch.optim.Adam(layer.parameters(), lr=0.1)
+    for _ in range(3):
+        optimizer.zero_grad()
+        (layer.weight * torch.randn_like(layer.weight)).sum().backward()
+        optimizer.step()
+    return layer
+
+
+def save(folder, columns, kind=None, partition=None, component="block_output", count=1):
+    """Write `count` interventions in pyvene's form, and return their matrices."""
+    torch.manual_seed(0)
+    kind, matrices = kind or (FULL if columns == zoo.WIDTH else LOW_RANK), []
+    for n in range(count):
+        layer = nn.Module()
+        layer.weight = nn.Parameter(nn.init.orthogonal_(torch.empty(zoo.WIDTH, columns)))
+        matrices.append(moved(nn.utils.parametrizations.orthogonal(layer)).weight.detach())
+        torch.save(layer.state_dict(prefix="rotate_layer."), folder / f"intkey_key#{n}.bin")
+    config = {
+        "sorted_keys": [f"key#{n}" for n in range(count)],
+        "intervention_types": [f"<class 'pyvene.models.interventions.{kind}'>"] * count,
+        "representations": [[1, component, "pos", 1, None, None, None, partition] + [None] * 6]
+        * count,
+    }
+    (folder / "config.json").write_text(json.dumps(config))
+    return matrices
+
+
+@pytest.mark.parametrize(
+    ("columns", "partition", "subspaces", "expected"),
+    [
+        (3, None, None, {"0": [0, 1, 2]}),
+        (4, [[1, 3]], None, {"0": [1, 2], "rest": [0, 3]}),
+        (16, [[0, 3], [9, 4, 7]], None, {"0": [0, 1, 2], "1": [9, 4, 7]}),
+        (16, None, {"X": slice(2, 4), "Y": [0]}, {"X": [2, 3], "Y": [0]}),
+    ],
+)
+def test_swaps_match_hooks(tmp_path, columns, partition, subspaces, expected):
+    (q,), net = save(tmp_path, columns, partition=partition), zoo.build("gpt2")
+    alignment = iv.Alignment.from_pyvene(tmp_path, token=2, subspaces=subspaces)
+    assert alignment.variables == tuple(expected)
+    alignment.save_pretrained(tmp_path / "ours")
+    alignment, where = (
+        iv.Alignment.from_pretrained(tmp_path / "ours"),
+        zoo.place(net, "block_output", 1),
+    )
+    for name, own in expected.items():
+        ours = iv.IntervenableModel(net)(BASE, alignment.swaps({name: SOURCE})).output.logits[0]
+        theirs = zoo.swap_by_hand(net, where, BASE, [(SOURCE, q[:, own])], 2)
+        torch.testing.assert_close(ours, theirs, atol=1e-5, rtol=1e-5)
+
+
+def test_several_interventions_each_take_a_token(tmp_path):
+    matrices = save(tmp_path, 2, count=2)
+    with pytest.raises(iv.InputError, match="its own token"):
+        iv.Alignment.from_pyvene(tmp_path, token=1)
+    alignment = iv.Alignment.from_pyvene(tmp_path, token={0: 1, 1: 3})
+    assert (alignment.variables, [s.token for s in alignment.sites]) == (("0.0", "1.0"), [1, 3])
+    torch.testing.assert_close([basis.matrix for _, basis in alignment.items()], matrices)
+
+
+class Code:
+    def __init__(self, folder):
+        self.folder = folder
+
+    def __reduce__(self):
+        return os.mkdir, (str(self.folder),)
+
+
+def test_pickled_code_does_not_run(tmp_path):
+    save(tmp_path, 2)
+    torch.save({"x": Code(tmp_path / "ran")}, tmp_path / "intkey_key#0.bin")
+    with pytest.raises(iv.StorageError, match="more than tensors"):
+        iv.Alignment.from_pyvene(tmp_path, token=0)
+    assert not (tmp_path / "ran").exists()
+
+
+def test_what_cannot_be_read_says_why(tmp_path):
+    def fails(message):
+        with pytest.raises(iv.StorageError, match=message):
+            iv.Alignment.from_pyvene(tmp_path, token=0)
+
+    fails("no config.json")
+    save(tmp_path, 16, kind="BoundlessRotatedSpaceIntervention")
+    fails("is a .*Boundless")
+    save(tmp_path, 2, component="attention_weight")
+    fails("'attention_weight', which is not read")
+    save(tmp_path, 2)
+    state = torch.load(file := tmp_path / "intkey_key#0.bin")
+    state["rotate_layer.parametrizations.weight.original"] *= 0.99  # as weight decay does
+    torch.save(state, file)
+    fails("not orthonormal")
+    file.write_bytes(file.read_bytes()[:200])
+    fails("damaged")
+    file.unlink()
+    fails("is missing")
+
+
+@pytest.mark.parametrize("family", ["gpt2", "llama", "gemma2"])
+@pytest.mark.parametrize(
+    "component",
+    "block_input block_output mlp_input mlp_activation mlp_output attention_input attention_output "
+    "attention_value_output query_output value_output".split(),
+)
+def test_against_pyvene_itself(tmp_path, family, component):
+    pyvene = pytest.importorskip("pyvene")
+    net = (
+        zoo.build(family, head_dim=4, num_key_value_heads=4)
+        if family != "gpt2"
+        else zoo.build(family)
+    )
+    wanted = {"layer": 1, "component": component, "low_rank_dimension": 3}
+    config = pyvene.IntervenableConfig([wanted], getattr(pyvene, LOW_RANK))
+    theirs = pyvene.IntervenableModel(config, net)
+    moved(next(iter(theirs.interventions.values())).rotate_layer)
+    expected = theirs(BASE, [SOURCE], {"sources->base": 2})[1].logits
+    theirs.save(str(tmp_path))
+    theirs._cleanup_states()
+    model = iv.IntervenableModel(net)
+    alignment = iv.Alignment.from_pyvene(tmp_path, token=2, model=model)
+    found = model(BASE, alignment.swaps({"0": SOURCE})).output.logits
+    torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-4)
+    assert not torch.allclose(net(**BASE).logits, expected, atol=1e-3)

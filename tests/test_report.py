@@ -1,0 +1,129 @@
+"""The reports, in a real browser with no network."""
+
+import os
+import shlex
+import shutil
+import statistics
+
+import pytest
+import torch
+from playwright.sync_api import sync_playwright
+
+import intervene as iv
+from intervene.cli import main
+from tests import zoo
+from tests.commands import das, read_rows, rows, save_rows
+
+MARKUP = "<img/src=x/onerror=document.title=1></td>&amp;$\\bad{$"
+FORMULA = "=1+1"
+
+
+@pytest.fixture(scope="module")
+def browser():
+    names = (os.environ.get("CHROMIUM", "chromium"), "chromium-browser", "google-chrome")
+    if (path := next(filter(None, map(shutil.which, names)), None)) is None:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)("Install Chromium, or set CHROMIUM.")
+    with sync_playwright() as driver:
+        yield driver.chromium.launch(executable_path=path)
+
+
+@pytest.fixture(scope="module")
+def model():
+    """Two of its tokens are text that a page, a plot or a spreadsheet could take for code."""
+    tokenizer = zoo.tokenizer()
+    tokenizer.add_tokens(["$\\bad{$<i>", FORMULA, MARKUP])
+    net = zoo.build("gpt2", vocab_size=len(tokenizer))
+    return iv.IntervenableModel(net, tokenizer=tokenizer)
+
+
+def swapped(model, alignment, row):
+    with torch.no_grad():
+        edits = alignment.swaps({MARKUP: row[f"source_{MARKUP}"]}) if alignment else []
+        return model(row["base"], edits).output.logits[0, -1].softmax(-1)
+
+
+@pytest.fixture(scope="module")
+def run(model, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("report")
+    model.net.save_pretrained(folder / "model")
+    model.tokenizer.save_pretrained(folder / "model")
+    start, found = f"$\\bad{{$<i> {FORMULA} {MARKUP} ", []
+    for row in rows(60):
+        # The source's own answer, which a swap of nearly everything at the end will often give.
+        top = swapped(model, None, {"base": start + row["source"]}).argmax()
+        if top > 3 and "#" not in (label := model.tokenizer.decode(top)):
+            found.append(
+                {"base": start + row["base"], f"source_{MARKUP}": start + row["source"]}
+                | {"label": f" {label}"}
+            )
+    file = save_rows(folder / "<b>pairs.csv", found)
+    flags = ["--tokens=0,1,last", "--ranks=10", "--seeds=0,1", "--layers=1,2", "--test", file]
+    argv = das(folder / "model", file, folder / "out", *flags)
+    assert main(argv) == 0
+    return folder, argv, found
+
+
+def opened(browser, file, tmp_path):
+    """A copy of `file`, away from its folder."""
+    page, events = browser.new_context(offline=True).new_page(), []
+    page.on("request", lambda request: events.append(request.url))
+    page.on("console", lambda message: events.append(message.text))
+    page.goto(url := shutil.copy(file, tmp_path / "alone.html").as_uri())
+    assert events == [url]
+    assert page.locator("script, link, iframe, i, b, img:not([src^='data:'])").count() == 0
+    return page
+
+
+def test_the_report_of_a_sweep(browser, model, run, tmp_path):
+    folder, argv, found = run
+    page = opened(browser, folder / "out" / "report.html", tmp_path)
+    assert page.title().startswith("DAS on ")
+    assert page.evaluate("[...document.images].map(image => image.naturalWidth > 0)") == [True] * 2
+    assert shlex.split(page.inner_text("#command")) == ["intervene", *argv]
+    assert f"torch {torch.__version__}" in page.inner_text("#settings")
+
+    results = read_rows(folder / "out" / "results.csv")
+    tokens = ["$\\bad{$<i>", FORMULA, found[0]["base"].split()[-1]]
+    assert page.locator(".heatmap .token").all_inner_texts() == tokens
+    assert [row["token_text"] for row in results[2:4]] == [f'"{FORMULA}"'] * 2
+    means = [
+        statistics.mean(float(r["iia"]) for r in results[at : at + 2]) for at in range(0, 12, 2)
+    ]
+    assert page.locator(".heatmap td").all_inner_texts() == [f"{mean:.2f}" for mean in means]
+    best = [row["best"] for row in results].index("True") // 2
+    assert page.locator(".heatmap td").nth(best).get_attribute("class") == "best"
+
+    audit = iv.Audit.from_json(folder / "out" / "best" / "audit.json")
+    assert page.locator("#flags li").all_inner_texts() == audit.flags != []
+    assert page.locator("#audit tbody th").all_inner_texts() == ["learned", *audit.controls]
+
+    page.set_viewport_size({"width": 400, "height": 800})
+    assert page.evaluate("document.documentElement.scrollWidth") == 400
+
+
+def test_its_examples_are_what_the_model_answers(browser, model, run, tmp_path):
+    folder, _, found = run
+    page = opened(browser, folder / "out" / "report.html", tmp_path)
+    alignment = iv.Alignment(dict(iv.Alignment.from_pretrained(folder / "out" / "best").items()))
+    for table, flips in zip(page.locator(".cases").all(), (True, False), strict=False):
+        for line in table.locator("tbody tr").all():
+            row = found[int(line.locator("small").first.inner_text().split()[1]) - 2]
+            base, _, label, before, after = line.locator(".text").all_inner_texts()
+            assert (base, label) == (row["base"], row["label"].strip())
+            assert f"source of {MARKUP}" in line.inner_text()
+            chances = [swapped(model, own, row) for own in (None, alignment)]
+            assert [before, after] == [model.tokenizer.decode(own.argmax()) for own in chances]
+            assert (after == label) == flips
+            assert line.inner_text().endswith(f"{chances[1][model.tokenizer.vocab[label]]:.2f}")
+    assert page.locator(".cases").count() >= 2
+
+
+def test_the_report_of_patching(browser, run, tmp_path):
+    folder, out = run[0], tmp_path / "out"
+    argv = ["patch", folder / "model", "--pairs", folder / "<b>pairs.csv", "--out", out, "--quiet"]
+    assert main([*map(str, argv)]) == 0
+    page = opened(browser, out / "report.html", tmp_path)
+    changes = [float(row["value"]) - float(row["base"]) for row in read_rows(out / "results.csv")]
+    shown = [*map(float, page.locator(".heatmap td").all_inner_texts())]
+    assert shown == pytest.approx(changes, abs=0.0051)
+    assert page.locator(".heatmap .varies").count() == 4
