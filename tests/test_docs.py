@@ -1,9 +1,13 @@
 """The examples in the README and the docs run, and their links lead somewhere."""
 
 import re
+import shlex
 from pathlib import Path
 
 import pytest
+
+import intervene as iv
+from intervene.cli import arguments
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -29,6 +33,17 @@ def test_examples_run(page, tmp_path, monkeypatch, capsys):
             re.findall(r"^(IIA|no intervention) +([\d.]+)", capsys.readouterr().out, re.M)
         )
         assert float(printed["IIA"]) > 0.5 > float(printed["no intervention"])
+
+
+def test_commands_name_real_flags_and_files():
+    lines = [
+        x for page in PAGES for x in re.findall("^intervene .*", page.read_text("utf-8"), re.M)
+    ]
+    commands = [arguments.parse(shlex.split(line)[1:]) for line in lines]
+    files = {vars(args).get("train") or vars(args).get("pairs") for args in commands} - {None}
+    assert {ROOT / file for file in files} == {*(ROOT / "examples").iterdir()}
+    for file in files:
+        assert all(example.base_label for example in iv.read_examples(ROOT / file))
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
