@@ -88,6 +88,24 @@ def show_flip(model: iv.IntervenableModel, alignment: iv.Alignment, example: iv.
         print(f"{name + ':':8} {model.tokenizer.decode(token)!r} with probability {chance:.2f}")
 
 
+def compare(
+    model: iv.IntervenableModel, fit: iv.Fit, train: list[iv.Example], test: list[iv.Example]
+) -> None:
+    """Print the audit by a softer metric, and that of a direction that was not optimised."""
+
+    def log_probability(logits: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
+        return logits.log_softmax(-1).gather(1, labels[:, None])[:, 0]
+
+    report = iv.audit(model, fit, test, refit=False, metric=log_probability)
+    print(f"\nBy the label's log-probability:\n{report}")
+    (site,) = fit.alignment.sites
+    with torch.no_grad():
+        activations = model([example.base for example in train], read={"x": site}).reads["x"]
+    slots = [e.base.index(e.base_label) > e.base.index(" and ") for e in train]
+    means = iv.Alignment({site: iv.Rotation.from_means(activations[:, 0], {"slot": slots})})
+    print(f"\nThe difference of the two slots' means:\n{iv.audit(model, means, test)}")
+
+
 def main(argv: list[str] | None = None) -> None:
     """Train, audit, show a flip and save."""
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
@@ -98,6 +116,7 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--epochs", type=int, default=10)
     parser.add_argument("--seed", type=int, default=0, help="for the data, start and order")
     parser.add_argument("--refit", action="store_true", help="add the controls that train again")
+    parser.add_argument("--compare", action="store_true", help="add two audits to compare with")
     parser.add_argument("--device", default="cpu")
     parser.add_argument(
         "--out", type=Path, default=Path("runs/ioi"), help="folder for the alignment"
@@ -129,6 +148,8 @@ def main(argv: list[str] | None = None) -> None:
     report.to_json(args.out / "audit.json")
     print(f"\n{report}\n\nThe audit took {time.perf_counter() - began:.0f} s.")
     print(f"Held-out IIA on 100 flips with unseen names: {report.controls['cause']}")
+    if args.compare:
+        compare(model, fit, train, test)
 
     flipped = iv.evaluate(model, fit.alignment, test[:8], replay=False, progress=False).scores
     if flipped.any():

@@ -219,4 +219,6 @@ def test_gpt2_peaks_at_layer_8(tmp_path):
     assert main(das("openai-community/gpt2", train, tmp_path / "out", *flags)) == 0
     iia = {row["layer"]: float(row["iia"]) for row in read_rows(tmp_path / "out" / "results.csv")}
     assert iia["8"] > 0.6 > max(iia["7"], iia["10"])
-    assert "A space was put before 240 answers" in (tmp_path / "out" / "report.html").read_text()
+    page = (tmp_path / "out" / "report.html").read_text("utf-8")
+    assert "A space was put before 240 answers" in page
+    assert re.search("commit</th><td>[0-9a-f]{40}<", page)

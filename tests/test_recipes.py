@@ -31,7 +31,7 @@ def test_ioi_labels_follow_from_the_text():
 
 @pytest.mark.pretrained
 def test_ioi_finds_the_direction(tmp_path, capsys):
-    ioi.main(["--out", str(tmp_path)])
+    ioi.main(["--compare", "--out", str(tmp_path)])
     printed = capsys.readouterr().out
     report = iv.Audit.from_json(tmp_path / "audit.json")
     assert report.controls["cause"].iia >= 0.65

@@ -12,8 +12,8 @@ ROOT = Path(__file__).parents[1]
 PAGE = ROOT / "docs" / "api.md"
 INTRODUCTION = """# API reference
 
-Made from the docstrings by `python -m tests.test_reference`. Every name is an attribute of `intervene`.
-A class also has the members of the classes in brackets.
+Made from the docstrings by `python -m tests.test_reference`.
+Every name is an attribute of `intervene`. A class also has the members of those in brackets.
 """
 
 
@@ -63,7 +63,9 @@ def entry(package, name):
 
 def reference():
     package = griffe.load("intervene", search_paths=[ROOT])
-    index = ", ".join(f"[{name}](#{name.lower()})" for name in iv.__all__)
+    # Of two headings that differ only in case, the second gets a numbered anchor.
+    anchors = [n.lower() + "-1" * (n != n.title() in iv.__all__) for n in iv.__all__]
+    index = ", ".join(map("[{}](#{})".format, iv.__all__, anchors))
     entries = [part for name in iv.__all__ for part in entry(package, name)]
     return "\n\n".join([INTRODUCTION.rstrip(), index, *entries]) + "\n"
 

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import huggingface_hub
 import torch
 import transformers
 from transformers.utils import logging as their_logging
@@ -28,6 +29,15 @@ class Checkpoint:
         with self._loading():
             self.config: Any = transformers.AutoConfig.from_pretrained(self.name, **self.options)
         self.architecture: str = (self.config.architectures or [""])[0]
+
+    @property
+    def commit(self) -> str | None:
+        """That of a model from the Hub."""
+        if Path(self.name).exists():
+            return None
+        revision = self.options["revision"]
+        file = huggingface_hub.try_to_load_from_cache(self.name, "config.json", revision=revision)
+        return Path(file).parent.name if isinstance(file, str) else None
 
     def outline(self) -> IntervenableModel:
         """Any model, with no weights and no tokenizer."""

@@ -98,7 +98,7 @@ class Study:
         """What a reader needs to repeat the run."""
         net: Any = self.model.net
         settings = self.settings | {
-            "model's commit": getattr(self.checkpoint.config, "_commit_hash", None),
+            "model's commit": self.checkpoint.commit,
             "device": self.device,
             "dtype": str(net.dtype).removeprefix("torch."),
         }
