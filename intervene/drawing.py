@@ -1,5 +1,6 @@
 """What all plots share. matplotlib is imported on first use, and users' text is never maths."""
 
+import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, cast
 
@@ -44,12 +45,26 @@ def heatmap(
     name_columns(ax, columns)
     ax.set_yticks(range(len(rows)), rows, parse_math=False)
     if len(columns) <= 8:
+        places = decimal_places(image.get_clim()[1])
         for (row, column), value in np.ndenumerate(values):
             if np.isfinite(value):
                 is_dark = sum(image.cmap(image.norm(value))[:3]) < 1.5
                 color = "white" if is_dark else "black"
-                ax.text(column, row, f"{value:.2f}", ha="center", va="center", color=color, size=8)
+                ax.text(
+                    column,
+                    row,
+                    f"{value:z.{places}f}",
+                    ha="center",
+                    va="center",
+                    color=color,
+                    size=8,
+                )
     return image
+
+
+def decimal_places(largest: float) -> int:
+    """Enough to show two digits of a heatmap's largest value."""
+    return max(2, 1 - math.floor(math.log10(largest))) if 0 < largest < 1 else 2
 
 
 def name_columns(ax: "Axes", columns: Sequence[str]) -> None:

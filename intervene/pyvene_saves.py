@@ -73,15 +73,25 @@ def read(
     bases: dict[Site, Basis] = {}
     try:
         entries = _entries(json.loads((folder / "config.json").read_bytes()))
+        sites = [
+            _site(entry, _for(at, token, "token"), _for(at, head, "head"), architecture)
+            for at, entry in enumerate(entries)
+        ]
+        entries = _unlinked(entries, sites)
         firsts = {entry.rotation: entry for entry in reversed(entries)}
         is_several = len({entry.source for entry in firsts.values()}) > 1
         rotations = {
             key: _rotation(folder, entry, subspaces, f"{entry.source}." * is_several)
             for key, entry in firsts.items()
         }
-        for index, entry in enumerate(entries):
-            own = (_for(index, token, "token"), _for(index, head, "head"))
-            site = _site(entry, *own, architecture)
+        for entry, site in zip(entries, sites, strict=True):
+            site = _fitted(site, rotations[entry.rotation].width, architecture)
+            if isinstance(token, list | tuple) and len(token) == len(entries) > entry.units:
+                warnings.warn(
+                    f"Every intervention is put at all of the tokens {token}. For one each, give a "
+                    "dict, as in token={0: 3, 1: 5}.",
+                    stacklevel=3,
+                )
             if bases.setdefault(site, rotations[entry.rotation]) is not rotations[entry.rotation]:
                 raise InputError(
                     f"Two separate rotations of {folder} would both be at {site}. Give each "
@@ -92,6 +102,32 @@ def read(
     except (LookupError, TypeError, ValueError, AttributeError, RuntimeError) as error:
         raise StorageError(f"{folder} is not a valid pyvene save: {error!r}") from error
     return bases
+
+
+def _unlinked(entries: list[_Entry], sites: list[Site]) -> list[_Entry]:
+    """A variable has one source for all its sites, so a link across both is cut, by source."""
+    places: dict[object, set[Site]] = {}
+    for entry, site in zip(entries, sites, strict=True):
+        places.setdefault(entry.rotation, set()).add(site)
+    return [
+        replace(own, rotation=(own.rotation, own.source)) if len(places[own.rotation]) > 1 else own
+        for own in entries
+    ]
+
+
+def _fitted(site: Site, width: int, architecture: Architecture | None) -> Site:
+    """`site`, with its tokens joined if the rotation is as wide as all of them."""
+    if architecture is None or site.head is not None or not isinstance(site.token, int | tuple):
+        return site
+    if not (own := architecture.named_sites().get(Site(site.component, layer=site.layer))):
+        return site
+    count = len(site.token) if isinstance(site.token, tuple) else 1
+    if width not in (own, own * count):
+        raise InputError(
+            f"The rotation has width {width}, but {site} has {count} x {own}. Check token= and "
+            "the model."
+        )
+    return replace(site, across="each" if width == own else "concat")
 
 
 def _for(index: int, given: Any, name: str) -> Any:

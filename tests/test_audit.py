@@ -90,13 +90,13 @@ def test_the_simple_controls_equal_their_closed_forms():
     )
     label, own, direction = source[:, 0] > 0, base[:, 0] > 0, torch.tensor([0.8, 0.6])
     hits = (base[:, 0] + 0.8 * (source - base)[:, :2] @ direction > 0) == label
-    along = base[:, :2] @ direction
+    along, middle = base[:, :2] @ direction, (base + source).mean(0)[:2] @ direction / 2
     expected = {
         "none": own == label,
         "majority": label == label.mode().values,
         "cause": hits[own != label],
         "isolation": hits[own == label],
-        "ablated": (base[:, 0] + 0.8 * (along.mean() - along) > 0) == own,
+        "ablated": (base[:, 0] + 0.8 * (middle - along) > 0) == own,
     }
     for name, scores in expected.items():
         assert report.controls[name].iia == pytest.approx(scores.double().mean().item()), name
@@ -113,8 +113,16 @@ def test_a_dormant_pathway_has_high_iia_and_is_flagged():
     report = audit(model, fitted(model), examples(400, 1), refit=False)
     assert report.iia > 0.9
     assert report.controls["row_space"].iia == report.controls["none"].iia
-    assert flagged(report, "dormant pathway", "Divergence")
+    assert flagged(report, "dormant pathway")
     assert not flagged(report, "no better")
+
+
+def test_a_swap_into_a_direction_that_rarely_varies_diverges():
+    scales = torch.full((WIDTH,), 0.05).index_fill(0, torch.tensor([0]), 1)
+    model, test = network(lambda x: x * scales, reading(1.0, 1.0)), examples(400, 1)
+    assert audit(model, at(0), test).divergence[repr(SITE)] == pytest.approx(1, abs=0.2)
+    leaning = iv.Rotation.from_matrix(MIX[:, :2].sum(1, keepdim=True) / 2**0.5, {"X": 1})
+    assert flagged(audit(model, iv.Alignment({SITE: leaning}), test), "Divergence")
 
 
 def test_a_duplicated_variable_is_flagged():
@@ -176,6 +184,28 @@ def test_a_fit_that_could_learn_any_labels_is_flagged():
     model = true_network()
     fit = fitted(model, at(0)[SITE], lambda count, seed: examples(4, seed), epochs=200)
     assert flagged(audit(model, fit, examples(200, 1)), "Memorisation")
+
+
+def test_bases_with_one_answer_still_show_necessity(sound):
+    test = [e for e in examples(800, 1) if (e.base_label, e.label) == (1, 0)]
+    assert not flagged(audit(*sound[:2], test, refit=False), "Not necessary")
+
+
+def test_one_base_is_too_few(sound):
+    first, *test = examples(100, 1)
+    test = [dataclasses.replace(e, base=first.base, base_label=first.base_label) for e in test]
+    assert flagged(audit(*sound[:2], test, refit=False), "only 1 distinct base ")
+
+
+def test_another_metric_is_used_throughout(sound):
+    def log_chance(logits, labels):
+        return chance(logits, labels).log()
+
+    report = audit(*sound[:2], examples(200, 1), metric=log_chance, refit=["shuffled_labels"])
+    shuffled = report.controls["shuffled_labels"]
+    assert shuffled.details["train_iia"] == pytest.approx(shuffled.iia, abs=1)
+    assert report.flags == []
+    assert "Skipped the flags for task" in str(report)
 
 
 def test_leakage_is_counted(sound):

@@ -62,11 +62,20 @@ def test_lists():
 
 
 @pytest.mark.parametrize(
-    "bad", ["--layers=5-2", "--layers=a", "--ranks=0", "--tokens=1,,2", "--lr=nan", "--epoch=1"]
+    "bad",
+    [
+        "--layers=5-2",
+        "--layers=a",
+        "--ranks=0",
+        "--tokens=1,,2",
+        "--lr=nan",
+        "--epoch=1",
+        "--seeds=1 --seeds=2",
+    ],
 )
 def test_a_bad_flag_is_one_message(bad, capsys):
     with pytest.raises(SystemExit, match="2"):
-        main(das("m", "f", "o", bad))
+        main(das("m", "f", "o", *bad.split()))
     (line,) = capsys.readouterr().err.splitlines()
     assert bad.partition("=")[0] in line
 
@@ -110,7 +119,7 @@ def test_das_gives_what_the_library_does(family, labels, first, tmp_path, capsys
     capsys.readouterr()
     assert main(["show", str(out)]) == 0
     shown = capsys.readouterr().out
-    for part in ("(finished)", "ranks: 1,3", repr(site), f"family {family}", "random_model"):
+    for part in ("report.html", "ranks: 1,3", repr(site), f"family {family}", "random_model"):
         assert part in shown
 
 
@@ -156,6 +165,8 @@ def test_patch_against_hooks(model, tmp_path):
         ({}, ["--label-column=answer"], "no column 'answer'.*--label-column"),
         ({}, ["--layers=3"], "--layers must be from 0 to 2"),
         ({}, ["--components=mlp_activations"], "Did you mean 'mlp_activation'"),
+        ({}, ["--components=attention_weights"], "cannot be swapped here"),
+        ({"base": "cat cat", "base_who": "cat"}, ["--tokens=who"], "2 times .* longer text.$"),
         ({}, ["--device=cuda:99"], "--device cuda:99 cannot be used"),
         ({}, ["--test=none.csv"], "none.csv cannot be read"),
     ],

@@ -59,6 +59,19 @@ def test_boundless_das_recovers_a_planted_rank(rank, seed):
     assert torch.equal(scores, evaluate(model, hard, test).scores)
 
 
+def test_boundless_das_warns_when_it_cannot_settle():
+    model, data = planted(1)
+    with pytest.warns(UserWarning, match="15 steps at lr=0.03 are too few"):
+        fitted(model, iv.Boundless(WIDTH, {"X": WIDTH}, seed=0), data, epochs=1)
+
+
+def test_interchange_training_refuses_float16():
+    model, data = planted(1)
+    model.net.half()
+    with pytest.raises(iv.InputError, match="float16"):
+        iv.train_iit(model, iv.Alignment({SITE: iv.Neurons(WIDTH, {"X": 1})}), data(10, 0))
+
+
 def test_a_mask_finds_planted_neurons_heads_and_features():
     order = torch.tensor([4, 5, 9, 0, 1, 2, 3, 6, 7, 8, 10, 11])
     model, data = planted(2, mix=torch.eye(WIDTH)[:, order])

@@ -65,6 +65,7 @@ FORMS = {
     "empty rows.csv": sheet([[], HEADER, ["", "", ""], *ROWS[:2], [], *ROWS[2:], ["", "", ""]]),
     "title.csv": sheet([["Pairs, second try; final", "", ""], [], HEADER, *ROWS]),
     "empty columns.csv": sheet([[*row, "", ""] for row in (HEADER, *ROWS)]),
+    "unfilled column.csv": sheet([[*HEADER, "base_label"], *([*row, ""] for row in ROWS)]),
     "index.csv": pandas.DataFrame(OBJECTS).to_csv(),
     "reordered.csv": sheet([row[::-1] for row in (HEADER, *ROWS)]),
     "joined.csv": sheet([HEADER, *ROWS[:2], HEADER, *ROWS[2:]]),
@@ -130,6 +131,25 @@ def test_what_is_left_out_or_guessed_is_logged(tmp_path, caplog):
 
 
 @pytest.mark.parametrize(
+    ("content", "told"),
+    [
+        (sheet([HEADER, [["a", "b"], "c", "d"]]), "looks like a list .* row 2"),
+        (sheet([HEADER, ["a", [{"role": "user"}], "d"]]), "looks like a list .* row 2"),
+        ("base,source_a,source_id,label\na,b,0,c\n", "variables .* are 'a', 'id'"),
+        ('base\tsource\tlabel\n"Hi\tb\tc\n5"\tg\th\n', "Row 2 .* a stray quotation mark"),
+    ],
+)
+def test_a_likely_slip_is_pointed_out(tmp_path, caplog, content, told):
+    read(tmp_path, content)
+    assert re.search(told, caplog.text)
+
+
+def test_answer_space_is_not_any_true_value():
+    with pytest.raises(iv.InputError, match="True, False or None"):
+        iv.read_examples(OBJECTS, model=helpers.wrap("gpt2"), answer_space="no")
+
+
+@pytest.mark.parametrize(
     ("name", "content", "message"),
     [
         ("a.csv", "", "is empty"),
@@ -191,7 +211,7 @@ def test_classes_by_name_or_number(tmp_path):
 def test_a_data_set_s_classes_go_by_name():
     data = datasets.Dataset.from_list([{"base": "a", "source": "a", "label": 0}])
     data = data.cast_column("label", datasets.ClassLabel(names=["maybe", "no"]))
-    assert iv.read_examples(data, model=helpers.wrap("bert"))[0].label == 2
+    assert iv.read_examples(data.with_format("torch"), model=helpers.wrap("bert"))[0].label == 2
 
 
 def model_that_says(token):

@@ -115,7 +115,7 @@ def test_the_plot_and_the_csv(tmp_path):
     assert [label.get_text() for label in figure.axes[0].get_yticklabels()] == ["2", "0"]
     grid.to_csv(tmp_path / "grid.csv")
     assert len((tmp_path / "grid.csv").read_text().splitlines()) == 13
-    assert "2 layers x 6 tokens on 3 pairs" in repr(grid)
+    assert "2 x 6 (layers x tokens) on 3 pairs" in repr(grid)
 
 
 def test_nothing_is_recovered_where_nothing_differs():

@@ -76,6 +76,29 @@ def test_several_interventions_each_take_a_token(tmp_path):
     torch.testing.assert_close([basis.matrix for _, basis in alignment.items()], matrices)
 
 
+def test_a_link_across_sites_keeps_each_source(tmp_path):
+    q, _ = save(tmp_path, 2, count=2)
+    config = json.loads((tmp_path / "config.json").read_text())
+    for fields in config["representations"]:
+        fields[9] = 0
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    (tmp_path / "intkey_key#1.bin").write_bytes((tmp_path / "intkey_key#0.bin").read_bytes())
+    assert iv.Alignment.from_pyvene(tmp_path, token=1).variables == ("0",)
+    apart = iv.Alignment.from_pyvene(tmp_path, token={0: 1, 1: 3})
+    assert [edit.site.token for edit in apart.swaps({"1.0": SOURCE})] == [3]
+    torch.testing.assert_close([basis.matrix for _, basis in apart.items()], [q, q])
+    with pytest.warns(UserWarning, match="give a dict"):
+        iv.Alignment.from_pyvene(tmp_path, token=[1, 3])
+
+
+def test_the_model_s_width_says_whether_tokens_are_joined(tmp_path):
+    save(tmp_path, 2)
+    model = iv.IntervenableModel(zoo.build("gpt2", hidden_size=8))
+    assert iv.Alignment.from_pyvene(tmp_path, token=[1, 3], model=model).sites[0].across == "concat"
+    with pytest.raises(iv.InputError, match="width 16, but .* has 1 x 8"):
+        iv.Alignment.from_pyvene(tmp_path, token=3, model=model)
+
+
 class Code:
     def __init__(self, folder):
         self.folder = folder

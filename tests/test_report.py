@@ -89,7 +89,9 @@ def test_the_report_of_a_sweep(browser, model, run, tmp_path):
     means = [
         statistics.mean(float(r["iia"]) for r in results[at : at + 2]) for at in range(0, 12, 2)
     ]
-    assert page.locator(".heatmap td").all_inner_texts() == [f"{mean:.2f}" for mean in means]
+    stars = ["*", "*", ""] * 2  # every prompt begins alike
+    shown = page.locator(".heatmap td").all_inner_texts()
+    assert shown == [f"{mean:.2f}{star}" for mean, star in zip(means, stars, strict=True)]
     best = [row["best"] for row in results].index("True") // 2
     assert page.locator(".heatmap td").nth(best).get_attribute("class") == "best"
 

@@ -224,6 +224,32 @@ def test_a_changed_sweep_is_refused(tmp_path, change, named):
     assert files == {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()}
 
 
+def test_a_small_change_is_refused_too(tmp_path):
+    def options(k=5, decay=0.0):
+        return {
+            "metric": lambda logits, labels: (logits.topk(k).indices == labels[:, None]).any(1),
+            "optimizer": partial(torch.optim.AdamW, weight_decay=decay),
+            "layers": [0],
+            "out": tmp_path,
+        }
+
+    model = wrap("gpt2")
+    assert sweep(model, **options()).rows == sweep(model, **options()).rows
+    for change, named in (({"k": 6}, "metric"), ({"decay": 1e-6}, "weight_decay")):
+        with pytest.raises(iv.StorageError, match=named):
+            sweep(model, **options(**change))
+    table = model.net.transformer.wpe.weight.data
+    table[[-1, -2]] = table[[-2, -1]]
+    with pytest.raises(iv.StorageError, match="weights"):
+        sweep(model, **options())
+
+
+def test_a_sweep_that_trains_nothing_says_so():
+    with pytest.warns(UserWarning, match="No cell was trained"):
+        result = sweep(wrap("gpt2"), layers=-1, tokens=[0, 1])
+    assert [bool(own.get_hatch()) for own in result.plot().axes[0].patches] == [True, True, False]
+
+
 def test_another_folder_is_left_alone(tmp_path):
     (tmp_path / "results.csv").write_text("mine")
     with pytest.raises(iv.StorageError, match="holds something else"):

@@ -12,6 +12,7 @@ from intervene import __version__
 
 _RANGE = re.compile(r"(-?\d+)(?:(?:-|\.\.)(-?\d+))?", re.ASCII)
 _LONGEST_RANGE = 10_000
+_LISTS = ("--components", "--layers", "--tokens", "--ranks", "--seeds")
 _ENDS = {"first": 0, "last": -1}
 _FILES = "CSV, TSV, JSON Lines or JSON, with the columns base, source and label"
 
@@ -29,10 +30,14 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     """The arguments, with the whole command line as `typed`."""
     words: list[str] = []
     for word in argv:  # argparse would take the -3,-2 of `--tokens -3,-2` for a flag
-        if words and words[-1] in ("--layers", "--tokens", "--seeds") and re.match(r"-\d", word):
+        if words and words[-1] in _LISTS and re.match(r"-\d", word):
             word = f"{words.pop()}={word}"
         words.append(word)
-    args = parser().parse_args(words)
+    top = parser()
+    args, flags = top.parse_args(words), [word.partition("=")[0] for word in words]
+    for flag in _LISTS:
+        if flags.count(flag) > 1:
+            top.error(f"give {flag} once, with commas between its values")
     args.typed = shlex.join(["intervene", *argv])
     return args
 

@@ -14,6 +14,8 @@ _FLAGS = {
     r"map it with columns=\{'base_label': NAME\}": "name it with --base-label-column",
     r"map it with columns=\{'(\w+)': NAME\}": r"name it with --\1-column",
     r"(use|Use) (across|measure)='(\w+)'": r"\1 --\2 \3",
+    r"with a longer substring, a compiled .*": "with a longer text.",
+    r" For two rows, use a list\.": "",
     r"Choose another out=": "Choose another --out",
     r"layer= must be": "--layers must be",
     r"^(ranks|layers|isolation) (has|must|needs)": r"--\1 \2",
@@ -34,14 +36,18 @@ def explain(error: Exception) -> str:
     """What went wrong, in one line."""
     text = " ".join(line.strip() for line in str(error).splitlines() if line.strip())
     if isinstance(error, InterveneError):
-        for pattern, flag in _FLAGS.items():
-            text = re.sub(pattern, flag, text)
-        return text
+        return _with_flags(text)
     if isinstance(error, OSError) and error.filename:
         return f"{error.filename}: {error.strerror}."
     if isinstance(error, MemoryError) or "out of memory" in text:
         return "Memory ran out. Use --dtype bfloat16, a lower --batch-size or --device auto."
     return f"{type(error).__name__}: {text} (--traceback shows where)"
+
+
+def _with_flags(text: str) -> str:
+    for pattern, flag in _FLAGS.items():
+        text = re.sub(pattern, flag, text)
+    return text
 
 
 class _Handler(logging.Handler):
@@ -57,7 +63,7 @@ def one_line_each() -> Iterator[None]:
     def show(message: Warning | str, *_: object, **__: object) -> None:
         if (text := " ".join(str(message).split())) not in seen:
             seen.add(text)
-            say(f"warning: {text}")
+            say(f"warning: {_with_flags(text)}")
 
     logger, handler = logging.getLogger("intervene"), _Handler(logging.WARNING)
     logger.addHandler(handler)

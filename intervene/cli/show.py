@@ -15,7 +15,7 @@ def run(args: argparse.Namespace) -> None:
     folder = hub.folder_of(args.folder, args.revision, None, with_audit=True).expanduser()
     if (folder / RECORD).exists():
         record = read_record(folder)
-        state = "finished" if (folder / REPORT).exists() else "unfinished; repeat its command"
+        state = f"see {folder / REPORT}" if (folder / REPORT).exists() else "unfinished"
         print(f"A run of intervene {record['command']} ({state})")
         for name, value in record["settings"].items():
             if value is not None:

@@ -25,6 +25,7 @@ from intervene.report import Provenance
 from intervene.sites import Site
 
 _EVERY = "all"
+_SETTINGS = ("across", "answer_space")
 
 
 class Study:
@@ -47,6 +48,8 @@ class Study:
         matplotlib.use("Agg")
         self.args, self.notes = args, list[str]()
         self.files = {flag: file for flag, file in files.items() if file is not None}
+        if "attention_weights" in components:
+            raise InputError("attention_weights cannot be swapped here. Try head_output.")
         spans = [own for own in args.tokens or () if isinstance(own, str) and own != _EVERY]
         self.pairs = {
             flag: read_pairs(file, _column_names(args), spans) for flag, file in self.files.items()
@@ -69,7 +72,7 @@ class Study:
             "components": list(components),
             "layers": [n for n in dict.fromkeys(s.layer for s in self.sites) if n is not None],
             "tokens": self.tokens,
-            **{name.replace("_", "-"): getattr(args, name) for name in ("across", *settings)},
+            **{name.replace("_", "-"): getattr(args, name) for name in (*_SETTINGS, *settings)},
         }
         self.folder = RunFolder(args.out, args.command, self.settings)
 

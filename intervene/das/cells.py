@@ -3,7 +3,7 @@
 import os
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 import torch
@@ -19,6 +19,8 @@ from intervene.das.stepping import Optimizer, Trainee
 from intervene.das.tolerance import mismatch
 from intervene.errors import StorageError
 from intervene.sites import Site
+
+_PROBES = 64
 
 
 @dataclass(eq=False)
@@ -97,10 +99,7 @@ class Folder:
                 for name in changed
             ]
         if changed:
-            raise StorageError(
-                f"{self.path} holds a sweep that differs from this one in its "
-                f"{', '.join(details)}. Choose another out=, or delete that folder."
-            )
+            self._refuse(details)
 
     def save(self, index: int, cell: Cell) -> None:
         """Keep a cell as it is now."""
@@ -110,7 +109,18 @@ class Folder:
         """Put a cell as it was last saved, if it has been."""
         if ((folder := self.path / "cells" / str(index)) / archive.MANIFEST).exists():
             with archive.read(folder, "sweep cell") as saved:
+                now = dict(cell.trainee.optimizer.param_groups[0])
                 cell.load(saved)
+            then = cell.trainee.optimizer.param_groups[0]
+            for name, value in now.items():
+                if isinstance(value, float | tuple) and then.get(name, value) != value:
+                    self._refuse([f"optimizer's {name} (then {then[name]}, now {value})"])
+
+    def _refuse(self, changed: list[str]) -> NoReturn:
+        raise StorageError(
+            f"{self.path} holds a sweep that differs from this one in its "
+            f"{', '.join(changed)}. Choose another out=, or delete that folder."
+        )
 
 
 def behaviour_of(
@@ -121,7 +131,7 @@ def behaviour_of(
     This sees what names and weights do not: a hook, an adapter that is switched off, a new body.
     """
     data, random = plain.data, np.random.RandomState(0)  # its stream never changes
-    examples = data.splits["train"][:32]
+    examples = np.resize(data.splits["train"], _PROBES)
     labels = data.labels.take(examples)[0]
     with torch.no_grad():
         logits = plain.logits(examples[:1], [])
@@ -131,7 +141,13 @@ def behaviour_of(
             and noise.ndim == 2
             and not data.labels.first_outside(noise.shape[1])
         ):
-            noise[torch.arange(len(labels)), labels] += torch.linspace(0, 5, len(labels))
+            # The labels take every rank in turn, so that a top-k metric shows its k.
+            ranks = torch.arange(len(labels)).remainder(noise.shape[1])
+            noise[torch.arange(len(labels)), labels] = -torch.inf
+            rivals = noise.topk(int(ranks.max()) + 1).values.clamp(min=-10)
+            noise[torch.arange(len(labels)), labels] = (
+                rivals[torch.arange(len(labels)), ranks] + 1e-4
+            )
         found = {"model's output": logits}
         if scorer.custom_loss:
             found["loss"] = scorer.loss(noise.to(logits.device), examples)[None]

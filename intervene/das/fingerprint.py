@@ -53,13 +53,15 @@ def _of_examples(data: Dataset, split: str) -> str:
 
 
 def of_weights(net: nn.Module) -> str:
-    """Each weight's shape and type, and the sum of its bits, which is the same on any device."""
+    """Each weight's shape and type, and sums of its bits, which are the same on any device."""
     parts: list[object] = []
     for weight in net.parameters():
         parts += [list(weight.shape), weight.dtype]
-        if not weight.is_meta:
+        if not weight.is_meta and weight.numel():
             bits = weight.data.flatten().view(_INTEGERS.get(weight.element_size(), torch.int8))
-            parts.append(int(sum(part.sum() for part in bits.split(_SUMMED_AT_ONCE))))
+            rows = bits.view(len(weight) if weight.ndim else 1, -1)  # so that their order counts
+            blocks = rows.split(max(1, _SUMMED_AT_ONCE // rows.shape[1]))
+            parts.append(torch.cat([block.sum(1) for block in blocks]))
     return _digest(parts)
 
 

@@ -54,6 +54,8 @@ def train_iit(
         raise InputError("No weight of the model requires a gradient. Call net.requires_grad_().")
     if any(weight.is_meta for weight in weights):
         raise InputError("Offloaded weights cannot train. Freeze them, or load the model whole.")
+    if any(weight.dtype == torch.float16 for weight in weights):
+        raise InputError("float16 weights overflow in training. Use float32 or bfloat16.")
 
     parts, places = parts_of(train, validation), places_of(alignment)
     with torch.inference_mode(False), torch.enable_grad(), evaluating(network.net):

@@ -60,12 +60,13 @@ class PatchGrid:
         """One for each cell. `low` and `high` bound a 95% interval for `value`."""
         sites = [site for row in self.sites for site in row]
         scores, shares = map(score_of, self.scores.flatten(0, 1)), self.recovered.flatten().tolist()
+        least, most = (0.0, 1.0) if self.measure == "probability" else (-math.inf, math.inf)
         return [
             {
                 **{name: getattr(site, name) for name in ("component", "layer", "token", "head")},
                 "value": score.iia,
-                "low": score.interval[0],
-                "high": score.interval[1],
+                "low": max(least, score.interval[0]),
+                "high": min(most, score.interval[1]),
                 "recovered": share,
                 "base": self.base,
                 "source": self.source,
@@ -87,8 +88,8 @@ class PatchGrid:
         image = heatmap(ax, change, layers, self.columns, cmap="RdBu", vmin=-reach, vmax=reach)
         ax.set(xlabel=self.axis, ylabel="layer")
         ax.set_title(
-            f"{self.sites[0][0].component}\n{name}: {self.base:.2f} on the bases, "
-            f"{self.source:.2f} on the sources",
+            f"{self.sites[0][0].component}\n{name}: {self.base:.3g} on the bases, "
+            f"{self.source:.3g} on the sources",
             size=10,
         )
         figure.colorbar(image, label=f"change in {name}")
@@ -98,8 +99,8 @@ class PatchGrid:
         layers, columns, count = self.scores.shape
         at = int((self.values - self.base).abs().argmax())
         return (
-            f"Patching of {layers} layers x {columns} {self.axis}s on {count} pairs. The "
-            f"{self.measure.replace('_', ' ')} is\n  {self.base:.3f} on the bases and "
-            f"{self.source:.3f} on the sources. It moves most, to "
-            f"{self.values.flatten()[at]:.3f}, at\n  {self.sites[at // columns][at % columns]}"
+            f"Patching of {layers} x {columns} (layers x {self.axis}s) on {count} pairs. The "
+            f"{self.measure.replace('_', ' ')} is\n  {self.base:.4g} on the bases and "
+            f"{self.source:.4g} on the sources. It moves most, to "
+            f"{self.values.flatten()[at]:.4g}, at\n  {self.sites[at // columns][at % columns]}"
         )

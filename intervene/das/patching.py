@@ -33,7 +33,6 @@ from intervene.readings import Bools, Ints, on_device, precise
 from intervene.sites import Across, Site
 
 _MEASURES = ("logit_difference", "probability", "accuracy")
-_SOURCE = "source"
 
 
 def patch_tokens(
@@ -131,9 +130,13 @@ class _Job:
                     f"{example.origin or f'examples[{index}]'} has {len(example.sources)} sources, "
                     "and patching takes one."
                 )
-            self.examples.append(
-                replace(example, sources={_SOURCE: next(iter(example.sources.values()))})
-            )
+            self.examples.append(example)
+        names = {name for example in self.examples for name in example.sources}
+        self.variable = names.pop() if len(names) == 1 else "source"
+        self.examples = [
+            replace(e, sources=dict.fromkeys([self.variable], *e.sources.values()))
+            for e in self.examples
+        ]
         if measure is None:
             measure = _MEASURES[any(example.base_label is None for example in self.examples)]
         if not callable(measure) and measure not in _MEASURES:
@@ -143,7 +146,9 @@ class _Job:
     def token_names(self, site: Site) -> list[str]:
         """A name for each position, provided that every input has the same positions."""
         data = dataset.build(
-            self.network, [Slot(replace(site, across="mean"), _SOURCE)], {"examples": self.examples}
+            self.network,
+            [Slot(replace(site, across="mean"), self.variable)],
+            {"examples": self.examples},
         )
         table = data.table
         if (
@@ -152,7 +157,7 @@ class _Job:
         ):
             raise InputError("This component's tokens are not those of a text. Give tokens=.")
         counts = np.array([row.length for row in table.rows])
-        lengths = counts[np.stack([data.bases, data.sources[_SOURCE]])]
+        lengths = counts[np.stack([data.bases, data.sources[self.variable]])]
         if len(other := (lengths != lengths[0, 0]).any(0).nonzero()[0]):
             raise InputError(
                 f"examples[0].base has {lengths[0, 0]} tokens, but examples[{other[0]}] has "
@@ -171,10 +176,10 @@ class _Job:
 
     def run(self, sites: list[list[Site]], axis: str, names: Sequence[str]) -> PatchGrid:
         """Patch each of `sites`, which has a row for each layer."""
-        tiers = [[Slot(site, _SOURCE)] for row in sites for site in row]
+        tiers = [[Slot(site, self.variable)] for row in sites for site in row]
         for (slot,) in tiers:
             self.network.architecture.locate(slot.site)
-        alone = [replace(e, base=e.sources[_SOURCE], sources={}) for e in self.examples]
+        alone = [replace(e, base=e.sources[self.variable], sources={}) for e in self.examples]
         parts = {"examples": self.examples, "the source of examples": alone}
         data = dataset.build(self.network, [slot for (slot,) in tiers], parts)
         rivals = self._rivals(data) if self.measure == "logit_difference" else None
@@ -283,7 +288,7 @@ def _changes_nothing(runner: Runner, site: Site, examples: Ints) -> Bools:
     if not (runner.replay and runner.replay.prefixes and isinstance(data.table, TokenTable)):
         return idle
     for at, example in enumerate(examples):
-        rows = [data.table.rows[own[example]] for own in (data.bases, data.sources[_SOURCE])]
+        rows = [data.table.rows[own[example]] for own in (data.bases, *data.sources.values())]
         here, there = (list(positions(site.token, r.length, r.spans, "")) for r in rows)
         same = min(common(rows[0].fields[name], rows[1].fields[name]) for name in rows[0].fields)
         idle[at] = here == there and max(here) < same and (site.across != "mean" or len(here) == 1)

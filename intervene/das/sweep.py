@@ -60,7 +60,8 @@ class Sweep:
         pairs = zip(self.rows, self.fits, strict=True)
         found = [fit for own, fit in pairs if all(own[k] == v for k, v in wanted.items())]
         if len(found) != 1:
-            raise InputError(f"{len(found)} cells have {wanted}, and there must be one.")
+            hint = " Rows count layers from 0." * (str(wanted.get("layer")).startswith("-"))
+            raise InputError(f"{len(found)} cells have {wanted}, and there must be one.{hint}")
         return found[0]
 
     def to_csv(self, path: str | os.PathLike[str]) -> None:
@@ -100,13 +101,18 @@ class Sweep:
             ax.set_xlabel("token")
         for ax in axes[len(names) :]:
             ax.set_visible(False)
+        idle = {index for index, row in zip(at, self.rows, strict=True) if not row["trained"]}
+        for panel, y, x in sorted(idle):
+            hatch = Rectangle((x - 0.5, y - 0.5), 1, 1, fill=False, hatch="//", ec="0.7", lw=0)
+            axes[panel].add_patch(hatch)
         panel, y, x = at[self.rows.index(self.best)]
         axes[panel].add_patch(
             Rectangle((x - 0.5, y - 0.5), 1, 1, fill=False, ec="C1", lw=2, clip_on=False)
         )
         axes[0].set_ylabel("layer")
         figure.colorbar(image, ax=axes, label=_MEASURES[measure])
-        figure.suptitle(f"Outlined: the best on the {self._choosers}", size=9)
+        key = f"Outlined: the best on the {self._choosers}"
+        figure.suptitle(key + "\nHatched: no swap there changes the output" * bool(idle), size=9)
         return figure
 
     @property

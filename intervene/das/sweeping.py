@@ -3,6 +3,7 @@
 import itertools
 import json
 import os
+import warnings
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -138,6 +139,12 @@ def sweep_das(
                     cells[index].load(saved)
     common = Job(parts, data, None, 0, schedule, loss, metric, optimizer, isolation, kept)
     result = summarise(cells, common)
+    if not any(row["trained"] for row in result.rows):
+        warnings.warn(
+            "No cell was trained, because no swap at these sites changes the labelled output. "
+            "Choose other tokens, or earlier layers.",
+            stacklevel=2,
+        )
     if folder and team.rank == 0:
         result.to_csv(folder.path / "results.csv")
     return result

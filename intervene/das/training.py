@@ -11,7 +11,7 @@ import torch
 from tqdm.auto import tqdm
 
 from intervene.alignment import Alignment
-from intervene.bases import Basis, Nested, Rotation
+from intervene.bases import Basis, Boundless, Nested, Rotation
 from intervene.causal.examples import Example
 from intervene.das import dataset
 from intervene.das.cache import Cache
@@ -30,6 +30,8 @@ from intervene.errors import InputError, SiteError
 from intervene.indexing import whole_number
 from intervene.model import IntervenableModel
 from intervene.sites import Site
+
+_LEAST_TRAVEL = 3  # times that a boundary could cross its whole range
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -157,6 +159,13 @@ def train_das(
 def run_epochs(stepper: Stepper, trainee: Trainee, progress: bool) -> None:
     """Train one alignment until it is done."""
     total = stepper.schedule.epochs * stepper.steps
+    is_sized = any(isinstance(basis, Boundless) for basis in trainee.annealed)
+    if is_sized and total * stepper.schedule.lr < _LEAST_TRAVEL:
+        warnings.warn(
+            f"{total} steps at lr={stepper.schedule.lr:g} are too few for the sizes of a Boundless "
+            f"to settle, so they may come out too large. Make steps x lr at least {_LEAST_TRAVEL}.",
+            stacklevel=3,
+        )
     with tqdm(total=total, desc="training", unit="step", disable=not progress) as bar:
         for _ in stepper.train([trainee], bar.update):
             if len(trainee.history) == 1:

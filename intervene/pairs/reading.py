@@ -1,7 +1,8 @@
 """Examples from a table of prompt pairs."""
 
 import logging
-from collections.abc import Iterable, Mapping, Sequence
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -14,9 +15,11 @@ from intervene.identity import identity_of
 from intervene.inputs.batch import Batch, as_batch
 from intervene.model import IntervenableModel
 from intervene.pairs.answers import as_classes, with_spaces
-from intervene.pairs.columns import ROLES, Prompt, checked_names, find_columns
+from intervene.pairs.columns import ROLES, Columns, Prompt, checked_names, find_columns
 from intervene.pairs.records import Records, is_empty, records_of
 from intervene.sites import Site
+
+_LIST = re.compile(r"""[\[(]\s*["'{].*["'}]\s*[\])]""", re.DOTALL)
 
 
 def read_examples(
@@ -44,6 +47,8 @@ def read_examples(
         answer_space: Whether to put a space before answers that have none. By default, the
             model is asked.
     """
+    if not isinstance(answer_space, bool | None):
+        raise InputError(f"answer_space must be True, False or None, not {answer_space!r}.")
     if model is not None:
         identity_of(model)
     elif answer_space:
@@ -108,6 +113,8 @@ def read_pairs(source: Any, names: Mapping[str, str] | None, spans: Sequence[str
     columns = find_columns(records, names, spans)
     if not records.rows:
         raise InputError(f"{records.name} has a header, but no rows.")
+    if (at := columns.base_label) is not None and all(is_empty(x[at]) for _, x in records.rows):
+        columns = replace(columns, base_label=None)
     examples = []
     for origin, values in records.rows:
         row = _Row(records, origin, values)
@@ -119,27 +126,36 @@ def read_pairs(source: Any, names: Mapping[str, str] | None, spans: Sequence[str
         base_label = None if columns.base_label is None else row.text(columns.base_label)
         examples.append(Example(base, sources, label, base_label=base_label, origin=origin))
 
-    notes, used = list(records.notes), columns.used
+    return Pairs(records.name, examples, [*records.notes, *_notes(records, columns, examples)])
+
+
+def _notes(records: Records, columns: Columns, examples: list[Example]) -> Iterator[str]:
+    """What may not be as the user meant."""
+
+    def rows(is_odd: Callable[[str], object]) -> str:
+        found = [e.origin for e in examples if any(map(is_odd, _texts(e)))]
+        return f"{found[0]}" + f" and {len(found) - 1} more" * (len(found) > 1) if found else ""
+
+    used = columns.used
     if unused := [x for at, x in enumerate(records.header) if at not in used and x.strip()]:
-        notes.append(
-            f"These columns of {records.name} are not used: {', '.join(map(repr, unused))}."
+        yield f"These columns of {records.name} are not used: {', '.join(map(repr, unused))}."
+    if len(columns.sources) > 1:
+        yield f"The variables of {records.name} are {', '.join(map(repr, columns.sources))}."
+    if where := rows(lambda text: text != text.strip(" \xa0")):
+        yield (
+            f"Spaces around a prompt or after a label were kept as written, in {where}. They are "
+            "tokens too."
         )
-    if padded := [e.origin for e in examples if any(map(_is_padded, _texts(e)))]:
-        notes.append(
-            f"Spaces around a prompt or after a label were kept as written, in {padded[0]}"
-            + f" and {len(padded) - 1} more" * (len(padded) > 1)
-            + ". They are tokens too."
+    if where := rows(_LIST.fullmatch):
+        yield (
+            f"Text that looks like a list was read as plain text, brackets and all, in {where}. "
+            "Sentence pairs and conversations need real lists, as in JSON Lines."
         )
-    return Pairs(records.name, examples, notes)
 
 
-def _texts(example: Example) -> list[Any]:
+def _texts(example: Example) -> list[str]:
     prompts = [as_batch(own).inputs for own in (example.base, *example.sources.values())]
-    return [*prompts, example.label.lstrip()]
-
-
-def _is_padded(text: Any) -> bool:
-    return isinstance(text, str) and text != text.strip(" \xa0")
+    return [own for own in (*prompts, example.label.lstrip()) if isinstance(own, str)]
 
 
 @dataclass(frozen=True)
@@ -155,8 +171,6 @@ class _Row:
             if self.records.name == "the frame":
                 hint = " pandas reads text such as 'NA' as missing unless keep_default_na=False."
             raise InputError(f"The cell {name!r} is empty in {self.origin}.{hint}")
-        if isinstance(value, bool):
-            return str(value).lower()
         if not isinstance(value, str | int | float):
             raise InputError(f"The cell {name!r} in {self.origin} is not text: {value!r:.60}.")
         return str(value)

@@ -58,7 +58,8 @@ def records_of(source: Any, wanted: Iterable[str]) -> Records:
             "source must be a path, a data frame, one split of a data set or a list of dicts, "
             f"not {type(source).__name__}."
         )
-    found = _of_objects("the data", ((f"row {at} of the data", x) for at, x in enumerate(source)))
+    plain = source.with_format(None) if hasattr(source, "with_format") else source
+    found = _of_objects("the data", ((f"row {at} of the data", x) for at, x in enumerate(plain)))
     # A data set numbers its classes in an order of its own, which need not be the model's.
     for column, feature in (getattr(source, "features", None) or {}).items():
         if hasattr(feature, "int2str") and column in found.header:
@@ -98,7 +99,11 @@ def _of_file(file: Path, wanted: set[str]) -> Records:
     is_json = "json" in suffix or (suffix not in (".csv", ".tsv") and text.lstrip()[0] in "[{")
     found = _of_json(name, text) if is_json else _of_sheet(name, text, wanted)
     if encoding == "windows-1252":
-        found.notes.append(f"{name} is not UTF-8, and was read as Windows-1252.")
+        sample = re.findall(r".{0,10}[^\0-\x7f].{0,10}", text)[0]
+        found.notes.append(
+            f"{name} is not UTF-8, and was read as Windows-1252, as in {sample!r}. If that is "
+            "garbled, save it as CSV UTF-8."
+        )
     return found
 
 
@@ -147,6 +152,11 @@ def _of_sheet(name: str, text: str, wanted: set[str]) -> Records:
     usual = max(len(header), min((len(cells) for _, cells in body), default=0))
     kept = []
     for number, cells in body:
+        if delimiter == "\t" and any("\n" in x and x.count("\t") >= named[-1] for x in cells):
+            notes.append(
+                f"Row {number} of {name} has a quoted cell with tabs and line breaks in it. If "
+                "those are rows of their own, a stray quotation mark has joined them."
+            )
         if len(cells) > usual or not all(map(is_empty, cells[named[-1] + 1 :])):
             if len(wanted & {*map(key_of, header)}) > 1:  # otherwise the header is at fault
                 raise InputError(
@@ -185,7 +195,12 @@ def _of_json(name: str, text: str) -> Records:
         line += text.count("\n", start, end)
     if len(values) == 1 and (entries := _entries(values[0][1])) is not None:
         values = [(f"entry {at} of {name}", x) for at, x in enumerate(entries, start=1)]
-    return _of_objects(name, values)
+    found = _of_objects(name, values)
+    found.rows = [
+        (where, [json.dumps(x) if isinstance(x, bool) else x for x in own])
+        for where, own in found.rows
+    ]
+    return found
 
 
 def _entries(document: Any) -> list[Any] | None:

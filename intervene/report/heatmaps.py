@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from intervene.das import PatchGrid, Sweep
+from intervene.drawing import decimal_places
 
 
 @dataclass(frozen=True)
@@ -16,6 +17,7 @@ class Square:
     ink: str
     more: str
     is_best: bool = False
+    is_idle: bool = False
 
 
 @dataclass(frozen=True)
@@ -24,6 +26,7 @@ class Heatmap:
 
     title: str
     rows: dict[str, list[Square]]
+    places: int = 2
 
 
 def of_sweep(grid: Sweep) -> list[Heatmap]:
@@ -37,7 +40,8 @@ def of_sweep(grid: Sweep) -> list[Heatmap]:
         value = statistics.fmean(row["iia"] for row in rows)
         text = "seed {seed}: {iia:.3f} ({low:.2f} to {high:.2f}); untrained {random_iia:.3f}"
         more = "\n".join(text.format(**row) for row in rows)
-        return Square(value, *_colours("Blues", value), more, grid.best in rows)
+        is_idle = not any(row["trained"] for row in rows)
+        return Square(value, *_colours("Blues", value), more, grid.best in rows, is_idle)
 
     return [
         Heatmap(title, {layer: [*map(square, own.values())] for layer, own in panel.items()})
@@ -50,10 +54,10 @@ def of_patches(grid: PatchGrid) -> Heatmap:
     reach, cells = float((grid.values - grid.base).abs().max()) or 1.0, dict[str, list[Square]]()
     for row in grid.rows:
         change = row["value"] - grid.base
-        more = "patched: {value:.3f} ({low:.3f} to {high:.3f})".format(**row)
+        more = "patched: {value:.3g} ({low:.3g} to {high:.3g})".format(**row)
         square = Square(change, *_colours("RdBu", 0.5 + change / reach / 2), more)
         cells.setdefault(_layer(row["layer"]), []).append(square)
-    return Heatmap(grid.sites[0][0].component, cells)
+    return Heatmap(grid.sites[0][0].component, cells, decimal_places(reach))
 
 
 def _layer(layer: int | None) -> str:

@@ -66,6 +66,8 @@ def task(trial: Trial) -> Scores:
 def of_kind(trial: Trial, learned: Scores, *, changed: bool) -> Scores:
     """The learned scores on the swaps that should change the label, or on those that should not."""
     among = (trial.changes == changed) & np.any([*trial.swaps.values()], axis=0)
+    if (trial.changes < 0).all():
+        raise Unavailable("no test example has a base_label")
     if not among.any():
         what = "differs from" if changed else "equals"
         raise Unavailable(f"no test example has a label that {what} its base_label")
@@ -82,8 +84,10 @@ def ablated(trial: Trial) -> tuple[Scores, list[str]]:
         raise Unavailable("no test example has a base_label")
     tier = []
     for slot in slots_of(trial.alignment):
-        if slot.subspace is not None and len(rows := trial.bases[trial.swaps[slot.variable]]):
-            natural = trial.read(slot.site, rows[:_MOST_ROWS])
+        if slot.subspace is not None and len(swapped := trial.test[trial.swaps[slot.variable]]):
+            # The bases alone may all have one value of the variable, which their mean would keep.
+            rows = np.stack([trial.bases[swapped], trial.data.sources[slot.variable][swapped]], 1)
+            natural = trial.read(slot.site, rows.ravel()[:_MOST_ROWS])
             features = Reading(slot.subspace.encode(natural.values), natural.counts, True)
             slot = Slot(
                 slot.site,

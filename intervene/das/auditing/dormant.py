@@ -67,11 +67,9 @@ def _row_space(trial: Trial, site: Site) -> Tensor:
     point = trial.network.architecture.locate(site)
     swapped = np.any([trial.swaps[name] for name in trial.alignment[site]], axis=0)
     examples = trial.test[swapped][:2]
-    if (
-        site.across == "concat"
-        or not len(examples)
-        or not (weights := _readers(trial, site, examples))
-    ):
+    if site.across == "concat":
+        raise Unavailable("they are not defined across concatenated tokens")
+    if not len(examples) or not (weights := _readers(trial, site, examples)):
         raise Unavailable("the operation after the site is not a linear layer")
     matrix = torch.cat([precise(weight.detach()).to(weights[0].device) for weight in weights])
     matrix = matrix[:, list(point.view.columns or range(matrix.shape[1]))]

@@ -10,7 +10,7 @@ from intervene.readings import Ints
 _RIVALS = ("none", "majority", "random", "shuffled_labels", "random_model")
 _LEAST_LEAD = 0.05
 _LEAST_ACCURACY, _LEAST_CAUSE, _MOST_DAMAGE = 0.8, 0.5, 0.1
-_MOST_DIVERGENCE, _MOST_DEGREES = 2.0, 45.0
+_MOST_DIVERGENCE, _MOST_DEGREES = 10.0, 45.0
 
 
 @dataclass(frozen=True)
@@ -57,7 +57,14 @@ def concerns(found: Evidence) -> Iterator[str]:
     rivals = [n for n in _RIVALS if n in controls and not found.leads(learned, controls[n])]
     if rivals:
         scores = ", ".join(f"{name} {controls[name].mean:.2f}" for name in rivals)
-        yield f"The IIA of {learned.mean:.2f} is no better than the controls: {scores}."
+        verdict = "no better than the controls"
+        if found.is_binary and all(learned.mean - controls[n].mean >= _LEAST_LEAD for n in rivals):
+            count = len(set(found.bases))
+            verdict = (
+                f"not clearly above the controls, with only {count} distinct "
+                f"base{'s' * (count > 1)} in the test"
+            )
+        yield f"The IIA of {learned.mean:.2f} is {verdict}: {scores}."
     if "none" not in rivals:  # otherwise there is no effect to explain
         yield from _about_the_effect(found)
 
@@ -81,8 +88,9 @@ def _about_the_effect(found: Evidence) -> Iterator[str]:
     for site, ratio in found.divergence.items():
         if ratio > _MOST_DIVERGENCE:
             yield (
-                f"Divergence: at {site}, swapped activations lie {ratio:.1f} times as far from "
-                "the natural mean as unswapped ones, so the model may never meet their like."
+                f"Divergence: at {site}, the swaps move in directions that rarely vary. There, the "
+                f"Mahalanobis distance from the natural mean is {ratio:.0f} times the usual one, "
+                "so the model may never meet such activations."
             )
     if found.spare:
         yield (

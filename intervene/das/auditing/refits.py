@@ -63,7 +63,7 @@ class Refitter:
                 trial.network, trial.alignment, _shuffled(list(test), random), metric, trial.options
             )
         starts = {self.job.seed: self.start}
-        (trainee,) = self._train(runner, starts, "shuffled labels", weighted=False)
+        (trainee,) = self._train(runner, starts, "shuffled labels", is_shuffled=True)
         (scores,) = trial.scores([slots_of(trainee.alignment)], trial.test)
         return Scores(scores, details={"train_iia": trainee.history[-1]["iia"]})
 
@@ -116,12 +116,17 @@ class Refitter:
         return plan(Runner(network, data), [self.trial.places], options)[0]
 
     def _train(
-        self, runner: Runner, starts: Mapping[int, Alignment], name: str, *, weighted: bool = True
+        self,
+        runner: Runner,
+        starts: Mapping[int, Alignment],
+        name: str,
+        *,
+        is_shuffled: bool = False,
     ) -> list[Trainee]:
         job, device = self.job, runner.network.feeder.device
-        scorer = Scorer(runner.data, job.loss, job.metric).isolating(
-            job.isolation if weighted else None
-        )
+        scorer = Scorer(runner.data, job.loss, job.metric).isolating(job.isolation)
+        if is_shuffled:  # its history is compared with the audit's scores
+            scorer = Scorer(runner.data, job.loss, self.trial.scorer.custom_metric)
         stepper = Stepper(*scorer.fused_with(runner), job.schedule)
         total = len(starts) * job.schedule.epochs * stepper.steps
         bar = tqdm(
@@ -157,6 +162,8 @@ def _shuffled(examples: list[Example], random: np.random.Generator) -> list[Exam
 def _reinitialised(network: Network, seed: int) -> nn.Module:
     net: Any = network.net
     weights = list(net.parameters())
+    if not weights:
+        raise Unavailable("the model has no parameters to draw again")
     if any(weight.is_meta or not weight.is_floating_point() for weight in weights):
         raise Unavailable("an offloaded or quantised model cannot be copied")
     cards = sorted({weight.device.index for weight in weights if weight.is_cuda})

@@ -118,7 +118,8 @@ class Audit:
 
     def _notes(self) -> Iterator[str]:
         for site, ratio in self.divergence.items():
-            yield f"Divergence{f' at {site}' * (len(self.divergence) > 1)}: {ratio:.2f}"
+            where = f" at {site}" * (len(self.divergence) > 1)
+            yield f"Divergence{where}: {ratio:.2f} (a ratio of Mahalanobis distances)"
         for name, angles in self.angles.items():
             span = " to ".join(dict.fromkeys(f"{angles[end]:.0f}" for end in (0, -1)))
             yield f"Angles between seeds, for {name}: {span} degrees"
@@ -145,7 +146,8 @@ class Audit:
             ax.set_xlim(0, 1.02)
         count = len(self.flags)
         ax.set(
-            xlabel="IIA (green: task accuracy)", title=f"{count or 'No'} flag{'s' * (count != 1)}"
+            xlabel="score (blue: the alignment; green: the task)",
+            title=f"{count or 'No'} flag{'s' * (count != 1)}",
         )
         return figure
 

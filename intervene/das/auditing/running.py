@@ -128,6 +128,8 @@ def audit(
         skipped["leakage"] = _UNKNOWN
     shared = None if job is None else leaked(job.data, trial.data)
     binary = all(is_binary(own.values) for own in (learned, found["none"]))
+    if not binary:
+        skipped["the flags for task, cause, isolation and ablated"] = "scores are not all 0 or 1"
     evidence = Evidence(learned, found, trial.bases, binary, spare, ratios, angles, shared)
 
     def control(scores: Scores) -> Control:
