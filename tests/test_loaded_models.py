@@ -33,13 +33,16 @@ def adapted(net, folder):
     return peft.get_peft_model(net, config).eval()
 
 
-def quantised(net, folder, **options):
+def quantised(net, folder, repack=False):
+    """With `repack`, it acts as on a CPU with AVX512-BF16, where such narrow layers would fail."""
     net.save_pretrained(folder)
-    config = transformers.BitsAndBytesConfig(**options)
+    config = transformers.BitsAndBytesConfig(load_in_4bit=True)
     net = transformers.AutoModelForCausalLM.from_pretrained(
         folder, quantization_config=config, device_map="cpu"
     )
     assert not net.model.layers[0].mlp.down_proj.weight.is_floating_point()
+    for module in net.modules():
+        module.support_avx512bf16_for_cpu = repack
     return net
 
 
@@ -61,7 +64,7 @@ LOADERS = {
     "bfloat16": lambda net, folder: net.bfloat16(),
     "float16": lambda net, folder: net.half(),
     "adapter": adapted,
-    "4-bit": lambda net, folder: quantised(net, folder, load_in_4bit=True),
+    "4-bit": quantised,
     "offloaded": offloaded,
     "compiled": compiled,
 }
@@ -95,6 +98,25 @@ def test_swaps_generation_and_das(how, tmp_path):
     fit = both_paths(model, align(site(-1)), text_examples(), tolerance)
     assert main_shortcuts(fit.plan) == MAIN_SHORTCUTS
     torch.compiler.reset()
+
+
+def test_4_bit_weights_are_kept_from_a_kernel_without_gradients(tmp_path):
+    found = []
+    for repack in (False, True):
+        net = quantised(families.build("llama"), tmp_path, repack)
+        model = iv.IntervenableModel(net, tokenizer=zoo.tokenizer())
+        model(BASE)
+        model.generate(BASE, **GREEDY)
+        vector = VECTOR.clone().requires_grad_()
+        model(BASE, iv.Add(site(-1), vector)).output.logits.sin().sum().backward()
+        found.append([vector.grad, both_paths(model, align(site(-1)), text_examples()).losses])
+    assert_close(*found)
+
+    layer = net.model.layers[2].mlp.down_proj
+    assert layer.support_avx512bf16_for_cpu
+    layer.weight.quant_state.packing_format_for_cpu = True
+    with pytest.raises(iv.InputError, match="repacked .* Load the model again"):
+        model(BASE, iv.Add(site(-1), vector))
 
 
 @contextlib.contextmanager

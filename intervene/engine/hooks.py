@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from intervene.architectures import Point
-from intervene.engine import checkpointing
+from intervene.engine import checkpointing, quantised
 from intervene.engine.attention import at_weights
 from intervene.engine.compilation import uncompiled
 from intervene.engine.containers import Change, change_input, change_output
@@ -63,6 +63,7 @@ class Pass:
             if self.groups:
                 stack.enter_context(uncompiled())
             stack.enter_context(checkpointing.suspended(net, (module for module, _ in self.groups)))
+            stack.enter_context(quantised.differentiable(net))
             # Ours go first, so that the user's hooks and `output_hidden_states` see edited values.
             for module, side in self.groups:
                 hook: contextlib.AbstractContextManager[object]

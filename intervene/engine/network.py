@@ -7,6 +7,7 @@ from typing import Any
 from torch import nn
 
 from intervene.architectures import Architecture
+from intervene.engine.quantised import differentiable
 from intervene.inputs.feeder import Feeder
 
 
@@ -36,7 +37,8 @@ def evaluating(net: nn.Module) -> Iterator[None]:
     modes = [(module, module.training) for module in net.modules()]
     try:
         net.eval()
-        yield
+        with differentiable(net):
+            yield
     finally:
         net.train(modes[0][1])
         for module, mode in modes:
