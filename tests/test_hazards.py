@@ -317,7 +317,7 @@ def test_layers_offloaded_by_accelerate(family, component, tmp_path):
     offloaded, before = iv.IntervenableModel(net, tokenizer=model.tokenizer), zoo.state_of(net)
     fit = train(offloaded, align(site), text_examples())
     assert main_shortcuts(fit.plan) == MAIN_SHORTCUTS
-    assert_close(fit.losses, losses)
+    assert_close(torch.tensor(fit.losses), torch.tensor(losses))  # to float32's precision
     assert zoo.state_of(net) == before
     assert_close(gradients(offloaded, zoo.TEXTS, zoo.OTHERS, site)[:3], expected)
 

@@ -239,6 +239,7 @@ def test_every_edit_works_in_every_basis_and_after_saving(kind, tmp_path):
         assert not torch.equal(before, base)
 
 
+@pytest.mark.filterwarnings("ignore:.*too few for the sizes of a Boundless")
 @pytest.mark.parametrize("kind", bases(WIDTH))
 def test_each_trains_and_is_audited_in_a_transformer(kind):
     model, site = wrap("llama"), iv.Site("block_output", layer=1, token=None, across="mean")

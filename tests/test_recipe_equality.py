@@ -77,7 +77,7 @@ def test_an_interrupted_run_goes_on_to_the_same_table(tmp_path, monkeypatch):
     with pytest.raises(KeyboardInterrupt):
         main([*options, str(tmp_path / "parts")])
     main([*options, str(tmp_path / "parts")])
-    assert len(fits) == 9 + 1 + 1  # the table, the timed fit and the one that was lost
+    assert len(fits) == 9 + 3  # the table; the timed fit, the audited one and the one that was lost
     assert len(results(tmp_path / "whole")) == 3 * 3 * 3 + 1
     assert results(tmp_path / "parts") == results(tmp_path / "whole")
     assert "Run times" in (tmp_path / "parts" / "tables.md").read_text()

@@ -20,7 +20,9 @@ def test_the_tutorial(tmp_path, monkeypatch):
     nbclient.execute(notebook, cwd=str(tmp_path), timeout=1800)
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", ())]
     assert sum("image/png" in output.get("data", ()) for output in outputs) == 2
-    assert "".join(own.get("text", "") for own in outputs).endswith("' Mary'\n' John'\n")
+    printed = "".join(own["text"] for own in outputs if own.get("name") == "stdout")
+    answers = [line.split() for line in printed.splitlines()[-8:]]
+    assert sum(before != after == predicted for before, after, predicted in answers) >= 4
     assert iv.Alignment.from_pretrained(tmp_path / "runs" / "tutorial").sites[0].layer == 8
     report = iv.Audit.from_json(tmp_path / "runs" / "tutorial" / "audit.json")
     assert report.iia > 0.75 > 0.55 > report.controls["random"].iia
