@@ -81,9 +81,9 @@ def _about_the_effect(found: Evidence) -> Iterator[str]:
             )
     if (row := controls.get("row_space")) and row.mean < halfway and found.leads(learned, row):
         yield (
-            f"Possible dormant pathway: the part of the subspace that the next layer reads gives "
-            f"only {row.mean:.2f} of the {learned.mean:.2f}. The swap may work by a path that the "
-            "model does not use. This test is disputed."
+            "Possible dormant pathway: the part of the subspace that the next layer reads "
+            f"scores only {row.mean:.2f}, against {learned.mean:.2f} for the whole. The swap may "
+            "work by a path that the model does not use. This test is disputed."
         )
     for site, ratio in found.divergence.items():
         if ratio > _MOST_DIVERGENCE:
