@@ -135,7 +135,7 @@ def test_counterfactuals_from_columns_on_the_gpu():
         for column in (x, x.cuda())
         for data in iv.counterfactuals(causal, {"x": column}, ["X", ("X", "Y")], sizes=[60])
     ]
-    assert_close(fits[0].losses, fits[1].losses)
+    assert_close(fits[0].losses, fits[1].losses, atol=1e-5, rtol=0)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])

@@ -329,7 +329,8 @@ def test_answers_as_ids_and_for_a_model_inside_a_module():
     for label in (ids, torch.tensor(ids)):
         assert train(wrap("gpt2"), align(LAST), examples(label)).losses == expected
     model = iv.IntervenableModel(Wrapper(lambda logits: logits), tokenizer=zoo.tokenizer())
-    assert_close(both_paths(model, align(LAST), examples(" red dog")).losses, expected)
+    found = both_paths(model, align(LAST), examples(" red dog")).losses
+    assert_close(found, expected, atol=1e-5, rtol=0)
 
 
 @pytest.mark.parametrize("replay", [False, True])

@@ -69,7 +69,10 @@ def test_an_interruption_at_every_write(inputs, finished, tmp_path, monkeypatch)
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="it sends signals")
-def test_ctrl_c_and_a_kill(inputs, tmp_path):
+def test_ctrl_c_and_a_kill(inputs, tmp_path, request):
+    # A shell's background jobs ignore Ctrl-C, and their children would too.
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, previous))
     flags, out = (*SMALL, "--epochs=30"), tmp_path / "out"
     argv = [sys.executable, "-m", "intervene", *das(*inputs, out, *flags)]
     argv.remove("--quiet")
