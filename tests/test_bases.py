@@ -45,7 +45,7 @@ def test_the_low_rank_swap_equals_rotate_swap_rotate_back():
 def test_low_rank_and_full_rotations_train_alike():
     model, site = wrap("gpt2"), iv.Site("block_output", layer=1, token=-1)
     low, full = (train(model, align(site, full=full), text_examples()) for full in (False, True))
-    assert_close(low.losses, full.losses)
+    assert_close(low.losses, full.losses, atol=1e-5, rtol=0)
     square = full.alignment[site].matrix
     assert_close(square[:, :5], low.alignment[site].matrix)
     assert_close(square @ square.T, torch.eye(zoo.WIDTH))
