@@ -48,8 +48,7 @@ def heatmap(
         places = decimal_places(image.get_clim()[1])
         for (row, column), value in np.ndenumerate(values):
             if np.isfinite(value):
-                is_dark = sum(image.cmap(image.norm(value))[:3]) < 1.5
-                color = "white" if is_dark else "black"
+                color = ink_on(image.cmap(image.norm(value)))
                 ax.text(
                     column,
                     row,
@@ -60,6 +59,11 @@ def heatmap(
                     size=8,
                 )
     return image
+
+
+def ink_on(fill: Any) -> str:
+    """The colour in which text can be read on an RGB or RGBA one."""
+    return "#fff" if sum(fill[:3]) < 1.5 else "#000"
 
 
 def decimal_places(largest: float) -> int:

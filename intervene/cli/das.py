@@ -1,7 +1,6 @@
 """`intervene das`: a sweep, the audit of its best cell, and a report."""
 
 import argparse
-import json
 from collections.abc import Sequence
 
 from intervene import hub, report
@@ -38,8 +37,7 @@ def run(args: argparse.Namespace) -> None:
             **{name: getattr(args, name) for name in _SETTINGS},
         )
         tokens = report.tokens_of(model, parts["test"], study.tokens)
-        # The quotation marks keep a spreadsheet from reading a token as a number or a date.
-        texts = {own.token: json.dumps(own.text, ensure_ascii=False) for own in tokens.columns}
+        texts = tokens.quoted()
         rows = [r | {"token_text": texts[r["token"]], "best": r is grid.best} for r in grid.rows]
         write_csv(out / folder.RESULTS, rows)
         study.folder.write(folder.HEATMAP, report.sweep_picture(grid, tokens))

@@ -82,7 +82,7 @@ class RunFolder:
         if not self._has_work:
             return
         changed = [
-            f"{name} (then {_shown(then['settings'].get(name))}, now {_shown(value)})"
+            f"{name} (then {shown(then['settings'].get(name))}, now {shown(value)})"
             for name, value in self.settings.items()
             if then["settings"].get(name) != value
         ] or [name for name, value in digests.items() if then["digests"].get(name) != value]
@@ -95,7 +95,8 @@ class RunFolder:
             )
 
 
-def _shown(value: object) -> str:
+def shown(value: object) -> str:
+    """A setting, as its flag takes it."""
     if isinstance(value, list):
         return ",".join(map(str, value))
     return "the default" if value is None else str(value)

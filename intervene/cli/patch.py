@@ -1,7 +1,6 @@
 """`intervene patch`: activation patching at each layer and token."""
 
 import argparse
-import json
 
 from intervene import report
 from intervene.cli import folder
@@ -32,7 +31,7 @@ def run(args: argparse.Namespace) -> None:
             progress=not args.quiet,
         )
         tokens = report.tokens_of(model, examples, study.tokens)
-        texts = {own.token: json.dumps(own.text, ensure_ascii=False) for own in tokens.columns}
+        texts = tokens.quoted()
         rows = [r | {"measure": grid.measure, "token_text": texts[r["token"]]} for r in grid.rows]
         write_csv(out / folder.RESULTS, rows)
         study.folder.write(folder.HEATMAP, report.patch_picture(grid, tokens))

@@ -4,7 +4,7 @@ import argparse
 
 from intervene import archive, hub
 from intervene.alignment import Alignment
-from intervene.cli.folder import BEST, RECORD, REPORT, read_record
+from intervene.cli.folder import BEST, RECORD, REPORT, read_record, shown
 from intervene.das import Audit
 from intervene.edits import Edit
 from intervene.errors import StorageError
@@ -19,7 +19,7 @@ def run(args: argparse.Namespace) -> None:
         print(f"A run of intervene {record['command']} ({state})")
         for name, value in record["settings"].items():
             if value is not None:
-                print(f"  {name}: {','.join(map(str, value)) if type(value) is list else value}")
+                print(f"  {name}: {shown(value)}")
         if not ((folder := folder / BEST) / archive.MANIFEST).exists():
             return
         print()

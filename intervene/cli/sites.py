@@ -14,15 +14,16 @@ def run(args: argparse.Namespace) -> None:
     """Print a row for each component."""
     checkpoint = Checkpoint(args)
     model = checkpoint.outline()
+    sites = model.sites()
     layers: dict[tuple[str, str, str], list[int]] = {}
-    for site, width in model.sites().items():
+    for site, width in sites.items():
         heads = ""
         with contextlib.suppress(SiteError):
             heads = str(model.heads(site))
         name = site.component + f" ({site.stack})" * (site.stack is not None)
         own = layers.setdefault((name, heads, str(width or "")), [])
         own += [] if site.layer is None else [site.layer]
-    is_by_path = isinstance(next(iter(model.sites()), Site("")), ModuleSite)
+    is_by_path = isinstance(next(iter(sites), Site("")), ModuleSite)
     rows = [["module" if is_by_path else "component", "layers", "heads", "width"]]
     rows += [[name, _ranges(own), heads, width] for (name, heads, width), own in layers.items()]
     count = sum(weight.numel() for weight in model.net.parameters())

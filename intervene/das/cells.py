@@ -142,12 +142,11 @@ def behaviour_of(
             and not data.labels.first_outside(noise.shape[1])
         ):
             # The labels take every rank in turn, so that a top-k metric shows its k.
-            ranks = torch.arange(len(labels)).remainder(noise.shape[1])
-            noise[torch.arange(len(labels)), labels] = -torch.inf
+            rows = torch.arange(len(labels))
+            ranks = rows.remainder(noise.shape[1])
+            noise[rows, labels] = -torch.inf
             rivals = noise.topk(int(ranks.max()) + 1).values.clamp(min=-10)
-            noise[torch.arange(len(labels)), labels] = (
-                rivals[torch.arange(len(labels)), ranks] + 1e-4
-            )
+            noise[rows, labels] = rivals[rows, ranks] + 1e-4
         found = {"model's output": logits}
         if scorer.custom_loss:
             found["loss"] = scorer.loss(noise.to(logits.device), examples)[None]

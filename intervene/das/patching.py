@@ -123,19 +123,17 @@ class _Job:
         self.network = model._network
         batch_size = whole_number(batch_size, "batch_size", minimum=1)
         self.options = Options(batch_size, replay, progress, None, budget)
-        self.examples = []
-        for index, example in enumerate(dataset.checked_examples(examples, "examples")):
+        given = dataset.checked_examples(examples, "examples")
+        for index, example in enumerate(given):
             if len(example.sources) != 1:
                 raise InputError(
                     f"{example.origin or f'examples[{index}]'} has {len(example.sources)} sources, "
                     "and patching takes one."
                 )
-            self.examples.append(example)
-        names = {name for example in self.examples for name in example.sources}
+        names = {name for example in given for name in example.sources}
         self.variable = names.pop() if len(names) == 1 else "source"
         self.examples = [
-            replace(e, sources=dict.fromkeys([self.variable], *e.sources.values()))
-            for e in self.examples
+            replace(e, sources=dict.fromkeys([self.variable], *e.sources.values())) for e in given
         ]
         if measure is None:
             measure = _MEASURES[any(example.base_label is None for example in self.examples)]

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from intervene.das import PatchGrid, Sweep
-from intervene.drawing import decimal_places
+from intervene.drawing import decimal_places, ink_on
 
 
 @dataclass(frozen=True)
@@ -68,4 +68,4 @@ def _colours(scale: str, share: float) -> tuple[str, str]:
     from matplotlib import colormaps, colors
 
     fill = colormaps[scale](float(share))
-    return colors.to_hex(fill), "#fff" if sum(fill[:3]) < 1.5 else "#000"
+    return colors.to_hex(fill), ink_on(fill)

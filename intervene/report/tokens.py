@@ -1,5 +1,6 @@
 """The real tokens at each column of a heatmap."""
 
+import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -35,6 +36,10 @@ class Tokens:
 
     columns: list[Column]
     origin: str
+
+    def quoted(self) -> dict[int | str, str]:
+        """Each token's text in quotation marks, so that no spreadsheet reads a number or a date."""
+        return {own.token: json.dumps(own.text, ensure_ascii=False) for own in self.columns}
 
 
 def tokens_of(

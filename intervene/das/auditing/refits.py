@@ -124,9 +124,10 @@ class Refitter:
         is_shuffled: bool = False,
     ) -> list[Trainee]:
         job, device = self.job, runner.network.feeder.device
-        scorer = Scorer(runner.data, job.loss, job.metric).isolating(job.isolation)
         if is_shuffled:  # its history is compared with the audit's scores
             scorer = Scorer(runner.data, job.loss, self.trial.scorer.custom_metric)
+        else:
+            scorer = Scorer(runner.data, job.loss, job.metric).isolating(job.isolation)
         stepper = Stepper(*scorer.fused_with(runner), job.schedule)
         total = len(starts) * job.schedule.epochs * stepper.steps
         bar = tqdm(
