@@ -4,9 +4,15 @@ import importlib
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from intervene.analysis.agreement import Agreement
     from intervene.analysis.audit.report import Audit, Control
     from intervene.analysis.audit.run import audit
     from intervene.analysis.baselines import Search, brute_force, nearest_localist
+    from intervene.analysis.circuits.circuit import Circuit
+    from intervene.analysis.circuits.edges import patch_edges
+    from intervene.analysis.circuits.explain import explain
+    from intervene.analysis.circuits.explanation import Explanation
+    from intervene.analysis.circuits.faithfulness import Faithfulness, FaithfulnessCurve
     from intervene.analysis.collect import collect
     from intervene.analysis.evaluate import Evaluation, evaluate, keep_correct
     from intervene.analysis.patch_grid import PatchGrid
@@ -82,13 +88,15 @@ _HOMES = (
     "effects.ace effects.credo effects.mediation effects.mediators effects.priors "
     "effects.sequences effects.site_ace errors files.reading inputs interventions.bases "
     "interventions.builtin methods.das methods.iit model execution.planner analysis.collect "
-    "data.examples inputs.template metrics analysis.audit.report"
+    "data.examples inputs.template metrics analysis.audit.report "
+    "analysis.circuits.circuit analysis.circuits.edges analysis.circuits.explain"
 ).split()
 
 __version__ = "0.1.0"
 
 __all__ = [
     "Add",
+    "Agreement",
     "Alignment",
     "AnyOf",
     "Apply",
@@ -100,12 +108,16 @@ __all__ = [
     "Cache",
     "CausalEffect",
     "CausalModel",
+    "Circuit",
     "Comparison",
     "Control",
     "Counterfactuals",
     "Edit",
     "Evaluation",
     "Example",
+    "Explanation",
+    "Faithfulness",
+    "FaithfulnessCurve",
     "Fit",
     "Generation",
     "InputError",
@@ -145,12 +157,14 @@ __all__ = [
     "counterfactuals",
     "credo_penalty",
     "evaluate",
+    "explain",
     "fit_mediators",
     "individual_effect",
     "keep_correct",
     "lookback",
     "measure_effects",
     "nearest_localist",
+    "patch_edges",
     "patch_heads",
     "patch_tokens",
     "plot_angles",

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
+from intervene.analysis.agreement import Agreement
 from intervene.analysis.scores import Groups, is_share
 from intervene.drawing import heatmap, panel
 from intervene.execution.planner import Plan
@@ -35,6 +36,8 @@ class PatchGrid:
         plan: The shortcuts that ran.
         flags: Reasons to doubt the grid, in plain words.
         metrics: A grid like this one for each measure, by its name. This is that of the first.
+        method: `"exact"`, or `"attribution"` if the scores are linear estimates.
+        agreement: For attribution, how well some of its scores agree with exact patching.
     """
 
     sites: list[list[Site]]
@@ -47,6 +50,8 @@ class PatchGrid:
     plan: Plan
     flags: list[str] = field(default_factory=list)
     metrics: dict[str, "PatchGrid"] = field(default_factory=dict)
+    method: str = "exact"
+    agreement: Agreement | None = None
     # The examples' groups, and their scores with no patch: `[2, examples]`, for bases and sources.
     _unpatched: tuple[Groups, Tensor] | None = field(default=None, init=False)
 
@@ -76,7 +81,8 @@ class PatchGrid:
         changes = [clusters.interval(scores - base, is_share=False) for scores in cells]
         are_shares = is_share(cells, self.measure)
         intervals = [clusters.interval(scores, is_share=are_shares) for scores in cells]
-        least, most = (0.0, 1.0) if self.measure == "probability" else (-math.inf, math.inf)
+        is_bounded = self.measure == "probability" and self.method == "exact"
+        least, most = (0.0, 1.0) if is_bounded else (-math.inf, math.inf)
         return [
             {
                 **{name: getattr(site, name) for name in ("component", "layer", "token", "head")},
@@ -125,6 +131,10 @@ class PatchGrid:
         means = torch.tensor([[self.base], [self.source]]).expand(2, count)
         return self._unpatched or (Groups.of_nothing(count), means)
 
+    @property
+    def _title(self) -> str:
+        return self.sites[0][0].component + ", estimated by attribution" * (self.method != "exact")
+
     def to_csv(self, path: str | os.PathLike[str]) -> None:
         """Write the rows as a table.
 
@@ -150,7 +160,7 @@ class PatchGrid:
         image = heatmap(ax, change, layers, self.columns, cmap="RdBu", vmin=-reach, vmax=reach)
         ax.set(xlabel=self.axis, ylabel="layer")
         ax.set_title(
-            f"{self.sites[0][0].component}\n{name}: {self.base:.3g} on the bases, "
+            f"{self._title}\n{name}: {self.base:.3g} on the bases, "
             f"{self.source:.3g} on the sources",
             size=10,
         )
@@ -161,10 +171,12 @@ class PatchGrid:
         layers, columns, count = self.scores.shape
         at = int((self.values - self.base).abs().argmax())
         summary = (
-            f"Patching of {layers} x {columns} (layers x {self.axis}s) on {count} pairs. The "
+            f"{'Patching' if self.method == 'exact' else 'Attribution'} of {layers} x {columns} "
+            f"(layers x {self.axis}s) on {count} pairs. The "
             f"{self.measure.replace('_', ' ')} is\n  {self.base:.4g} on the bases and "
             f"{self.source:.4g} on the sources. It moves most, to "
             f"{self.values.flatten()[at]:.4g}, at\n  {self.sites[at // columns][at % columns]}"
         )
         flags = [textwrap.fill(f"! {flag}", 100, subsequent_indent="  ") for flag in self.flags]
-        return "\n".join([summary, *flags])
+        checked = [textwrap.fill(str(self.agreement), 100)] if self.agreement else []
+        return "\n".join([summary, *checked, *flags])

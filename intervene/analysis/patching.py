@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from typing import Any
 
@@ -11,7 +12,16 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 from intervene.activations import Bools, Ints
+from intervene.analysis.agreement import Agreement, Check
+from intervene.analysis.attribution import attribute
 from intervene.analysis.grid import label_of, layers_of, listed
+from intervene.analysis.pairs import (
+    as_pairs,
+    differentiable,
+    is_distance_from_base,
+    measures,
+    require_method,
+)
 from intervene.analysis.patch_grid import PatchGrid
 from intervene.analysis.scores import Groups
 from intervene.data import dataset, encoding
@@ -23,8 +33,7 @@ from intervene.execution.executor import Executor
 from intervene.inputs.layout import positions
 from intervene.inputs.tables import TokenTable
 from intervene.interventions.intervention import Intervention, swaps
-from intervene.metrics import Metric, MetricsLike, as_metrics
-from intervene.metrics.readouts import WithUnedited
+from intervene.metrics import Metric, MetricsLike
 from intervene.model import IntervenableModel
 from intervene.network import network_of
 from intervene.sites import Across, Location, Site
@@ -47,6 +56,9 @@ def patch_tokens(
     across: Across = "each",
     stack: str | None = None,
     measure: MetricsLike | None = None,
+    method: str = "exact",
+    check: int = 8,
+    seed: int = 0,
     batch_size: int = 32,
     replay: bool = True,
     budget: Budget | None = None,
@@ -69,6 +81,10 @@ def patch_tokens(
         stack: Which list of blocks, if the model has several: `"encoder"` or `"decoder"`.
         measure: A metric or a list of them, as for `evaluate`. The default is `"logit_difference"`
             if every example has a `base_label`, and else `"probability"`.
+        method: `"exact"` runs each patch. `"attribution"` estimates all of them from the gradient
+            at the base, in two forward passes and one backward pass.
+        check: On how many examples attribution compares itself with exact patching; 0 for none.
+        seed: Chooses those examples, and the random cells that are compared.
         batch_size: The number of examples in one step.
         replay: Whether to use the shortcuts. `False` runs every input in full at every step.
         budget: Limits the room that cached activations take.
@@ -78,7 +94,7 @@ def patch_tokens(
         The measure for each layer, token and example, beside its value with no patch.
     """
     config = ExecutionConfig(batch_size, replay, progress, None, budget)
-    job = _Patching(model, examples, measure, config)
+    job = _Patching(model, examples, measure, method, check, seed, config)
     every = layers_of(job.network.architecture, component, layers, stack)
     if tokens is None:
         first = Site(component, layer=every[0], stack=stack)
@@ -103,6 +119,9 @@ def patch_heads(
     across: Across = "each",
     stack: str | None = None,
     measure: MetricsLike | None = None,
+    method: str = "exact",
+    check: int = 8,
+    seed: int = 0,
     batch_size: int = 32,
     replay: bool = True,
     budget: Budget | None = None,
@@ -125,6 +144,10 @@ def patch_heads(
         stack: Which list of blocks, if the model has several: `"encoder"` or `"decoder"`.
         measure: A metric or a list of them, as for `evaluate`. The default is `"logit_difference"`
             if every example has a `base_label`, and else `"probability"`.
+        method: `"exact"` runs each patch. `"attribution"` estimates all of them from the gradient
+            at the base, in two forward passes and one backward pass.
+        check: On how many examples attribution compares itself with exact patching; 0 for none.
+        seed: Chooses those examples, and the random cells that are compared.
         batch_size: The number of examples in one step.
         replay: Whether to use the shortcuts. `False` runs every input in full at every step.
         budget: Limits the room that cached activations take.
@@ -134,7 +157,7 @@ def patch_heads(
         The measure for each layer, head and example, beside its value with no patch.
     """
     config = ExecutionConfig(batch_size, replay, progress, None, budget)
-    job = _Patching(model, examples, measure, config)
+    job = _Patching(model, examples, measure, method, check, seed, config)
     every = layers_of(job.network.architecture, component, layers, stack)
     site = Site(component, layer=every[0], token=token, across=across, stack=stack)
     heads = listed(range(model.heads(site)) if heads is None else heads, "heads")
@@ -150,25 +173,18 @@ class _Patching:
         model: IntervenableModel,
         examples: Iterable[Example],
         measure: MetricsLike | None,
+        method: str,
+        check: int,
+        seed: int,
         config: ExecutionConfig,
     ) -> None:
-        self.network, self.config = network_of(model), config
-        given = encoding.checked_examples(examples, "examples")
-        for index, example in enumerate(given):
-            if len(example.sources) != 1:
-                raise InputError(
-                    f"{example.origin or f'examples[{index}]'} has {len(example.sources)} sources, "
-                    "and patching takes one."
-                )
-        names = {name for example in given for name in example.sources}
-        self.variable = names.pop() if len(names) == 1 else "source"
-        self.examples = [
-            replace(e, sources=dict.fromkeys([self.variable], *e.sources.values())) for e in given
-        ]
-        if measure is None:
-            has_both = all(example.base_label is not None for example in self.examples)
-            measure = "logit_difference" if has_both else "probability"
-        self.metrics = as_metrics(measure, "measure")
+        require_method(method, ("exact", "attribution"))
+        self.network, self.config, self.method = network_of(model), config, method
+        self.examples, self.variable = as_pairs(examples)
+        self.metrics = measures(measure, self.examples)
+        self.check = Check(np.arange(len(self.examples)), check, seed)
+        if method == "attribution":
+            self.metrics = [differentiable(metric, at_base=True) for metric in self.metrics]
 
     def token_names(self, site: Site) -> list[str]:
         """A name for each position, provided that every input has the same positions."""
@@ -203,37 +219,23 @@ class _Patching:
 
     def run(self, sites: list[list[Site]], axis: str, names: Sequence[str]) -> PatchGrid:
         """Patch each of `sites`, which has a row for each layer."""
-        patches = [swaps({Location(site, self.variable): None}) for row in sites for site in row]
-        alone = [replace(e, base=e.sources[self.variable], sources={}) for e in self.examples]
-        splits = {"examples": self.examples, "the source of examples": alone}
-        groups, config = [patch.locations for patch in patches], self.config
-        with Executor.open(self.network, splits, groups, config, self.metrics) as executor:
+        cells, agreements = [site for row in sites for site in row], dict[str, Agreement]()
+        with self._executor(cells, self.examples, self.config) as executor:
             data, (pairs, sources) = executor.data, executor.data.splits.values()
-            # A metric that compares with the unedited model compares each source with its base.
-            executor.references = np.arange(len(data))
-            executor.references[sources] = pairs
-
-            def score(interventions: Sequence[Intervention], examples: Ints) -> Tensor:
-                return executor.score(interventions, examples, *self.metrics, progress=False)
-
-            unpatched = torch.cat([score([Intervention()], own) for own in (pairs, sources)], 1)
-            scores = unpatched[:, :1].repeat(1, len(patches), 1)
-            bar = tqdm(
-                total=len(patches), desc="patching", unit="cell", disable=not config.progress
-            )
-            with bar:
-                for group in executor.runner.groups(patches, min(config.batch_size, len(pairs))):
-                    together = [patches[index] for index in group]
-                    by_token = {label_of(own.sites[0].token): own.sites[0] for own in together}
-                    idle = [_changes_nothing(executor, site, pairs) for site in by_token.values()]
-                    if len(live := pairs[~np.all(idle, 0)]):
-                        scores[np.ix_(range(len(scores)), group, live)] = score(together, live)
-                    bar.update(len(group))
+            if self.method == "exact":
+                scores, unpatched = self._exact(executor, cells)
+            else:
+                executor.restrict([()], together=False)  # nothing is swapped, so nothing is cached
+                effects, unpatched = attribute(executor, cells, pairs, sources, self.metrics)
+                scores = unpatched[:, :1] + effects
+                agreements = self._agreements(cells, effects, axis, names)
         flags = list(self._misleading(data, pairs, sites[0]))
         for flag in flags:
             warnings.warn(flag, stacklevel=3)
         examples, grids = Groups.of(data, pairs), {}
         for metric, own, before in zip(self.metrics, scores, unpatched, strict=True):
+            agreement = agreements.get(metric.name)
+            own_flags = [*_nothing_to_restore(metric, *before.double().mean(1).tolist())]
             grids[metric.name] = PatchGrid(
                 sites=sites,
                 axis=axis,
@@ -243,9 +245,65 @@ class _Patching:
                 base=0.0,
                 source=0.0,
                 plan=executor.plan,
-                flags=[*flags, *_nothing_to_restore(metric, *before.double().mean(1).tolist())],
+                flags=[*flags, *own_flags, *(agreement.flags if agreement else ())],
+                method=self.method,
+                agreement=agreement,
             )._on(examples, before)
         return replace(grids[self.metrics[0].name], metrics=grids)._on(examples, unpatched[0])
+
+    def _executor(
+        self, cells: Sequence[Site], examples: Sequence[Example], config: ExecutionConfig
+    ) -> AbstractContextManager[Executor]:
+        """One whose second split has each example's source as a base."""
+        alone = [replace(e, base=e.sources[self.variable], sources={}) for e in examples]
+        splits = {"examples": examples, "the source of examples": alone}
+        groups = [(Location(site, self.variable),) for site in cells]
+        return Executor.open(self.network, splits, groups, config, self.metrics)
+
+    def _exact(self, executor: Executor, cells: Sequence[Site]) -> tuple[Tensor, Tensor]:
+        """The scores `[metrics, cells, examples]`, and those of the bases and of the sources."""
+        patches = [swaps({Location(site, self.variable): None}) for site in cells]
+        (pairs, sources), config = executor.data.splits.values(), executor.config
+        # A metric that compares with the unedited model compares each source with its base.
+        executor.references = np.arange(len(executor.data))
+        executor.references[sources] = pairs
+
+        def score(interventions: Sequence[Intervention], examples: Ints) -> Tensor:
+            return executor.score(interventions, examples, *self.metrics, progress=False)
+
+        unpatched = torch.cat([score([Intervention()], own) for own in (pairs, sources)], 1)
+        scores = unpatched[:, :1].repeat(1, len(patches), 1)
+        with tqdm(
+            total=len(cells), desc="patching", unit="cell", disable=not config.progress
+        ) as bar:
+            for group in executor.runner.groups(patches, min(config.batch_size, len(pairs))):
+                together = [patches[index] for index in group]
+                by_token = {label_of(own.sites[0].token): own.sites[0] for own in together}
+                idle = [_changes_nothing(executor, site, pairs) for site in by_token.values()]
+                if len(live := pairs[~np.all(idle, 0)]):
+                    scores[np.ix_(range(len(scores)), group, live)] = score(together, live)
+                bar.update(len(group))
+        return scores, unpatched
+
+    def _agreements(
+        self, cells: Sequence[Site], effects: Tensor, axis: str, names: Sequence[str]
+    ) -> dict[str, Agreement]:
+        """For each metric, the check of `effects`. The first metric chooses the cells."""
+        if not len(sample := self.check.sample):
+            return {}
+        places = self.check.choose(effects[0].double().mean(1).numpy())
+        chosen, examples = [cells[at] for at in places], [self.examples[at] for at in sample]
+        with self._executor(chosen, examples, replace(self.config, progress=False)) as executor:
+            scores, unpatched = self._exact(executor, chosen)
+        titles = [
+            f"layer {site.layer}, " * (site.layer is not None) + f"{axis} {names[at % len(names)]}"
+            for at, site in zip(places, chosen, strict=True)
+        ]
+        approximate, exact = effects[:, places][..., sample], scores - unpatched[:, :1]
+        return {
+            metric.name: self.check.agreement(titles, own.mean(1).tolist(), true.mean(1).tolist())
+            for metric, own, true in zip(self.metrics, approximate, exact, strict=True)
+        }
 
     def _misleading(
         self, data: dataset.EncodedDataset, pairs: Ints, sites: list[Site]
@@ -279,7 +337,7 @@ class _Patching:
 
 
 def _nothing_to_restore(metric: Metric, on_bases: float, on_sources: float) -> Iterator[str]:
-    if isinstance(metric.readout, WithUnedited) and not metric.higher_is_better:
+    if is_distance_from_base(metric):
         return  # a distance from the base says nothing of the label
     is_better = metric.sign * on_sources > metric.sign * on_bases
     if not is_better or on_sources < _LEAST_ON_SOURCES.get(metric.name, -np.inf):

@@ -19,10 +19,13 @@ from intervene.data.example_batch import ExampleBatch
 from intervene.data.examples import Example
 from intervene.errors import InputError
 from intervene.execution.attention_backend import without_cudnn
+from intervene.execution.budget import Budget, MemoryTracker
 from intervene.execution.config import ExecutionConfig
 from intervene.execution.distributed import SplitBatches
 from intervene.execution.fingerprint import ModelSnapshot
 from intervene.execution.generation import generate_texts
+from intervene.execution.hooked_batch import HookedBatch
+from intervene.execution.plan import ExecutionPlan
 from intervene.execution.planner import Plan, choose_runner
 from intervene.execution.runner import Outputs, PreparedStep, Runner
 from intervene.execution.unedited import UneditedOutputs
@@ -204,16 +207,43 @@ class Executor:
         for at, batch, outputs in self.outputs(
             interventions, examples, readouts, progress=progress
         ):
-            values = [metric(outputs[metric.readout], batch) for metric in metrics]
-            for metric, own in zip(metrics, values, strict=True):
-                if own.shape != (len(batch),):
-                    raise InputError(
-                        f"The metric {metric.name} must give one value for each of {len(batch)} "
-                        f"examples, not {list(own.shape)}."
-                    )
+            values = [metric._of_each(outputs[metric.readout], batch) for metric in metrics]
             parts[at].append(torch.stack([own.float() for own in values]))
         scores = torch.stack([torch.cat(own, 1) for own in parts], 1).cpu()
         return self.data.require_finite(scores, examples)
+
+    def hooked_batch(self, examples: Ints) -> HookedBatch:
+        """`examples` as one batch that takes an analysis's own hooks."""
+        cache = self.runner.cache
+        plan = cache.plan if cache else ExecutionPlan()
+        return HookedBatch(self.network, self.runner.batch(examples), plan)
+
+    def hooked_batches(
+        self, examples: Ints, title: str, bytes_per_token: int = 0
+    ) -> Iterator[tuple[Ints, HookedBatch]]:
+        """Such batches, of like length. Yields the places in `examples` that each one has.
+
+        Args:
+            title: For the progress bar.
+            bytes_per_token: What the analysis keeps of a batch. Batches shrink to fit the budget.
+        """
+        lengths = self.data.lengths[self.data.bases[examples]]
+        order, size = np.argsort(-lengths, kind="stable"), self.config.batch_size
+        if len(examples) and (per_example := bytes_per_token * int(lengths.max())):
+            answers = self.data.answers
+            per_example *= 1 + (max(len(answers.extras[at]) for at in examples) if answers else 0)
+            limit = MemoryTracker(self.config.budget or Budget()).limit(
+                self.network.collator.device
+            )
+            if per_example > limit:
+                raise InputError(
+                    f"One example needs {per_example / 1e6:.4g} MB here, and the budget is "
+                    f"{limit / 1e6:.4g} MB. Raise it with budget=, or use shorter inputs."
+                )
+            size = int(min(size, limit / per_example))
+        show = self.config.progress and len(order) > size
+        for start in tqdm(range(0, len(order), size), desc=title, leave=False, disable=not show):
+            yield (places := order[start : start + size]), self.hooked_batch(examples[places])
 
     def activations(self, site: Site, rows: Ints) -> Activations:
         """The model's own activations at `site`, as a basis there meets them.

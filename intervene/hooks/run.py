@@ -175,7 +175,7 @@ def apply(
         return x
     if source is not None:
         if base.keys is not None and isinstance(edit, Swap):
-            source = _pad_keys(source, base, may_be_cached=edit.source_site is None)
+            source = padded_keys(source, base, may_be_cached=edit.source_site is None)
         source = _match_base(source, base, edit.site)
     unpadded = None  # the width before `pad_to` adds zeros
     if edit.site.across == "concat":
@@ -193,7 +193,7 @@ def apply(
     return selection.write(new[..., :unpadded])
 
 
-def _pad_keys(source: Activations, base: Activations, *, may_be_cached: bool) -> Activations:
+def padded_keys(source: Activations, base: Activations, *, may_be_cached: bool) -> Activations:
     """A source's attention weights, with each head padded to as many keys as in the base's batch.
 
     A cache keeps no counts of keys. Its examples were checked when they were encoded.

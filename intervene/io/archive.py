@@ -26,6 +26,7 @@ MANIFEST = "intervene.json"
 TENSOR_FILE = re.compile(r"tensors-[0-9a-f]{16}\.safetensors")
 _LOADERS = {
     "alignment": "iv.Alignment.from_pretrained",
+    "circuit": "iv.Circuit.from_pretrained",
     "edit": "iv.Edit.from_pretrained",
     "sweep": "the call of iv.sweep_das that made it",
     "sweep cell": "the call of iv.sweep_das that made it",

@@ -5,6 +5,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from intervene.data.example_batch import ExampleBatch
+from intervene.errors import InputError
 from intervene.metrics.readouts import Logits, Readout
 
 
@@ -68,6 +69,16 @@ class Metric:
             is better.
         """
         return -self.sign * self(output, batch).mean()
+
+    def _of_each(self, output: Tensor, batch: ExampleBatch) -> Tensor:
+        """A call's result, once it is known to have a value for each example."""
+        values = self(output, batch)
+        if values.shape != (len(batch),):
+            raise InputError(
+                f"The metric {self.name} must give one value for each of {len(batch)} examples, "
+                f"not {list(values.shape)}."
+            )
+        return values
 
     def _weights_in_loss(self, batch: ExampleBatch) -> NDArray[np.float64] | None:
         """Each example's weight, if `loss` is a weighted sum of values that are scored apart."""

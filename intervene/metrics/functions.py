@@ -19,9 +19,11 @@ class MetricFunction(Metric):
 
     function: LogitsFunction
     name: str = "metric"
+    keeps_gradient: bool = False  # otherwise the function may leave torch, as for NumPy
 
     def __call__(self, output: Tensor, batch: ExampleBatch) -> Tensor:
-        scores: object = self.function(output.detach(), batch.labels)
+        logits = output if self.keeps_gradient else output.detach()
+        scores: object = self.function(logits, batch.labels)
         if not isinstance(scores, Tensor) or scores.shape != (len(output),):
             raise InputError(
                 f"metric must return one score for each label, [{len(output)}], "

@@ -1,0 +1,315 @@
+"""Circuits: sets of edges, with their scores."""
+
+import contextlib
+import copy
+import math
+import os
+import textwrap
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import asdict
+from numbers import Real
+from typing import TYPE_CHECKING, Self
+
+import torch
+
+from intervene.analysis.agreement import Agreement
+from intervene.analysis.circuits import diagram, faithfulness
+from intervene.analysis.circuits.edge_runs import EdgeRuns
+from intervene.analysis.circuits.faithfulness import Faithfulness, FaithfulnessCurve
+from intervene.analysis.circuits.graph import Edge
+from intervene.analysis.pairs import as_pairs, one_measure
+from intervene.data.examples import Example
+from intervene.errors import InputError
+from intervene.execution.budget import Budget
+from intervene.execution.config import ExecutionConfig
+from intervene.indexing import whole_number
+from intervene.io import archive
+from intervene.io.csv_writer import write_csv
+from intervene.io.identity import Identity, identity_of
+from intervene.metrics import METRICS, Metric, MetricLike
+from intervene.model import IntervenableModel
+from intervene.network import network_of
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
+
+_SAVED = ("method", "measure", "base", "source", "flags")
+_PRINTED = 10
+
+
+class Circuit:
+    """A set of a model's edges: the hypothesis that they alone produce a behaviour.
+
+    `patch_edges` gives the circuit of all edges with their scores, `top` cuts that down, and
+    `evaluate` tests the result. Iterating gives the edges' names, the largest score first.
+
+    Args:
+        edges: Their names, or a mapping from names to scores. The nodes are `input`, heads such as
+            `a9.h6`, MLPs such as `m0`, and `logits`. An edge into a head ends in `<q>`, `<k>` or
+            `<v>`.
+
+    Attributes:
+        scores: The score of each edge, the largest in size first. Empty if they have none.
+        method: How `patch_edges` got the scores. This and the next four are otherwise `None`.
+        measure: The name of what it measured.
+        base: That measure's mean on the bases, with no patch.
+        source: Its mean on the sources.
+        agreement: For EAP and EAP-IG, how well some scores agree with exact patching.
+        flags: Reasons to doubt the scores, in plain words.
+
+    Example:
+        >>> circuit = iv.Circuit({"input->m0": 0.5, "m0->logits": -2.0, "a0.h1->a1.h0<k>": 0.1})
+        >>> list(circuit.top(2)), circuit.pruned().nodes
+        (['m0->logits', 'input->m0'], ['input', 'm0', 'logits'])
+    """
+
+    def __init__(self, edges: Iterable[str] | Mapping[str, float]) -> None:
+        if isinstance(edges, str) or not isinstance(edges, Iterable):
+            raise InputError(f"edges must be a list of names, as in ['m0->logits']: {edges!r:.60}")
+        names = list(edges)
+        for name in names:
+            Edge.named(name)
+        self.scores: dict[str, float] = {}
+        if isinstance(edges, Mapping):
+            for name, score in edges.items():
+                if not isinstance(score, float | Real) or not math.isfinite(score):
+                    raise InputError(f"The score of {name} must be a number, not {score!r:.60}.")
+            names.sort(key=lambda name: -abs(edges[name]))
+            self.scores = {name: float(edges[name]) for name in names}
+        self._edges = dict.fromkeys(names)
+        self.method: str | None = None
+        self.measure: str | None = None
+        self.base: float | None = None
+        self.source: float | None = None
+        self.agreement: Agreement | None = None
+        self.flags: list[str] = []
+        self._metric: Metric | None = None
+        self._made_for: Identity | None = None
+
+    def __len__(self) -> int:
+        return len(self._edges)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._edges)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._edges
+
+    @property
+    def nodes(self) -> list[str]:
+        """The nodes that its edges join, in the order of a forward pass."""
+        found = {node for name in self for node in Edge.named(name)[:2]}
+        return sorted(found, key=diagram.position)
+
+    def top(self, count: int, *, signed: bool = False) -> Self:
+        """Keep the edges with the largest scores.
+
+        Args:
+            count: How many.
+            signed: Whether to keep those that most support the behaviour: the ones whose patch
+                moves the measure furthest from `base` towards `source`. By default, edges that work
+                against it count as well.
+
+        Returns:
+            A circuit of those edges.
+        """
+        count = whole_number(count, "count", minimum=0)
+        return self._only(self._ranked(signed)[:count])
+
+    def pruned(self) -> Self:
+        """Drop the edges that lie on no path from the input to the logits. They change nothing.
+
+        Returns:
+            A circuit of the others.
+        """
+        edges = {name: Edge.named(name) for name in self}
+        in_order = sorted(edges.values(), key=lambda edge: diagram.position(edge.node))
+        reached, leading = {"input"}, {"logits"}
+        for edge in in_order:
+            if edge.writer in reached:
+                reached.add(edge.node)
+        for edge in reversed(in_order):
+            if edge.node in leading:
+                leading.add(edge.writer)
+        return self._only(
+            [n for n, x in edges.items() if x.writer in reached and x.node in leading]
+        )
+
+    def evaluate(
+        self,
+        model: IntervenableModel,
+        examples: Iterable[Example],
+        *,
+        measure: MetricLike | None = None,
+        seed: int = 0,
+        batch_size: int = 32,
+        budget: Budget | None = None,
+        progress: bool = True,
+    ) -> Faithfulness:
+        """Run the model on the bases, with every edge outside the circuit patched from the source.
+
+        Args:
+            model: The wrapped model.
+            examples: As for `patch_edges`. Use other ones than the circuit was found on.
+            measure: One metric. The default is the one that scored the edges.
+            seed: Chooses the random edges of the control.
+            batch_size: The most examples in one pass.
+            budget: Limits the memory of a batch, which shrinks to fit.
+            progress: Whether to show progress bars.
+
+        Returns:
+            The circuit's faithfulness, beside that of as many random edges.
+        """
+        seed = whole_number(seed, "seed", minimum=0)
+        config = ExecutionConfig(batch_size, True, progress, None, budget)
+        with self._runs(model, examples, measure, config) as runs:
+            return faithfulness.of_circuit(runs, runs.graph.places(self), seed)
+
+    def curve(
+        self,
+        model: IntervenableModel,
+        examples: Iterable[Example],
+        *,
+        measure: MetricLike | None = None,
+        seed: int = 0,
+        batch_size: int = 32,
+        budget: Budget | None = None,
+        progress: bool = True,
+    ) -> FaithfulnessCurve:
+        """Evaluate the top 0.1% to 100% of the edges, as MIB does. Every edge needs a score.
+
+        Args:
+            model: The wrapped model.
+            examples: As for `evaluate`.
+            measure: One metric. The default is the one that scored the edges.
+            seed: Chooses the random edges of the control.
+            batch_size: The most examples in one pass.
+            budget: Limits the memory of a batch, which shrinks to fit.
+            progress: Whether to show progress bars.
+
+        Returns:
+            The faithfulness at each size, with the areas `cpr` and `cmd`.
+        """
+        rankings = self._ranked(signed=False), self._ranked(signed=True)
+        seed = whole_number(seed, "seed", minimum=0)
+        config = ExecutionConfig(batch_size, True, progress, None, budget)
+        with self._runs(model, examples, measure, config) as runs:
+            by_size, signed = map(runs.graph.places, rankings)
+            if len(self) != (total := runs.graph.exists.sum()):
+                raise InputError(
+                    f"The curve ranks all {total:,} edges of the model, and this circuit has "
+                    f"{len(self):,}. Call it on what patch_edges gives, before top()."
+                )
+            return faithfulness.curve(runs, by_size, signed, seed)
+
+    def plot(self, *, edges: int = 50, ax: "Axes | None" = None) -> "Figure":
+        """Draw the circuit, with the input at the bottom and the logits at the top.
+
+        Args:
+            edges: The most edges to draw. Those with the largest scores are chosen.
+            ax: Axes to draw on. The default is a new figure.
+
+        Returns:
+            The figure.
+        """
+        shown = list(self)[: whole_number(edges, "edges", minimum=1)]
+        if not shown:
+            raise InputError("The circuit has no edges to draw.")
+        title = f"{len(shown)} of " * (len(shown) < len(self)) + f"{len(self):,} edges"
+        title += f", by {self.method}" * bool(self.method)
+        scores = {name: self.scores.get(name) for name in shown}
+        return diagram.draw(scores, title, (self.measure or "score").replace("_", " "), ax)
+
+    def to_csv(self, path: str | os.PathLike[str]) -> None:
+        """Write a row for each edge: its name, its two nodes, the head's input, and its score.
+
+        Args:
+            path: The file.
+        """
+        if not len(self):
+            raise InputError("The circuit has no edges to write.")
+        columns = ("edge", "from", "to", "input", "score")
+        rows = ((name, *Edge.named(name), self.scores.get(name)) for name in self)
+        write_csv(path, [dict(zip(columns, row, strict=True)) for row in rows])
+
+    def save_pretrained(self, path: str | os.PathLike[str]) -> None:
+        """Save the circuit to a folder, as JSON and safetensors.
+
+        Args:
+            path: The folder. An earlier save in it is replaced atomically.
+        """
+        content = {"edges": list(self), "agreement": self.agreement and asdict(self.agreement)}
+        content |= {name: getattr(self, name) for name in _SAVED}
+        content["is_built_in_measure"] = METRICS.get(self.measure or "") is self._metric
+        scores = torch.tensor([*self.scores.values()], dtype=torch.float64)
+        archive.write(path, archive.Archive("circuit", content, {"scores": scores}, self._made_for))
+
+    @classmethod
+    def from_pretrained(cls, path: str | os.PathLike[str]) -> Self:
+        """Load a saved circuit. If it came from `patch_edges`, it refuses a model of another shape.
+
+        Args:
+            path: The folder.
+
+        Returns:
+            The circuit.
+        """
+        with archive.read(path, "circuit") as saved:
+            content, scores = saved.content, saved.tensors["scores"].tolist()
+            names = content["edges"]
+            circuit = cls(dict(zip(names, scores, strict=True)) if scores else names)
+            for name in _SAVED:
+                setattr(circuit, name, content[name])
+            circuit.agreement = content["agreement"] and Agreement(**content["agreement"])
+            if content["is_built_in_measure"]:
+                circuit._metric = METRICS.get(content["measure"])
+        circuit._made_for = saved.model
+        return circuit
+
+    def _ranked(self, signed: bool) -> list[str]:
+        if len(self.scores) < len(self):
+            raise InputError("These edges have no scores to rank. iv.patch_edges gives them some.")
+        if not signed:
+            return list(self)
+        sign = -1 if (self.source or 0) < (self.base or 0) else 1
+        return sorted(self, key=lambda name: -sign * self.scores[name])
+
+    def _only(self, names: Iterable[str]) -> Self:
+        kept, other = set(names), copy.copy(self)
+        other._edges = {name: None for name in self if name in kept}
+        other.scores = {name: score for name, score in self.scores.items() if name in kept}
+        return other
+
+    def _runs(
+        self,
+        model: IntervenableModel,
+        examples: Iterable[Example],
+        measure: MetricLike | None,
+        config: ExecutionConfig,
+    ) -> contextlib.AbstractContextManager[EdgeRuns]:
+        if self._made_for is not None:
+            self._made_for.require(identity_of(model), "This circuit")
+        if measure is None and self.measure and self._metric is None:
+            raise InputError(
+                f"These edges were scored by {self.measure}, a measure of your own, which a save "
+                "does not hold. Pass it again as measure=."
+            )
+        pairs, variable = as_pairs(examples)
+        metric = one_measure(self._metric if measure is None else measure, pairs)
+        return EdgeRuns.open(network_of(model), pairs, variable, metric, config)
+
+    def __repr__(self) -> str:
+        lines = [f"A circuit of {len(self):,} edges."]
+        if self.measure:
+            lines[0] += (
+                f" The {self.measure.replace('_', ' ')} is {self.base:.4g} on the bases and "
+                f"{self.source:.4g} on the sources. Its change when an edge is patched, by "
+                f"{self.method}:"
+            )
+        lines[0] = textwrap.fill(lines[0], 100)
+        for name in list(self)[:_PRINTED]:
+            lines.append(f"  {name:22}{self.scores[name]:+10.4g}" if self.scores else f"  {name}")
+        lines += ["  ..."] * (len(self) > _PRINTED)
+        lines += [textwrap.fill(str(self.agreement), 100)] if self.agreement else []
+        return "\n".join([*lines, *faithfulness.flag_lines(self.flags)])

@@ -1,0 +1,122 @@
+"""Edge patching: the effect of each edge, exactly or by attribution."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from intervene.activations import Bools, Ints
+from intervene.analysis.agreement import Check
+from intervene.analysis.circuits.circuit import Circuit
+from intervene.analysis.circuits.edge_runs import EdgeRuns
+from intervene.analysis.circuits.faithfulness import too_alike
+from intervene.analysis.circuits.graph import Graph
+from intervene.analysis.pairs import as_pairs, differentiable, one_measure, require_method
+from intervene.data.examples import Example
+from intervene.errors import InputError
+from intervene.execution.budget import Budget
+from intervene.execution.config import ExecutionConfig
+from intervene.indexing import whole_number
+from intervene.metrics import MetricLike
+from intervene.model import IntervenableModel
+from intervene.network import network_of
+
+
+def patch_edges(
+    model: IntervenableModel,
+    examples: Iterable[Example],
+    *,
+    method: str = "eap-ig",
+    edges: Iterable[str] | None = None,
+    measure: MetricLike | None = None,
+    steps: int = 5,
+    check: int = 8,
+    seed: int = 0,
+    batch_size: int = 32,
+    replay: bool = True,
+    budget: Budget | None = None,
+    progress: bool = True,
+) -> Circuit:
+    """Find which connections between heads and MLPs carry the answer.
+
+    In a pre-norm transformer, each head and MLP reads the sum of all earlier outputs. An edge is
+    one term of one such sum: `"m0->a5.h5<k>"` is the output of the first MLP, as the keys of head 5
+    in layer 5 see it. Its score is the change in the measure when that term alone takes its value
+    on the source, at every token.
+
+    Args:
+        model: The wrapped model.
+        examples: Each has one source, with as many tokens as its base. Labels are as for
+            `patch_heads`.
+        method: `"exact"` runs the model once for each edge (path patching). `"eap"` estimates all
+            edges from the gradient at the base. `"eap-ig"` averages that gradient over `steps`
+            inputs between the source and the base, which gives more faithful circuits.
+        edges: The names of the edges to score, or a `Circuit`. The default is all.
+        measure: One metric, as for `evaluate`. The default is `"logit_difference"` if every example
+            has a `base_label`, and else `"probability"`.
+        steps: For `"eap-ig"`, the number of gradients.
+        check: On how many examples an estimate compares itself with exact patching; 0 for none.
+        seed: Chooses those examples, and the random edges that are compared.
+        batch_size: The most examples in one pass.
+        replay: Whether to use the shortcuts. `False` runs the model's layers as they are.
+        budget: Limits the memory of a batch, which shrinks to fit.
+        progress: Whether to show progress bars.
+
+    Returns:
+        The edges with their scores, largest first. `.top(200)` is a circuit to test.
+    """
+    require_method(method, ("eap-ig", "eap", "exact"))
+    steps, network = whole_number(steps, "steps", minimum=1), network_of(model)
+    names = None if edges is None else list(Circuit(edges))
+    if names == []:
+        raise InputError("edges is empty. Leave it out to score every edge.")
+    pairs, variable = as_pairs(examples)
+    metric = one_measure(measure, pairs)
+    if method != "exact":
+        metric = differentiable(metric, at_base=method == "eap")
+    config = ExecutionConfig(batch_size, replay, progress, None, budget)
+    checker, agreement = Check(np.arange(len(pairs)), check, seed), None
+    with EdgeRuns.open(network, pairs, variable, metric, config) as runs:
+        graph = runs.graph
+        readers, writers = graph.exists.nonzero() if names is None else graph.places(names)
+        if method == "exact":
+            scores, unpatched = _exact(runs, readers, writers, runs.examples)
+        else:
+            parts = checker.sample, checker.others
+            (few, a), (rest, b) = (runs.estimated(x, steps * (method == "eap-ig")) for x in parts)
+            scores, unpatched = (few + rest)[readers, writers] / len(pairs), torch.cat([a, b], 1)
+            if len(checker.sample):
+                at = checker.choose(scores.numpy())
+                chosen = readers[at], writers[at]
+                exact, _ = _exact(runs, *chosen, checker.sample)
+                estimates = (few[chosen] / len(checker.sample)).tolist()
+                agreement = checker.agreement(graph.names(*chosen), estimates, exact.tolist())
+    circuit = Circuit(dict(zip(graph.names(readers, writers), scores.tolist(), strict=True)))
+    circuit.base, circuit.source = unpatched.mean(1).tolist()
+    circuit.method, circuit.measure, circuit.agreement = method, metric.name, agreement
+    circuit.flags = [
+        *too_alike(*unpatched.mean(1).tolist()),
+        *(agreement.flags if agreement else ()),
+    ]
+    circuit._metric, circuit._made_for = metric, network.architecture.identity
+    return circuit
+
+
+@dataclass(frozen=True)
+class _OneAtATime:
+    """A mask for each edge, made only when it is needed."""
+
+    graph: Graph
+    readers: Ints
+    writers: Ints
+
+    def __iter__(self) -> Iterator[Bools]:
+        return map(self.graph.mask, self.readers, self.writers)
+
+
+def _exact(runs: EdgeRuns, readers: Ints, writers: Ints, examples: Ints) -> tuple[Tensor, Tensor]:
+    """Each edge's mean effect, and the measure `[2, examples]` on the bases and the sources."""
+    scores = runs.exact(_OneAtATime(runs.graph, readers, writers), examples, len(readers))
+    return (scores[2:] - scores[0]).mean(1), scores[:2]

@@ -1,0 +1,109 @@
+"""What `explain` gives."""
+
+import textwrap
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+from intervene.analysis.agreement import Agreement
+from intervene.analysis.circuits.faithfulness import flag_lines
+from intervene.drawing import panels
+from intervene.errors import InputError, suggest
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+Ends = dict[str, list[tuple[str, float]]]
+_PRINTED, _PLOTTED = 6, 10
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Explanation:
+    """What writes each variable of an alignment, what reads it, and what it seems to mean.
+
+    Each attribute but `measure` is a dict with an entry for each variable. A variable's *axis* is
+    its direction, or for a larger subspace the direction in it along which the examples vary most.
+
+    Attributes:
+        measure: What the readers' scores are changes in.
+        writers: For the input and each earlier head and MLP, its share of the difference between
+            source and base within the subspace, the largest first. The shares are exact, and add
+            up to 1.
+        readers: For each later query, key, value and MLP, and the logits, the estimated change in
+            the measure when it alone sees the swap. They add up to about `effect`.
+        effect: The change in the measure when all of them see the swap.
+        agreement: How well some of the readers' scores agree with exact patching.
+        tokens: The tokens, or classes, that the axis promotes directly at its `"high"` end and at
+            its `"low"` end, each with the gain in its logit from a typical swap.
+        examples: The prompts at the `"high"` and `"low"` ends of the axis, with their coordinates.
+        skipped: Why a variable has no writers, readers or tokens, if it has none.
+    """
+
+    measure: str
+    writers: dict[str, dict[str, float]] = field(default_factory=dict)
+    readers: dict[str, dict[str, float]] = field(default_factory=dict)
+    effect: dict[str, float] = field(default_factory=dict)
+    agreement: dict[str, Agreement] = field(default_factory=dict)
+    tokens: dict[str, Ends] = field(default_factory=dict)
+    examples: dict[str, Ends] = field(default_factory=dict)
+    skipped: dict[str, str] = field(default_factory=dict)
+
+    @property
+    def flags(self) -> list[str]:
+        """Reasons to doubt the readers' scores, in plain words."""
+        return [f"{name}: {flag}" for name, own in self.agreement.items() for flag in own.flags]
+
+    def plot(self, variable: str | None = None) -> "Figure":
+        """Draw the largest writers and readers as bars.
+
+        Args:
+            variable: Which one to draw. The default is a row of panels for each.
+
+        Returns:
+            The figure.
+        """
+        if variable is not None and variable not in self.writers:
+            reason = self.skipped.get(variable) or suggest(variable, self.writers)
+            raise InputError(f"There are no writers of {variable!r} to draw. {reason}")
+        if not (names := [variable] if variable is not None else [*self.writers]):
+            raise InputError(f"There is nothing to draw. {next(iter(self.skipped.values()))}")
+        figure, axes = panels(len(names), 2, (8.5, 3.1 * len(names)), share_y=False)
+        sides = (
+            ("writers", self.writers, "share of the difference in the subspace"),
+            ("readers", self.readers, f"change in {self.measure.replace('_', ' ')}"),
+        )
+        cells = [(name, *side) for name in names for side in sides]
+        for ax, (name, title, scores, label) in zip(axes, cells, strict=True):
+            nodes, values = zip(*[*scores[name].items()][:_PLOTTED][::-1], strict=True)
+            ax.barh(nodes, values, color=["#2166ac" if x > 0 else "#b2182b" for x in values])
+            ax.axvline(0, color="0.3", linewidth=0.8)
+            ax.set_title(f"{title} of {name}", size=10, parse_math=False)
+            ax.set_xlabel(label, parse_math=False)
+        return figure
+
+    def __repr__(self) -> str:
+        lines = []
+        for name in dict.fromkeys([*self.examples, *self.skipped]):
+            rows = {}
+            if name in self.writers:
+                rows["written by"] = _listed(self.writers[name], "+.0%")
+                rows["read by"] = (
+                    f"{_listed(self.readers[name], '+.3g')}; of a change in "
+                    f"{self.measure.replace('_', ' ')} of {self.effect[name]:+.3g}"
+                )
+            if name in self.agreement:
+                rows["check"] = str(self.agreement[name])
+            for end, tokens in self.tokens.get(name, {}).items():
+                rows[f"{end} promotes"] = _listed({repr(x): gain for x, gain in tokens}, "+.2g")
+            for end, ((text, value), *_) in self.examples.get(name, {}).items():
+                rows[f"{end}est"] = f"{text!r} ({value:.3g})"
+            if name in self.skipped:
+                rows["skipped"] = self.skipped[name]
+            lines.append(f"Variable {name!r}")
+            for title, text in rows.items():
+                label, rest = f"  {title:15}", " " * 17
+                lines.append(textwrap.fill(text, 100, initial_indent=label, subsequent_indent=rest))
+        return "\n".join([*lines, *flag_lines(self.flags)])
+
+
+def _listed(scores: dict[str, float], form: str) -> str:
+    return ", ".join(f"{name} {value:{form}}" for name, value in [*scores.items()][:_PRINTED])

@@ -1,0 +1,208 @@
+"""How much of a model's behaviour a circuit keeps, when every other edge is patched."""
+
+import math
+import textwrap
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from torch import Tensor
+
+from intervene.activations import Bools, Ints
+from intervene.analysis.circuits.edge_runs import EdgeRuns
+from intervene.analysis.intervals import Clusters
+from intervene.drawing import legend, panel
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
+
+# The sizes of circuit in the MIB benchmark (Mueller et al., 2025), as shares of all edges.
+SHARES = (0.001, 0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1.0)
+_RANKINGS = {"by_size": "largest in size", "signed": "largest in favour", "random": "random"}
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Faithfulness:
+    """What `Circuit.evaluate` gives: the model's behaviour when only the circuit sees the base.
+
+    Attributes:
+        edges: The number of edges in the circuit.
+        measure: What was measured.
+        scores: Its value for each example, with all other edges patched from the source.
+        value: The mean of those.
+        base: Its mean for the whole model, on the bases.
+        source: Its mean on the sources, which is that of a circuit with no edges.
+        faithfulness: `value` on a scale from 0 at `source` to 1 at `base`; NaN if those two are the
+            same. It is over 1 if the circuit leaves out edges that work against the behaviour.
+        interval: A 95% interval for `faithfulness`.
+        random: The faithfulness of as many random edges, as a control.
+        flags: Reasons to doubt the result, in plain words.
+    """
+
+    edges: int
+    measure: str
+    scores: Tensor
+    value: float
+    base: float
+    source: float
+    faithfulness: float
+    interval: tuple[float, float]
+    random: float
+    flags: list[str]
+
+    def __repr__(self) -> str:
+        low, high = self.interval
+        summary = (
+            f"A circuit of {self.edges:,} edges has a faithfulness of {self.faithfulness:z.3f} "
+            f"[{low:z.3f}, {high:z.3f}] on {len(self.scores)} pairs, and as many random edges have "
+            f"{self.random:z.3f}. Its {self.measure.replace('_', ' ')} is {self.value:.4g}, beside "
+            f"{self.base:.4g} for the whole model and {self.source:.4g} for no edges."
+        )
+        return "\n".join([textwrap.fill(summary, 100), *flag_lines(self.flags)])
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class FaithfulnessCurve:
+    """What `Circuit.curve` gives: faithfulness at ten sizes of circuit, from 0.1% to all edges.
+
+    Attributes:
+        rows: A dict for each size: its `share` of the model's edges, their number `edges`, and the
+            faithfulness of the top edges `by_size`, of the top `signed` ones, and of `random` ones.
+        flags: Reasons to doubt the result, in plain words.
+    """
+
+    rows: list[dict[str, Any]]
+    flags: list[str]
+
+    @property
+    def cpr(self) -> float:
+        """The circuit performance ratio: the area under the `signed` curve. Higher is better."""
+        return self._area("signed")
+
+    @property
+    def cmd(self) -> float:
+        """The circuit-model distance: the area between the curve `by_size` and 1. 0 is best."""
+        return self._area("by_size", distance=True)
+
+    @property
+    def random_cpr(self) -> float:
+        """The same as `cpr`, for random edges."""
+        return self._area("random")
+
+    @property
+    def random_cmd(self) -> float:
+        """The same as `cmd`, for random edges."""
+        return self._area("random", distance=True)
+
+    def _area(self, ranking: str, distance: bool = False) -> float:
+        shares, heights = (np.array([row[key] for row in self.rows]) for key in ("share", ranking))
+        return float(np.trapezoid(abs(1 - heights) if distance else heights, shares))
+
+    def plot(self, *, ax: "Axes | None" = None) -> "Figure":
+        """Draw faithfulness against the number of edges.
+
+        Args:
+            ax: Axes to draw on. The default is a new figure.
+
+        Returns:
+            The figure.
+        """
+        figure, ax = panel(ax, (5.2, 3.4))
+        sizes = [row["edges"] for row in self.rows]
+        lines = [
+            ax.plot(sizes, [row[key] for row in self.rows], marker="o", markersize=3)[0]
+            for key in _RANKINGS
+        ]
+        ax.axhline(1, color="0.6", linewidth=0.8, linestyle=":")
+        ax.set_xscale("log" if sizes[0] else "symlog")
+        ax.set(xlabel="edges in the circuit", ylabel="faithfulness")
+        ax.set_title(f"CMD {self.cmd:.3f}, CPR {self.cpr:.2f}", size=10)
+        legend(ax, lines, [*_RANKINGS.values()], fontsize=8)
+        return figure
+
+    def __repr__(self) -> str:
+        lines = [f"{'edges':>10}" + "".join(f"{key:>10}" for key in _RANKINGS)]
+        for row in self.rows:
+            lines.append(f"{row['edges']:10,}" + "".join(f"{row[k]:z10.3f}" for k in _RANKINGS))
+        lines.append(
+            f"CMD {self.cmd:.3f} and CPR {self.cpr:.3f}. Random edges have {self.random_cmd:.3f} "
+            f"and {self.random_cpr:.3f}."
+        )
+        return "\n".join([*lines, *flag_lines(self.flags)])
+
+
+def flag_lines(flags: Sequence[str]) -> list[str]:
+    """Flags as a printed result shows them."""
+    return [textwrap.fill(f"! {flag}", 100, subsequent_indent="  ") for flag in flags]
+
+
+def too_alike(base: float, source: float) -> Iterator[str]:
+    """A flag, if the measure does not tell the bases from the sources."""
+    if math.isclose(base, source, rel_tol=1e-4, abs_tol=1e-7):
+        yield (
+            "The measure is the same on the bases and on the sources, so there is no behaviour for "
+            "a circuit to keep. Use sources that change the answer. If each pair also occurs "
+            "reversed, give both the labels of their own source and base."
+        )
+
+
+def of_circuit(runs: EdgeRuns, kept: tuple[Ints, Ints], seed: int) -> Faithfulness:
+    """The faithfulness of the edges `kept`, which are given by their readers and writers."""
+    count = len(kept[0])
+    masks = [_others(runs, edges, count) for edges in (kept, _shuffled(runs, seed))]
+    scores = runs.exact(masks, runs.examples, 2)
+    (base, source, own, _), (share, random) = scores, _shares(scores)
+    interval, gap = (math.nan, math.nan), base - source
+    if not math.isnan(share):  # the delta method, for a ratio of two means
+        linear = share + (own - source - share * gap) / gap.mean()
+        clusters = Clusters.in_dataset(runs.executor.data, runs.examples)
+        interval = clusters.interval(linear, is_share=False)
+    on_base, on_source, value, _ = scores.mean(1).tolist()
+    return Faithfulness(
+        edges=count,
+        measure=runs.metric.name,
+        scores=own,
+        value=value,
+        base=on_base,
+        source=on_source,
+        faithfulness=share,
+        interval=interval,
+        random=random,
+        flags=[*too_alike(on_base, on_source)],
+    )
+
+
+def curve(
+    runs: EdgeRuns, by_size: tuple[Ints, Ints], signed: tuple[Ints, Ints], seed: int
+) -> FaithfulnessCurve:
+    """The curve of two rankings of all edges."""
+    counts = [int(share * len(by_size[0])) for share in SHARES]
+    rankings = by_size, signed, _shuffled(runs, seed)
+    masks = [_others(runs, edges, count) for count in counts for edges in rankings]
+    scores = runs.exact(masks, runs.examples, len(masks))
+    found = np.reshape(_shares(scores), (len(counts), -1)).tolist()
+    rows = [
+        {"share": share, "edges": count, **dict(zip(_RANKINGS, own, strict=True))}
+        for share, count, own in zip(SHARES, counts, found, strict=True)
+    ]
+    return FaithfulnessCurve(rows=rows, flags=[*too_alike(*scores[:2].mean(1).tolist())])
+
+
+def _others(runs: EdgeRuns, edges: tuple[Ints, Ints], count: int) -> Bools:
+    """The mask of every edge but the first `count` of `edges`."""
+    return runs.graph.exists & ~runs.graph.mask(edges[0][:count], edges[1][:count])
+
+
+def _shuffled(runs: EdgeRuns, seed: int) -> tuple[Ints, Ints]:
+    readers, writers = runs.graph.exists.nonzero()
+    order = np.random.default_rng(seed).permutation(len(readers))
+    return readers[order], writers[order]
+
+
+def _shares(scores: Tensor) -> list[float]:
+    """The faithfulness of each circuit, from what `EdgeRuns.exact` gives."""
+    base, source, *values = scores.mean(1).tolist()
+    gap = math.nan if any(too_alike(base, source)) else base - source
+    return [(value - source) / gap for value in values]

@@ -1,0 +1,74 @@
+"""The arguments that every kind of patching checks: pairs of inputs, a measure and a method."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+
+from intervene.data import encoding
+from intervene.data.examples import Example
+from intervene.errors import Argument, InputError, suggest
+from intervene.metrics import Metric, MetricsLike, as_metrics
+from intervene.metrics.functions import MetricFunction
+from intervene.metrics.readouts import Generated, WithUnedited
+
+
+def as_pairs(examples: Iterable[Example]) -> tuple[list[Example], str]:
+    """The examples, each with one source, and the one name that those sources now have."""
+    given = encoding.checked_examples(examples, "examples")
+    for index, example in enumerate(given):
+        if len(example.sources) != 1:
+            raise InputError(
+                f"{example.origin or f'examples[{index}]'} has {len(example.sources)} sources, "
+                "and patching takes one."
+            )
+    names = {name for example in given for name in example.sources}
+    variable = names.pop() if len(names) == 1 else "source"
+    return [
+        replace(e, sources=dict.fromkeys([variable], *e.sources.values())) for e in given
+    ], variable
+
+
+def measures(measure: MetricsLike | None, examples: Sequence[Example]) -> list[Metric]:
+    """The metrics that `measure=` means. The default depends on what the examples have."""
+    if measure is None:
+        has_both = all(example.base_label is not None for example in examples)
+        measure = "logit_difference" if has_both else "probability"
+    return as_metrics(measure, "measure")
+
+
+def one_measure(measure: MetricsLike | None, examples: Sequence[Example]) -> Metric:
+    """The same, for an analysis that takes one metric, computed from the logits."""
+    metric, *others = measures(measure, examples)
+    if others:
+        raise InputError("measure must be one metric here, not a list. Make a call for each.")
+    if isinstance(metric.readout, Generated):
+        raise InputError(f"{metric.name} generates text, which edges cannot. Use accuracy.")
+    return metric
+
+
+def differentiable(metric: Metric, *, at_base: bool) -> Metric:
+    """`metric`, in a form that has a gradient. `at_base` says that it is taken only there."""
+    if not metric.is_differentiable:
+        raise InputError(
+            f"{metric.name} has no gradient. Measure logit_difference or probability, or use ",
+            Argument("method", "exact"),
+            ".",
+        )
+    if at_base and is_distance_from_base(metric):
+        raise InputError(
+            f"{metric.name} is smallest at the base, where its gradient is zero, so every score "
+            "would be 0. Measure logit_difference or probability, or use ",
+            Argument("method", "exact"),
+            ".",
+        )
+    return replace(metric, keeps_gradient=True) if isinstance(metric, MetricFunction) else metric
+
+
+def is_distance_from_base(metric: Metric) -> bool:
+    """Whether `metric` measures how far the output has moved from the unedited one, as KL does."""
+    return isinstance(metric.readout, WithUnedited) and not metric.higher_is_better
+
+
+def require_method(method: str, known: Sequence[str]) -> None:
+    """Raise unless `method` is one of `known`."""
+    if method not in known:
+        raise InputError(Argument("method", method), f" is unknown. {suggest(method, known)}")
