@@ -15,6 +15,7 @@ _LONGEST_RANGE = 10_000
 _LIST_FLAGS = (
     "--components",
     "--layers",
+    "--heads",
     "--tokens",
     "--ranks",
     "--seeds",
@@ -70,8 +71,8 @@ def parser() -> argparse.ArgumentParser:
 
     _add_model_flags(command("sites", "list a model's components, without loading its weights"))
     _add_das_flags(command("das", "train DAS at each site, audit the best, and write a report"))
-    _add_patch_flags(command("patch", "patch activations at each layer and token; write a heatmap"))
-    add = command("show", "describe a saved alignment, edit or run").add_argument
+    _add_patch_flags(command("patch", "patch each layer's tokens or heads, and write a heatmap"))
+    add = command("show", "describe a save or a run").add_argument
     add("folder", metavar="DIR", help="a save, the folder of a run, or an id on the Hub")
     add("--revision", help="a branch, tag or commit on the Hub")
     return top
@@ -113,7 +114,16 @@ def _add_patch_flags(command: argparse.ArgumentParser) -> None:
     add = command.add_argument_group("where to intervene", _LIST_HELP).add_argument
     add("--component", default="block_output", help=_COMPONENT_HELP)
     _add_site_flags(add, "all")
-    either = command.add_argument_group("what to measure").add_mutually_exclusive_group()
+    text = "all, or head numbers: patch each head at all of --tokens together, not each token"
+    add("--heads", type=_heads, help=f"{text} (the component is then head_output by default)")
+    measuring = command.add_argument_group("what to measure")
+    measuring.add_argument(
+        "--method",
+        choices=("exact", "attribution"),
+        default="exact",
+        help="run every patch, or estimate all of them from one gradient (default: exact)",
+    )
+    either = measuring.add_mutually_exclusive_group()
     either.add_argument(
         "--measure",
         choices=("logit_difference", "probability", "accuracy"),
@@ -218,6 +228,10 @@ def _counts(text: str) -> list[int]:
 
 def _layers(text: str) -> list[int] | None:
     return None if text == "all" else _numbers(text)
+
+
+def _heads(text: str) -> list[int] | str:
+    return text if text == "all" else _numbers(text)
 
 
 def _tokens(text: str) -> list[int | str]:

@@ -10,6 +10,7 @@ from intervene import report
 from intervene.analysis.audit.report import Audit
 from intervene.analysis.audit.run import audit
 from intervene.analysis.audit.verdict import SWITCHED_OFF
+from intervene.analysis.circuits.explain import explain
 from intervene.analysis.sweep import sweep_das
 from intervene.analysis.sweep_result import Sweep
 from intervene.cli import few_answers, requirements, summary
@@ -31,6 +32,7 @@ from intervene.io import hub
 from intervene.io.csv_writer import write_csv
 
 _SETTINGS = ("ranks", "seeds", "epochs", "batch_size", "lr", "isolation", "natural")
+_EXPLAINED = 64  # the most test examples from which the report finds writers and readers
 _WHOLE_VECTOR = (
     "The best cell swaps the whole vector, which moves all that the site holds and singles out no "
     "variable. To audit and save a subspace, leave full out of --methods."
@@ -86,8 +88,15 @@ def run(args: argparse.Namespace) -> None:
         audited = _audit(experiment, sweep, test)
         warned = [_WHOLE_VECTOR] * (sweep.best["method"] == "full")
         warned += [f"{few.warning} {results.among_answers_text}".strip()] if few else []
+        explained = explain(
+            model,
+            sweep.fit().alignment,
+            test[:: -(-len(test) // _EXPLAINED)],
+            batch_size=args.batch_size,
+            progress=not args.quiet,
+        )
         page = report.sweep_page(
-            model, results, audited, test, tokens, experiment.provenance(), warned
+            model, results, audited, explained, test, tokens, experiment.provenance(), warned
         )
         experiment.folder.write(REPORT, page.encode())
     parts = [summary.best_cell(results), summary.scores(results), str(audited)]

@@ -7,6 +7,7 @@ import platform
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -74,12 +75,17 @@ class Experiment:
             raise InputError("exact_match generates text, which a classifier cannot. Use accuracy.")
         with hide_transformers_warnings():
             self.tokens = self._tokens()
+            selections = self._together() if vars(args).get("heads") else self.tokens
             self.sites = [
                 Site(component, layer=layer, token=token, across=args.across)
                 for component in components
                 for layer in layers_of(architecture, component, args.layers)
-                for token in self.tokens
+                for token in selections
             ]
+            if (heads := vars(args).get("heads")) is not None:
+                architecture.locate(
+                    replace(self.sites[0], head=slice(None) if heads == "all" else heads)
+                )
             for pairs in self.pairs.values():
                 pairs.check(self.model._network, self.sites)
         self.settings: dict[str, Any] = {
@@ -140,10 +146,20 @@ class Experiment:
         architecture, tokens = self.model._network.architecture, self.args.tokens
         if tokens is None and self.args.command == "das":
             return [0 if architecture.classifies and not architecture.is_causal else -1]
+        if vars(self.args).get("heads") and _ALL_TOKENS in (tokens or [_ALL_TOKENS]):
+            return [_ALL_TOKENS]  # each row's own, however many it has
         expanded: list[int | str] = []
         for entry in tokens or [_ALL_TOKENS]:
             expanded += self._positions() if entry == _ALL_TOKENS else [entry]
         return list(dict.fromkeys(expanded))
+
+    def _together(self) -> list[Any]:
+        """The one selection of tokens at which every head is patched."""
+        if len(self.tokens) == 1:
+            return [None if self.tokens == [_ALL_TOKENS] else self.tokens[0]]
+        if any(isinstance(token, str) for token in self.tokens):
+            raise InputError("With --heads, --tokens takes positions, or else a single span.")
+        return [self.tokens]
 
     def _positions(self) -> range:
         """Every position, provided that all prompts have the same ones."""

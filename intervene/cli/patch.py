@@ -1,4 +1,4 @@
-"""`intervene patch`: activation patching at each layer and token."""
+"""`intervene patch`: activation patching at each layer, and each token or head."""
 
 import argparse
 import warnings
@@ -6,13 +6,15 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from intervene import report
+from intervene.analysis.pairs import differentiable
 from intervene.analysis.patch_grid import PatchGrid
-from intervene.analysis.patching import patch_tokens
+from intervene.analysis.patching import patch_heads, patch_tokens
 from intervene.cli import few_answers, summary
 from intervene.cli.experiment import Experiment
 from intervene.cli.run_folder import HEATMAP, REPORT, RESULTS, heatmap_of
 from intervene.data.examples import Example
 from intervene.io.csv_writer import write_csv
+from intervene.metrics import METRICS
 from intervene.report.results import AMONG_ANSWERS
 
 
@@ -20,29 +22,37 @@ def run(args: argparse.Namespace) -> None:
     """Patch, and write a heatmap for each metric."""
     # One metric is recorded as --measure records it, so that either flag resumes the folder.
     measure = args.measure or (args.metric and ",".join(args.metric))
-    experiment = Experiment(args, {"pairs": args.pairs}, [args.component], {"measure": measure})
+    # The defaults are recorded as None, which is also what a folder from before these flags has.
+    is_exact = args.method == "exact"
+    settings = {
+        "measure": measure,
+        "heads": args.heads,
+        "method": None if is_exact else args.method,
+    }
+    component = "head_output" if args.heads and args.component == "block_output" else args.component
+    experiment = Experiment(args, {"pairs": args.pairs}, [component], settings)
+    for name in () if is_exact else experiment.metrics:
+        differentiable(METRICS[name], at_base=True)
     model, out = experiment.load(), experiment.folder.path
     examples = experiment.pairs["pairs"].examples
 
     def patched(examples: Sequence[Example], metrics: Sequence[str]) -> PatchGrid:
-        return patch_tokens(
-            model,
-            examples,
-            component=args.component,
-            layers=args.layers,
-            tokens=experiment.tokens,
-            across=args.across,
-            measure=metrics or None,
-            batch_size=args.batch_size,
-            progress=not args.quiet,
-        )
+        options = {
+            **{"component": component, "layers": args.layers, "across": args.across},
+            **{"measure": metrics or None, "method": args.method},
+            **{"batch_size": args.batch_size, "progress": not args.quiet},
+        }
+        if not args.heads:
+            return patch_tokens(model, examples, tokens=experiment.tokens, **options)
+        heads = None if args.heads == "all" else args.heads
+        return patch_heads(model, examples, heads=heads, token=experiment.sites[0].token, **options)
 
     with experiment.locked({"paired": examples}), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Patching ")  # the summary shows these too
         grids = dict(patched(examples, experiment.metrics).metrics)
         if examples[0].choices and "accuracy" not in grids:
             experiment.note("Only accuracy uses the choices. Add it with --metric.")
-        tokens = report.tokens_of(model, examples, experiment.tokens)
+        tokens = None if args.heads else report.tokens_of(model, examples, experiment.tokens)
         for at, (name, grid) in enumerate(grids.items()):
             picture = report.patch_picture(grid, tokens)
             experiment.folder.write(heatmap_of(name) if at else HEATMAP, picture)
@@ -52,9 +62,9 @@ def run(args: argparse.Namespace) -> None:
             if few.choices:
                 among = [replace(example, choices=few.choices) for example in examples]
                 grids[AMONG_ANSWERS] = patched(among, ["accuracy"])
-        texts = tokens.quoted()
+        texts = tokens.quoted() if tokens else {}
         rows = [
-            row | {"measure": name, "token_text": texts[row["token"]]}
+            row | {"measure": name} | ({"token_text": texts[row["token"]]} if texts else {})
             for name, grid in grids.items()
             for row in grid.rows
         ]

@@ -1,8 +1,9 @@
-"""`intervene show`: describe a saved alignment, a saved edit or the folder of a run."""
+"""`intervene show`: describe a save, or the folder of a run."""
 
 import argparse
 
 from intervene.analysis.audit.report import Audit
+from intervene.analysis.circuits.circuit import Circuit
 from intervene.cli.run_folder import BEST, RECORD, REPORT, flag_value, read_record
 from intervene.errors import StorageError
 from intervene.interventions.alignment import Alignment
@@ -27,7 +28,10 @@ def run(args: argparse.Namespace) -> None:
         raise StorageError(f"{folder} is a pyvene save. Read it with iv.Alignment.from_pyvene.")
 
     manifest = archive.read_manifest(folder)
-    if manifest["kind"] == "edit":
+    if manifest["kind"] == "circuit":
+        circuit = Circuit.from_pretrained(folder)
+        made_for, lines = circuit._made_for, repr(circuit).splitlines()
+    elif manifest["kind"] == "edit":
         edit = Edit.from_pretrained(folder)
         made_for, lines = edit._made_for, [f"{type(edit).__name__} at {edit.site}"]
     else:
@@ -36,7 +40,8 @@ def run(args: argparse.Namespace) -> None:
         lines = [f"{basis!r} at {site}" for site, basis in alignment.items()]
         lines.append(f"Variables: {', '.join(map(repr, alignment.variables))}")
     lines.append(f"Made for {made_for or 'no model in particular'}")
-    print(f"An {manifest['kind']}, in format version {manifest['format_version']}")
+    kind = archive.with_article(manifest["kind"]).capitalize()
+    print(f"{kind}, in format version {manifest['format_version']}")
     print(*(f"  {line}" for line in lines), sep="\n")
     if (folder / hub.AUDIT).exists():
         print(f"\n{Audit.from_json(folder / hub.AUDIT)}")

@@ -84,7 +84,7 @@ def read(path: str | os.PathLike[str], kind: str) -> Iterator[Archive]:
     manifest = read_manifest(folder)
     try:
         if (actual := manifest["kind"]) != kind:
-            mismatch = f"{_with_article(actual)}, not {_with_article(kind)}"
+            mismatch = f"{with_article(actual)}, not {with_article(kind)}"
             raise StorageError(f"{folder} holds {mismatch}. Load it with {_LOADERS[actual]}.")
         model = Identity(**manifest["model"]) if manifest["model"] else None
         yield Archive(kind, manifest["content"], _read_tensors(folder, manifest["tensors"]), model)
@@ -94,7 +94,8 @@ def read(path: str | os.PathLike[str], kind: str) -> Iterator[Archive]:
         raise StorageError(f"{folder} does not hold a valid {kind}: {error!r}") from error
 
 
-def _with_article(kind: str) -> str:
+def with_article(kind: str) -> str:
+    """A kind of save, with "a" or "an"."""
     return f"an {kind}" if kind[0] in "aeiou" else f"a {kind}"
 
 

@@ -27,7 +27,7 @@ class Square:
 
 @dataclass(frozen=True)
 class Heatmap:
-    """A square for each token, in a row for each layer."""
+    """A square for each token or head, in a row for each layer."""
 
     title: str
     rows: dict[str, list[Square]]
@@ -80,7 +80,7 @@ def of_patches(grid: PatchGrid) -> Heatmap:
         more = "patched: {value:.3g} ({low:.3g} to {high:.3g})".format(**row)
         square = Square(change, *_colours("RdBu", 0.5 + change / reach / 2), more)
         cells.setdefault(_layer(row["layer"]), []).append(square)
-    return Heatmap(grid.sites[0][0].component, cells, decimal_places(reach))
+    return Heatmap(grid._title, cells, decimal_places(reach))
 
 
 def _layer(layer: int | None) -> str:

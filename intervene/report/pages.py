@@ -8,6 +8,7 @@ from typing import Any
 import jinja2
 
 from intervene.analysis.audit.report import Audit
+from intervene.analysis.circuits.explanation import Explanation
 from intervene.analysis.patch_grid import PatchGrid
 from intervene.data.examples import Example
 from intervene.execution.planner import Plan
@@ -31,12 +32,13 @@ def sweep_page(
     model: IntervenableModel,
     results: Results,
     audit: Audit,
+    explanation: Explanation,
     test: Sequence[Example],
     tokens: Tokens,
     provenance: Provenance,
     warnings: Sequence[str],
 ) -> str:
-    """The report of a sweep, with the audit of its best cell."""
+    """The report of a sweep, with the audit and the explanation of its best cell."""
     grid, trained = results.sweep, results.best_by_method.get("das")
     maps = {name: heatmaps.of_sweep(grid, name) for name in results.metrics[1:]}
     if results.among_answers:
@@ -59,6 +61,7 @@ def sweep_page(
         trained=trained,
         curves=trained and pictures.curves(grid, trained),
         audit=audit,
+        explanation=explanation,
         verdict=[line.split(": ", 1) for line in audit.verdict.splitlines()],
         controls=audit._rows(),
         diagnostics=list(audit._notes()),
@@ -68,13 +71,16 @@ def sweep_page(
 
 
 def patch_page(
-    grids: Mapping[str, PatchGrid], flags: Sequence[str], tokens: Tokens, provenance: Provenance
+    grids: Mapping[str, PatchGrid],
+    flags: Sequence[str],
+    tokens: Tokens | None,
+    provenance: Provenance,
 ) -> str:
-    """The report of a patching grid for each metric."""
+    """The report of a patching grid for each metric. A grid of heads has no `tokens`."""
     maps = {name: heatmaps.of_patches(grid) for name, grid in grids.items()}
     first, *_ = grids.values()
     values = {"grids": grids, "flags": flags, "tokens": tokens, "heatmaps": maps}
-    return _render("patch.html", provenance, first.plan, pairs=first.scores.shape[2], **values)
+    return _render("patch.html", provenance, first.plan, first=first, **values)
 
 
 def _render(name: str, provenance: Provenance, plan: Plan, **values: Any) -> str:

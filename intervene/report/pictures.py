@@ -26,9 +26,9 @@ def methods_picture(grid: Sweep) -> bytes:
     return png(grid.plot_methods())
 
 
-def patch_picture(grid: PatchGrid, tokens: Tokens) -> bytes:
+def patch_picture(grid: PatchGrid, tokens: Tokens | None) -> bytes:
     """The heatmap of a patching grid."""
-    return png(_with_tokens(grid.plot(), tokens))
+    return png(_with_tokens(grid.plot(), tokens) if tokens else grid.plot())
 
 
 def curves(grid: Sweep, best: dict[str, Any]) -> bytes:

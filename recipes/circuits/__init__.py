@@ -1,0 +1,1 @@
+"""Two known circuits of GPT-2 by edge attribution, and an explanation of a DAS direction."""
