@@ -11,6 +11,7 @@ from intervene.analysis.audit.report import Audit
 from intervene.analysis.audit.run import audit
 from intervene.analysis.audit.verdict import SWITCHED_OFF
 from intervene.analysis.circuits.explain import explain
+from intervene.analysis.circuits.explanation import Explanation
 from intervene.analysis.sweep import sweep_das
 from intervene.analysis.sweep_result import Sweep
 from intervene.cli import few_answers, requirements, summary
@@ -28,6 +29,8 @@ from intervene.cli.run_folder import (
 )
 from intervene.cli.splits import split_examples, split_rows
 from intervene.data.examples import Example
+from intervene.errors import InterveneError
+from intervene.interventions.alignment import Alignment
 from intervene.io import hub
 from intervene.io.csv_writer import write_csv
 
@@ -88,13 +91,7 @@ def run(args: argparse.Namespace) -> None:
         audited = _audit(experiment, sweep, test)
         warned = [_WHOLE_VECTOR] * (sweep.best["method"] == "full")
         warned += [f"{few.warning} {results.among_answers_text}".strip()] if few else []
-        explained = explain(
-            model,
-            sweep.fit().alignment,
-            test[:: -(-len(test) // _EXPLAINED)],
-            batch_size=args.batch_size,
-            progress=not args.quiet,
-        )
+        explained = _explanation(experiment, sweep.fit().alignment, test)
         page = report.sweep_page(
             model, results, audited, explained, test, tokens, experiment.provenance(), warned
         )
@@ -102,6 +99,20 @@ def run(args: argparse.Namespace) -> None:
     parts = [summary.best_cell(results), summary.scores(results), str(audited)]
     parts += map(summary.flag, warned)  # last, where they are seen
     print(*filter(None, parts), f"The report is {out / REPORT}", sep="\n\n")
+
+
+def _explanation(
+    experiment: Experiment, alignment: Alignment, test: Sequence[Example]
+) -> Explanation:
+    """What writes and reads the best cell. The rest of the report does not depend on it."""
+    args, few = experiment.args, test[:: -(-len(test) // _EXPLAINED)]
+    try:
+        return explain(
+            experiment.model, alignment, few, batch_size=args.batch_size, progress=not args.quiet
+        )
+    except InterveneError as error:
+        experiment.note(f"The best cell's writers and readers were not found. {error}")
+        return Explanation(measure="")
 
 
 def _audit(experiment: Experiment, sweep: Sweep, test: Sequence[Example]) -> Audit:

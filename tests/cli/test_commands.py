@@ -238,6 +238,8 @@ def test_a_model_s_own_code_runs_only_on_request(tmp_path, capsys, monkeypatch):
 
 
 def test_show(tmp_path, capsys):
+    assert main(["show", str(ROOT / "tests/fixtures/format-2/circuit")]) == 0
+    assert "A circuit, in format version 2\n  A circuit of 12 edges" in capsys.readouterr().out
     assert main(["show", str(ROOT / "tests/fixtures/format-1/edit")]) == 0
     assert "An edit, in format version 1" in capsys.readouterr().out
     assert "Nothing is saved" in error_of(["show", tmp_path], capsys)

@@ -128,6 +128,36 @@ def test_its_examples_are_what_the_model_answers(browser, model, run, tmp_path):
 
 
 @pytest.mark.slow
+def test_its_writers_and_readers_are_those_of_explain(browser, model, run, tmp_path):
+    folder, _, found = run
+    section = opened(browser, folder / "out" / "report.html", tmp_path).locator(".explanation")
+    alignment = iv.Alignment(dict(iv.Alignment.from_pretrained(folder / "out" / "best").items()))
+    test = [iv.Example(x["base"], {MARKUP: x[f"source_{MARKUP}"]}, x["label"]) for x in found]
+    expected = iv.explain(model, alignment, test, check=0, progress=False)
+    assert MARKUP in section.locator("h2").inner_text()
+    for part in ("writers", "readers"):
+        names = [*getattr(expected, part)[MARKUP]][:8]
+        assert section.locator(f".{part} tbody th").all_inner_texts() == names
+    highest = section.locator(".extremes .text").first.inner_text()
+    assert highest == expected.examples[MARKUP]["high"][0][0]
+    assert MARKUP in highest
+
+
+@pytest.mark.slow
+def test_the_report_of_heads_by_attribution(browser, run, tmp_path):
+    folder, out = run[0], tmp_path / "out"
+    argv = ["patch", folder / "model", "--pairs", folder / "<b>pairs.csv", "--out", out, "--quiet"]
+    assert main([*map(str, argv), "--heads=1,3", "--method=attribution"]) == 0
+    page = opened(browser, out / "report.html", tmp_path)
+    assert page.title().startswith("Attribution patching")
+    assert page.locator(".heatmap thead th").all_inner_texts() == ["layer", "head\n1", "head\n3"]
+    changes = [float(row["change"]) for row in read_rows(out / "results.csv")]
+    shown = [*map(float, page.locator(".heatmap td").all_inner_texts())]
+    assert shown == pytest.approx(changes, abs=0.0051)
+    assert "Against exact patching, on 8 examples" in page.inner_text(".agreement")
+
+
+@pytest.mark.slow
 def test_the_report_of_patching(browser, run, tmp_path):
     folder, out = run[0], tmp_path / "out"
     argv = ["patch", folder / "model", "--pairs", folder / "<b>pairs.csv", "--out", out, "--quiet"]

@@ -5,14 +5,13 @@ from functools import partial
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from intervene.activations import Ints, at_least_float32
-from intervene.analysis.circuits.stream import Block, Norm, Projection
+from intervene.analysis.circuits.stream import Norm, Projection
 from intervene.analysis.circuits.traces import Trace
 from intervene.execution.hooked_batch import Gradients, HookedBatch
 from intervene.hooks.core import Hook
-from intervene.hooks.monkeypatch import Override
 from intervene.metrics import Metric
 
 # For some readers of one branch, what to add to the stream of each: `[readers, tokens, width]`.
@@ -25,7 +24,7 @@ def patched_logits(batch: HookedBatch, now: Trace, readers: Ints, changes: Chang
     for layer, block in enumerate(now.stream.blocks):
         first, mlp = graph.first_readers[layer], graph.first_readers[layer + 1] - 1
         if len(own := readers[(readers >= first) & (readers < mlp)] - first):
-            hooks += _ungrouping(block, overrides)
+            hooks += block.ungrouping(overrides)
             for projection in block.projections:
                 if len(served := own[np.isin(own, projection.readers)]):
                     change = partial(_patch_heads, now, layer, projection, served, changes)
@@ -63,14 +62,6 @@ def _through(norm: Norm, stream: Tensor, changes: Tensor) -> Tensor:
     return norm((stream + changes.to(stream.device)).to(stream.dtype)) - norm(stream)
 
 
-def _ungrouping(block: Block, overrides: dict[nn.Module, Override]) -> list[Hook]:
-    """The hooks that give each query head its own keys and values. Adds to `overrides`."""
-    if not block.is_grouped:
-        return []
-    overrides[block.attention] = block.attend_ungrouped
-    return [Hook(own.point, own.ungrouped) for own in block.projections]
-
-
 class ReaderGradients:
     """The gradient of a measure at the stream, as each reader from the layer `start` on sees it.
 
@@ -92,7 +83,7 @@ class ReaderGradients:
         self._end, overrides = blocks[-1].points["block_output"], dict(now.overrides)
         hooks, points = [*first, *now.hooks], [self._end]
         for block in blocks[start:]:
-            hooks += _ungrouping(block, overrides)
+            hooks += block.ungrouping(overrides)
             points += [block.points["mlp_input"], *(own.point for own in block.projections)]
         gradients = Gradients(points)
         with torch.enable_grad():

@@ -21,6 +21,7 @@ from intervene.architectures import Architecture, HookPoint
 from intervene.errors import SiteError
 from intervene.execution.tolerance import rounding
 from intervene.hooks.core import Hook, forward
+from intervene.hooks.monkeypatch import Override, overridden
 from intervene.inputs import Inputs
 from intervene.network import Network
 from intervene.sites import Site
@@ -101,12 +102,14 @@ class Block:
     reading: Tensor
     writing: Tensor
 
-    @property
-    def is_grouped(self) -> bool:
-        """Whether query heads share keys and values."""
-        return any(own.is_grouped for own in self.projections)
+    def ungrouping(self, overrides: dict[nn.Module, Override]) -> list[Hook]:
+        """The hooks that give each query head its own keys and values. Adds to `overrides`."""
+        if not any(own.is_grouped for own in self.projections):
+            return []
+        overrides[self.attention] = self._attend_ungrouped
+        return [Hook(own.point, own.ungrouped) for own in self.projections]
 
-    def attend_ungrouped(self, original: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def _attend_ungrouped(self, original: Any, /, *args: Any, **kwargs: Any) -> Any:
         """The attention's `forward`, for projections whose outputs have been `ungrouped`."""
         attention: Any = copy.copy(self.attention)  # it shares the submodules and their hooks
         attention.num_key_value_groups, attention.num_key_value_heads = 1, len(self.writing)
@@ -136,6 +139,7 @@ class ResidualStream:
                 self._seen[before["block_output"]], self._seen[after["block_input"]]
             ):
                 raise NotASum(architecture, f"the stream changes after block {layer} has ended")
+        self._require_ungrouped_alike(network, inputs)
         self._seen.clear()
         heads = [len(block.writing) for block in self.blocks]
         self.graph = Graph(heads, [block.is_parallel for block in self.blocks])
@@ -146,6 +150,22 @@ class ResidualStream:
         writing = self.blocks[0].writing
         vectors = len(self.graph.writers) + 9 * len(writing) + 40 * len(self.blocks)
         return vectors * writing.shape[2] * max(4, writing.element_size())
+
+    def _require_ungrouped_alike(self, network: Network, inputs: Inputs) -> None:
+        """Raise unless the model computes the same when no heads share their keys and values."""
+        overrides: dict[nn.Module, Override] = {}
+        if not (hooks := [hook for block in self.blocks for hook in block.ungrouping(overrides)]):
+            return
+        end = self.blocks[-1].points["block_output"]
+        expected, reason = self._seen[end], "its heads share keys and values in an unknown way"
+        try:
+            with overridden(overrides):
+                hooks.append(Hook(end, partial(self._keep, end)))
+                forward(network.net, inputs, hooks, stop_early=True)
+        except RuntimeError as error:  # its attention has other ideas of the shapes
+            raise NotASum(self.architecture, reason) from error
+        if not self._agree(self._seen[end], expected, len(self.blocks)):
+            raise NotASum(self.architecture, reason)
 
     def _points(self, layer: int) -> dict[str, HookPoint]:
         sites = {name: Site(name, layer=layer) for name in _COMPONENTS}
@@ -159,12 +179,13 @@ class ResidualStream:
         self._seen[point] = x.reshape(-1, x.shape[-1]).clone()
         return x
 
-    def _agree(self, found: Tensor, expected: Tensor) -> bool:
-        """Whether every token's vector is the same in both, up to rounding."""
+    def _agree(self, found: Tensor, expected: Tensor, blocks: int = 1) -> bool:
+        """Whether each token's vector is the same in both, up to the rounding of `blocks`."""
         if found.shape != expected.shape:
             return False
         found, expected = found.cpu().double(), expected.cpu().double()
-        return bool(((found - expected).norm(dim=1) <= self._allowed * expected.norm(dim=1)).all())
+        allowed = blocks * self._allowed * expected.norm(dim=1)
+        return bool(((found - expected).norm(dim=1) <= allowed).all())
 
     def _block(self, layer: int, points: dict[str, HookPoint]) -> Block:
         seen = {name: self._seen[point] for name, point in points.items()}
@@ -198,9 +219,6 @@ class ResidualStream:
         size = seen["head_output"].shape[1] // heads
         projections = _projections(points, heads, size)
         attention = self.architecture.locate(Site("attention_weights", layer=layer)).module
-        if projections[-1].is_grouped and not hasattr(attention, "num_key_value_groups"):
-            reason = "its heads share keys and values in a way that cannot be undone"
-            raise NotASum(self.architecture, reason)
         reading = [_matrix(own.point.module, inputs[0])[own.columns] for own in projections]
         out, after = points["heads_sum"].module, points["attention_output"].module
         return Block(

@@ -4,6 +4,7 @@ import contextlib
 import csv
 import random
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import torch
@@ -129,6 +130,15 @@ def test_save_and_load(scored, tmp_path):
     own.save_pretrained(tmp_path)
     with pytest.raises(iv.InputError, match="Pass it again as measure="):
         iv.Circuit.from_pretrained(tmp_path).evaluate(model, pairs())
+
+
+def test_format_2_opens(scored):
+    """The fixture's files must never be regenerated."""
+    model, edges = scored
+    loaded = iv.Circuit.from_pretrained(Path(__file__).parents[2] / "fixtures/format-2/circuit")
+    assert loaded.scores == pytest.approx(edges.top(12).scores, abs=1e-4)
+    assert (loaded.method, loaded.agreement.examples) == ("eap-ig", 4)
+    assert loaded.evaluate(model, pairs(4), **QUIET).base == pytest.approx(loaded.base, abs=1e-4)
 
 
 def test_the_table_and_the_diagram(scored, tmp_path):

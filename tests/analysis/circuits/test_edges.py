@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import pytest
 import torch
+import transformers
 
 import intervene as iv
 from tests import families, zoo
@@ -178,6 +179,10 @@ def test_batches_shrink_to_the_budget(unseen_hooks):
         iv.patch_edges(model, examples, budget=iv.Budget(host=1e3), **options)
 
 
+def falcon():
+    return transformers.FalconForCausalLM(transformers.FalconConfig(**families.COMMON))
+
+
 @pytest.mark.parametrize(
     ("net", "cause"),
     [
@@ -187,6 +192,7 @@ def test_batches_shrink_to_the_budget(unseen_hooks):
             lambda: zoo.build("granite", residual_multiplier=0.5, vocab_size=31),
             "is not its input plus",
         ),
+        (falcon, "share keys"),
         (lambda: families.build("t5"), "an encoder and a decoder"),
         (lambda: families.build("mamba"), "has no head_output"),
     ],
