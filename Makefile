@@ -50,6 +50,7 @@ $(VENV)/.dev: $(VENV)/.runtime
 
 $(VENV)/.peers: $(VENV)/.runtime
 	$(BIN)/python -m pip install --constraint constraints.txt --editable '.[bench]'
+	$(BIN)/python -m pip install --no-deps pyreft==0.1.0  # its own pins are of an older transformers
 	touch $@
 
 # TransformerLens needs an older transformers. Its environment sees the main one's packages behind

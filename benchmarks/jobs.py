@@ -153,7 +153,7 @@ def _full_size(name: str, setting: Setting) -> Job:
     if name == "causalgym":
         return _causalgym(setting)
     family = name.partition("-")[0] if name.startswith(tuple(SHAPES)) else "gpt2"
-    net, tokenizer = _load(family, setting)
+    net, tokenizer = load(family, setting)
     depth, vocabulary = net.config.num_hidden_layers, net.config.vocab_size
     layer, title = depth * 2 // 3, {"gpt2": "GPT-2", "smollm": "SmolLM2", "llama": "8B shape"}
     if name == "bert":
@@ -187,7 +187,7 @@ def _full_size(name: str, setting: Setting) -> Job:
 
 def _causalgym(setting: Setting) -> Job:
     """The published protocol for DAS. A peer is timed on two whole cells, tests included."""
-    net, tokenizer = _load("pythia", setting)
+    net, tokenizer = load("pythia", setting)
     if tokenizer is None:
         examples = data.random_minimal_pairs(net.config.vocab_size)
     else:
@@ -217,7 +217,8 @@ def _quartiles(depth: int) -> tuple[int, int]:
     return depth // 4, depth - 1 - depth // 4
 
 
-def _load(family: str, setting: Setting) -> tuple[Any, Any]:
+def load(family: str, setting: Setting) -> tuple[Any, Any]:
+    """One of `SHAPES`, frozen, with its tokenizer unless its weights are random."""
     torch.manual_seed(0)
     dtype = setting.dtype_of(family)
     kind: Any = transformers.AutoModelForCausalLM

@@ -19,6 +19,8 @@ if TYPE_CHECKING:
     from intervene.analysis.patching import patch_heads, patch_tokens
     from intervene.analysis.plots import plot_angles, plot_training
     from intervene.analysis.scores import Score
+    from intervene.analysis.steering import steer, sweep_steering
+    from intervene.analysis.steering_result import SteeringSweep
     from intervene.analysis.sweep import sweep_das
     from intervene.analysis.sweep_result import Sweep
     from intervene.architectures import register_family
@@ -45,6 +47,7 @@ if TYPE_CHECKING:
     from intervene.execution.planner import Plan
     from intervene.execution.shared_cache import Cache
     from intervene.files.reading import read_examples
+    from intervene.indexing import Ends
     from intervene.inputs import Batch
     from intervene.inputs.template import Template
     from intervene.interventions.alignment import Alignment
@@ -59,10 +62,13 @@ if TYPE_CHECKING:
         SparseAutoencoder,
         Subspace,
     )
-    from intervene.interventions.builtin import Add, Apply, Mean, Noise, Set, Swap, Zero
+    from intervene.interventions.builtin import Add, Apply, Mean, Noise, Set, SourceOf, Swap, Zero
     from intervene.interventions.edit import Edit
+    from intervene.interventions.intervention import Intervention
+    from intervene.interventions.learned import DiReFT, LoReFT, SteeringVector
     from intervene.methods.das import train_das
     from intervene.methods.iit import train_iit
+    from intervene.methods.train import train
     from intervene.metrics import Metric
     from intervene.model import Generation, IntervenableModel, Result
     from intervene.sites import Site
@@ -89,7 +95,8 @@ _HOMES = (
     "effects.sequences effects.site_ace errors files.reading inputs interventions.bases "
     "interventions.builtin methods.das methods.iit model execution.planner analysis.collect "
     "data.examples inputs.template metrics analysis.audit.report "
-    "analysis.circuits.circuit analysis.circuits.edges analysis.circuits.explain"
+    "analysis.circuits.circuit analysis.circuits.edges analysis.circuits.explain "
+    "analysis.steering indexing interventions.learned methods.train"
 ).split()
 
 __version__ = "0.1.0"
@@ -112,7 +119,9 @@ __all__ = [
     "Comparison",
     "Control",
     "Counterfactuals",
+    "DiReFT",
     "Edit",
+    "Ends",
     "Evaluation",
     "Example",
     "Explanation",
@@ -123,7 +132,9 @@ __all__ = [
     "InputError",
     "IntervenableModel",
     "InterveneError",
+    "Intervention",
     "Invertible",
+    "LoReFT",
     "Mask",
     "Mean",
     "MediatedEffects",
@@ -143,7 +154,10 @@ __all__ = [
     "Set",
     "Site",
     "SiteError",
+    "SourceOf",
     "SparseAutoencoder",
+    "SteeringSweep",
+    "SteeringVector",
     "StorageError",
     "Subspace",
     "Swap",
@@ -173,7 +187,10 @@ __all__ = [
     "register_family",
     "sequence_ace",
     "site_ace",
+    "steer",
     "sweep_das",
+    "sweep_steering",
+    "train",
     "train_das",
     "train_iit",
 ]

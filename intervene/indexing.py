@@ -2,11 +2,47 @@
 
 import operator
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from intervene.errors import InputError, InterveneError, SiteError
 
+
+@dataclass(frozen=True)
+class Ends:
+    """The first and the last tokens of a prompt, as the `token` of a site. ReFT edits these.
+
+    Each end takes at most half of the prompt, rounded down, so no token is selected twice, even by
+    `Ends(3, 0)` and `Ends(0, 3)` together. The last end takes a prompt's only token. Neither runs
+    on into an answer. If the model is given `labels`, the prompt is what their leading -100 cover.
+
+    Args:
+        first: How many tokens from the start.
+        last: How many from the end.
+
+    Example:
+        >>> model = iv.IntervenableModel(torch.nn.Sequential(torch.nn.Identity()))
+        >>> site = iv.Site.module("0", token=iv.Ends(1, 3))
+        >>> model(torch.arange(5.0).view(1, 5, 1), read={"h": site}).reads["h"].flatten()
+        tensor([0., 3., 4.])
+    """
+
+    first: int = 0
+    last: int = 0
+
+    def __post_init__(self) -> None:
+        for name in ("first", "last"):
+            count = whole_number(getattr(self, name), name, minimum=0, error=SiteError)
+            object.__setattr__(self, name, count)
+        if not (self.first or self.last):
+            raise SiteError("Ends(0, 0) selects nothing. Give first= or last=.")
+
+    def __repr__(self) -> str:
+        return f"Ends({self.first}, {self.last})"
+
+
 Selector: TypeAlias = int | slice | Sequence[int]
+Token: TypeAlias = Selector | Ends | str | None  # what a site takes as `token`
 
 
 def whole_number(
@@ -43,7 +79,7 @@ def normalise(value: Any, what: str, error: type[InterveneError] = SiteError) ->
     return value
 
 
-def resolve(selector: Selector | None, size: int) -> Sequence[int]:
+def resolve(selector: Selector | Ends | None, size: int) -> Sequence[int]:
     """The indices that `selector` picks among `size`.
 
     Unlike Python's slices, nothing is clipped. Raises `IndexError` with a phrase that the caller
@@ -51,6 +87,11 @@ def resolve(selector: Selector | None, size: int) -> Sequence[int]:
     """
     if selector is None:
         selector = slice(None)
+    if isinstance(selector, Ends):
+        first, last = min(selector.first, size // 2), min(selector.last, max(1, size // 2), size)
+        if not first + last:
+            raise IndexError(f"{selector} selects nothing")
+        return [*range(first), *range(size - last, size)]
     if isinstance(selector, slice):
         if any(abs(bound or 0) > size for bound in (selector.start, selector.stop)):
             raise IndexError(f"{selector} is out of range")

@@ -1,23 +1,25 @@
 """The wrapper through which a model is read and edited."""
 
-from collections.abc import Iterable, Mapping
+import contextlib
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 
 from intervene.activations import Activations
 from intervene.errors import InputError, error_context
+from intervene.hooks.attaching import as_submodule
 from intervene.hooks.generation.context import editing, generate
 from intervene.hooks.module_sites import declared_sites, measured_sites
 from intervene.hooks.run import run
 from intervene.hooks.selection import joined
-from intervene.inputs.batch import Batch
 from intervene.inputs.text import continuation
 from intervene.interventions.builtin import Swap
 from intervene.interventions.edit import Edit, as_edits
+from intervene.interventions.intervention import Edits, Intervention
 from intervene.io.identity import Identity
 from intervene.network import Network
 from intervene.sites import Site, require_site
@@ -99,7 +101,7 @@ class IntervenableModel:
     def __call__(
         self,
         base: Any,
-        edits: Iterable[Edit] | Edit = (),
+        edits: Edits = (),
         *,
         read: Mapping[str, Site] | None = None,
         forward_kwargs: Mapping[str, Any] | None = None,
@@ -107,10 +109,10 @@ class IntervenableModel:
         """Run the model on `base`, in its present mode and with gradients if they are enabled.
 
         Args:
-            base: A string, a pair of strings, a conversation, a list of those, a mapping of
-                keywords, a tensor `[batch, ...]`, a tuple of positional arguments, or an `iv.Batch`
-                of any of these.
-            edits: One edit or several. Those at one site apply in list order.
+            base: A string, a pair of strings, a conversation, a list of those or of templated
+                prompts, a mapping of keywords, a tensor `[batch, ...]`, a tuple of positional
+                arguments, or an `iv.Batch` of any of these.
+            edits: An edit, several, or an `iv.Intervention`. Those at one site apply in list order.
             read: Sites to read, by name. Reads see edited values.
             forward_kwargs: More keywords for the base run, such as `output_hidden_states`.
 
@@ -125,7 +127,7 @@ class IntervenableModel:
     def generate(
         self,
         prompt: Any,
-        edits: Iterable[Edit] | Edit = (),
+        edits: Edits = (),
         *,
         read: Mapping[str, Site] | None = None,
         **options: Any,
@@ -138,7 +140,7 @@ class IntervenableModel:
 
         Args:
             prompt: Any input that a call takes. Text is padded on the left.
-            edits: One edit or several. Those at one site apply in list order.
+            edits: An edit, several, or an `iv.Intervention`. Those at one site apply in list order.
             read: Sites to read, by name. Reads see edited values.
             options: Keywords for `generate`, such as `max_new_tokens` and `num_beams`.
 
@@ -154,19 +156,28 @@ class IntervenableModel:
         reads = _result_fields(read, generated.activations)
         return Generation(output=output, tokens=generated.new_tokens, texts=texts, **reads)
 
-    def editing(self, edits: Iterable[Edit] | Edit) -> AbstractContextManager[None]:
+    def editing(self, edits: Edits) -> AbstractContextManager[None]:
         """Apply `edits` to every call of the model itself, and of its `generate`, in a block.
 
         Use it where other code calls the model, such as a `pipeline` or a `Trainer`. The edits hold
-        in the present thread alone.
+        in the present thread alone. Within the block, a Hugging Face model counts the parameters
+        of an `Intervention` or a learned edit among its own, so that a `Trainer` trains them.
 
         Args:
-            edits: One edit or several. Each source runs once, on entry and without gradients.
+            edits: An edit, several, or an `iv.Intervention`. Each source runs once, on entry and
+                without gradients.
 
         Returns:
             A context manager, for `with model.editing(edits):`.
         """
-        return editing(self._network, self._checked(edits))
+        is_one = isinstance(edits, Intervention) or not isinstance(edits, Iterable)
+        given = [edits] if is_one else list(cast(Iterable[Any], edits))
+        return self._editing(self._checked(given), Intervention(filter(_is_to_train, given)))
+
+    @contextlib.contextmanager
+    def _editing(self, edits: tuple[Edit, ...], trainable: Intervention) -> Iterator[None]:
+        with as_submodule(trainable, self._network.architecture), editing(self._network, edits):
+            yield
 
     def tokens(self, inputs: Any, site: Site) -> list[list[str]]:
         """Show which tokens a site selects, without running the model.
@@ -179,8 +190,6 @@ class IntervenableModel:
             For each row, the text of each selected token.
         """
         network, site = self._network, require_site(site, "site")
-        if isinstance(inputs, list) and inputs and all(isinstance(x, Batch) for x in inputs):
-            return [row for prompt in inputs for row in self.tokens(prompt, site)]
         prepared, stream = (
             network.collator.prepare(inputs),
             network.architecture.locate(site).view.stream,
@@ -208,12 +217,13 @@ class IntervenableModel:
         """
         return self._network.architecture.heads(require_site(site, "site"))
 
-    def _checked(self, edits: Iterable[Edit] | Edit) -> tuple[Edit, ...]:
+    def _checked(self, edits: Edits) -> tuple[Edit, ...]:
         """`edits` as a tuple. Raises if one was saved for a model of another shape."""
         listed = as_edits(edits, "edits")
-        for edit in listed:
+        for edit in {id(own._made_for): own for own in reversed(listed)}.values():
             if edit._made_for is not None:
                 edit._made_for.require(self._identity, f"The edit at {edit.site}")
+        for edit in listed:
             if isinstance(edit, Swap):
                 self._checked(edit.source_edits)
         return listed
@@ -242,6 +252,14 @@ class IntervenableModel:
 
     def __repr__(self) -> str:
         return f"IntervenableModel({type(self.net).__name__})"
+
+
+def _is_to_train(given: Edit | Intervention) -> bool:
+    """Whether `editing` offers its parameters. It leaves alone those of a plain edit's basis."""
+    return isinstance(given, Intervention) or type(given).forward not in (
+        Edit.forward,
+        Swap.forward,
+    )
 
 
 def checked_reads(read: Mapping[str, Site] | None) -> dict[str, Site]:

@@ -1,10 +1,10 @@
 """Sites: frozen values that say where in a model to read or edit."""
 
-from dataclasses import KW_ONLY, dataclass, fields
+from dataclasses import KW_ONLY, asdict, dataclass, fields
 from typing import Any, Literal, NamedTuple
 
 from intervene.errors import SiteError, suggest
-from intervene.indexing import Selector, hashable, normalise, whole_number
+from intervene.indexing import Ends, Selector, Token, hashable, normalise, whole_number
 
 Across = Literal["each", "concat", "mean"]
 Side = Literal["input", "output"]
@@ -21,9 +21,9 @@ class Site:
         component: A name such as `"block_output"` or `"logits"`. `IntervenableModel.sites` lists
             them.
         layer: Counts from 0; negative layers count from the end.
-        token: An int, a slice, a list, the name of a span, or `None` for all. `"name:first"` and
-            `"name:last"` are one end of a span. Tokens count over
-            each row's unpadded tokens.
+        token: An int, a slice, a list, an `iv.Ends`, the name of a span, or `None` for all.
+            `"name:first"` and `"name:last"` are one end of a span. Tokens count over each
+            row's unpadded tokens.
         head: An int, a slice or a list of attention heads, or `None` for all, side by side.
         dims: An int, a slice or a list of dimensions, or `None` for all. A basis sees only these.
         across: How several selected tokens are treated: `"each"` token by token, `"concat"` as one
@@ -49,7 +49,7 @@ class Site:
     component: str
     _: KW_ONLY
     layer: int | None = None
-    token: Selector | str | None = None
+    token: Token = None
     head: Selector | None = None
     dims: Selector | None = None
     across: Across = "each"
@@ -68,7 +68,7 @@ class Site:
             object.__setattr__(self, "pad_to", count)
         if self.layer is not None:
             object.__setattr__(self, "layer", whole_number(self.layer, "layer", error=SiteError))
-        if self.token is not None and not isinstance(self.token, str):
+        if self.token is not None and not isinstance(self.token, str | Ends):
             object.__setattr__(self, "token", normalise(self.token, "token"))
         for name in ("head", "dims"):
             if getattr(self, name) is not None:
@@ -81,7 +81,7 @@ class Site:
         path: str,
         *,
         side: Side = "output",
-        token: Selector | str | None = None,
+        token: Token = None,
         dims: Selector | None = None,
         across: Across = "each",
         pad_to: int | None = None,
@@ -182,18 +182,21 @@ def site_to_record(site: Site) -> dict[str, Any]:
     for name, value in record.items():
         if isinstance(value, slice):
             record[name] = {"start": value.start, "stop": value.stop, "step": value.step}
+        elif isinstance(value, Ends):
+            record[name] = asdict(value)
     if isinstance(site, ModuleSite):
         del record["layer"], record["head"], record["stack"]
         record["path"] = record.pop("component")
     return record
 
 
+def _selector(record: dict[str, Any]) -> Any:
+    return (
+        Ends(**record) if "first" in record else slice(*map(record.get, ("start", "stop", "step")))
+    )
+
+
 def site_from_record(record: dict[str, Any]) -> Site:
     """The inverse of `site_to_record`."""
-    options: dict[str, Any] = {
-        name: slice(value["start"], value["stop"], value["step"])
-        if isinstance(value, dict)
-        else value
-        for name, value in record.items()
-    }
+    options = {name: _selector(x) if isinstance(x, dict) else x for name, x in record.items()}
     return Site.module(**options) if "path" in options else Site(**options)

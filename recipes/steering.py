@@ -25,15 +25,10 @@ QUESTIONS = (
 TOPIC = re.compile(r"\b(ocean|sea|wave|coast|whale|tid(e|al)|beach|shore|marine|water)", re.I)
 
 
-@torch.no_grad()
-def direction(model: iv.IntervenableModel, layer: int) -> torch.Tensor:
-    """The difference of the two means, at the last token."""
-    read = {"x": iv.Site("block_output", layer=layer, token=-1)}
-    on, off = (
-        model([frame.format(word) for frame in FRAMES for word in words], read=read).reads["x"]
-        for words in (ON_TOPIC, OFF_TOPIC)
-    )
-    return on.mean((0, 1)) - off.mean((0, 1))
+def contrast_pairs() -> list[tuple[str, str]]:
+    """Sentences that differ only in whether they are about the sea."""
+    words = list(zip(ON_TOPIC, OFF_TOPIC, strict=True))
+    return [(frame.format(on), frame.format(off)) for frame in FRAMES for on, off in words]
 
 
 def main(argv: list[str] | None = None) -> None:
@@ -49,13 +44,18 @@ def main(argv: list[str] | None = None) -> None:
 
     net = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32).to(args.device)
     model = iv.IntervenableModel(net, tokenizer=AutoTokenizer.from_pretrained(args.model))
-    topic = direction(model, args.layer).cpu()
-    chance = torch.randn(len(topic), generator=torch.Generator().manual_seed(args.seed))
-    chance *= topic.norm() / chance.norm()
     onward = iv.Site("block_output", layer=args.layer, token=slice(-1, None))
+    steering = iv.steer(model, contrast_pairs(), onward, progress=False)
+    topic = next(steering.parameters()).detach().cpu()
+    chance = torch.randn(len(topic), generator=torch.Generator().manual_seed(args.seed))
+    control = iv.Intervention([iv.Add(onward, chance * topic.norm() / chance.norm())])
     chats = [[{"role": "user", "content": question}] for question in QUESTIONS]
-    for name, vector in (("no edit", None), ("random direction", chance), ("steered", topic)):
-        edits = [] if vector is None else [iv.Add(onward, vector, scale=args.scale)]
+    for name, own in (
+        ("no edit", iv.Intervention()),
+        ("random direction", control),
+        ("steered", steering),
+    ):
+        edits = own.scaled(args.scale)
         texts = (
             model.generate(chats, edits, max_new_tokens=args.tokens, do_sample=False).texts or []
         )

@@ -14,7 +14,7 @@ from intervene.errors import InputError
 from intervene.execution.budget import HOST, Budget, MemoryTracker, OverBudget
 from intervene.execution.config import ExecutionConfig
 from intervene.execution.executor import Executor
-from intervene.inputs.batch import Batch, as_batch, spans_by_row
+from intervene.inputs.batch import Batch, as_batch, as_entry, spans_by_row
 from intervene.inputs.layout import positions
 from intervene.inputs.tables import TokenTable
 from intervene.model import IntervenableModel, as_read, checked_reads
@@ -82,7 +82,7 @@ def collect(
 
 
 def _unbatched(inputs: Any) -> list[Any]:
-    batch = as_batch(inputs)
+    batch = Batch(inputs) if isinstance(inputs, list) else as_batch(inputs)
     items: Any = batch.inputs
     if isinstance(items, Mapping):
         items = [dict(zip(items, row, strict=True)) for row in zip(*items.values(), strict=True)]
@@ -94,7 +94,7 @@ def _unbatched(inputs: Any) -> list[Any]:
     if not batch.spans:
         return rows
     spans = spans_by_row(batch.spans, len(rows))
-    by_row = [{k: list(x) if isinstance(x, tuple) else x for k, x in own.items()} for own in spans]
+    by_row = [{k: as_entry(x) for k, x in own.items()} for own in spans]
     return [Batch(item, spans=own) for item, own in zip(rows, by_row, strict=True)]
 
 

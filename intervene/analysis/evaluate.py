@@ -17,13 +17,12 @@ from intervene.execution.config import ExecutionConfig
 from intervene.execution.executor import Executor
 from intervene.execution.planner import Plan
 from intervene.execution.shared_cache import Cache
-from intervene.interventions.alignment import Alignment
-from intervene.interventions.intervention import Intervention
+from intervene.hooks.freezing import evaluating
+from intervene.interventions.intervention import Edits, Intervention, for_a_dataset
 from intervene.metrics import MetricLike, MetricsLike, as_metric, as_metrics
 from intervene.metrics.readouts import Generated
 from intervene.model import IntervenableModel
 from intervene.network import network_of
-from intervene.training.fit import require_alignment
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -62,7 +61,7 @@ class Evaluation(Score):
         return (self._groups or Groups.of_nothing()).scores(self.scores, self.metric, key)
 
     def __str__(self) -> str:
-        rows = [(title_of(self.metric), super().__str__())]
+        rows = [(title_of(self.metric) if self.by_variable else self.metric, super().__str__())]
         rows += [(f"  swaps of {name}", str(score)) for name, score in self.by_variable.items()]
         rows += [("  label changed", str(self.changed or "no examples"))]
         rows += [("no intervention", str(self.no_intervention))]
@@ -77,7 +76,7 @@ class Evaluation(Score):
 
 def evaluate(
     model: IntervenableModel,
-    alignment: Alignment | None,
+    alignment: Edits | None,
     test: Iterable[Example],
     *,
     batch_size: int = 32,
@@ -94,8 +93,8 @@ def evaluate(
 
     Args:
         model: The wrapped model.
-        alignment: The subspaces to swap, such as `fit.alignment`. With `None` the model runs
-            unedited, and is still scored against each `label`.
+        alignment: The subspaces to swap, such as `fit.alignment`, or any other intervention or
+            edits. With `None` the model runs unedited, and is still scored against each `label`.
         test: The examples to score.
         batch_size: The number of examples in one step.
         metric: What to score: a name such as `"accuracy"` (the default) or `"log_odds"`, an
@@ -123,7 +122,8 @@ def evaluate(
     if alignment is None:
         test = [replace(example, sources={}) for example in checked_examples(test, "test")]
     else:
-        require_alignment(intervention := alignment, model)
+        intervention = for_a_dataset(alignment, "alignment")
+        intervention._require_compatible(model)
     metrics, locations = as_metrics(metric), [intervention.locations]
     if all(isinstance(own.readout, Generated) for own in metrics):
         replay = False  # generation runs each base in full, and would not read the cache
@@ -131,7 +131,8 @@ def evaluate(
     with Executor.open(network_of(model), {"test": test}, locations, config, metrics) as executor:
         data, examples = executor.data, executor.data.splits["test"]
         interventions = [Intervention(), intervention][alignment is None :]
-        every = executor.score(interventions, examples, *metrics)
+        with evaluating(intervention):
+            every = executor.score(interventions, examples, *metrics)
 
     groups, results = Groups.of(data, examples), {}
     clusters, changes = groups.clusters, data.changes[examples]

@@ -234,10 +234,8 @@ def _claim(
     """Raise unless all processes, and any sweep that is in `directory`, have the same job."""
     if processes.size > 1:
         processes.require_same(facts | {"weights": of_weights(trainer.executor.network.net)})
-    for rank in range(processes.size):  # in turn, as they may or may not share a disk
-        if directory and rank == processes.rank:
-            directory.claim(trainer, facts)
-        processes.gather(None)
+    if directory:
+        directory.claim_in_turn(trainer, facts, processes)
 
 
 def _finish(

@@ -8,6 +8,7 @@ from intervene.cli.run_folder import BEST, RECORD, REPORT, flag_value, read_reco
 from intervene.errors import StorageError
 from intervene.interventions.alignment import Alignment
 from intervene.interventions.edit import Edit
+from intervene.interventions.intervention import Intervention
 from intervene.io import archive, hub
 
 
@@ -31,9 +32,12 @@ def run(args: argparse.Namespace) -> None:
     if manifest["kind"] == "circuit":
         circuit = Circuit.from_pretrained(folder)
         made_for, lines = circuit._made_for, repr(circuit).splitlines()
+    elif manifest["kind"] == "intervention":
+        intervention = Intervention.from_pretrained(folder)
+        made_for, lines = intervention._made_for, [edit._summary for edit in intervention.edits]
     elif manifest["kind"] == "edit":
         edit = Edit.from_pretrained(folder)
-        made_for, lines = edit._made_for, [f"{type(edit).__name__} at {edit.site}"]
+        made_for, lines = edit._made_for, [edit._summary]
     else:
         alignment = Alignment.from_pretrained(folder)
         made_for = alignment._made_for

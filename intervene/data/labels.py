@@ -82,6 +82,8 @@ def encode(network: Network, label: Any, prompt: Any, who: str) -> list[Any]:
         return [_class_index(network, label, who)]
     if is_language_model:
         ids = label.tolist() if hasattr(label, "tolist") else label
+        if isinstance(ids, list | tuple) and not ids:
+            raise InputError(f"{who} is empty, so it has no tokens.")
         if isinstance(ids, list | tuple) and {*map(type, ids)} == {int}:
             return list(ids)
     if getattr(label, "ndim", None) == 0:

@@ -36,7 +36,7 @@ class _SetEach(Intervention):
         super().__init__([edit])
         self._edit, self._values = edit, values
 
-    def edits(self, batch: ExampleBatch) -> Sequence[Set]:
+    def _for_batch(self, batch: ExampleBatch) -> Sequence[Set]:
         return [replace(self._edit, value=self._values[torch.from_numpy(batch.positions), None])]
 
 

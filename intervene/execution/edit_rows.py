@@ -29,7 +29,7 @@ class EditRows(NamedTuple):
 def edits_in(intervention: Intervention, batch: ExampleBatch) -> list[EditRows]:
     """The edits of `intervention` that act on some row of `batch`, in order."""
     found = []
-    for edit in intervention.edits(batch):
+    for edit in intervention._for_batch(batch):
         asked, variable = edit._row_mask(len(batch)), variable_of(edit)
         rows = asked = np.ones(len(batch), dtype=bool) if asked is None else asked
         if variable is not None:

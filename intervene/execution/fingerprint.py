@@ -84,7 +84,7 @@ class Fingerprint:
         def differs(name: str, now: Tensor, earlier: Tensor) -> bool:
             if net is None:
                 return not torch.equal(now, earlier)
-            return mismatch(now, earlier, net if name == _OUTPUT else None) is not None
+            return mismatch(now, earlier, net if name.endswith("output") else None) is not None
 
         outputs = self.outputs.items()
         return changed or [name for name, x in outputs if differs(name, x, then.outputs[name])]

@@ -10,7 +10,7 @@ from intervene.activations import Activations, Ints
 from intervene.data.example_batch import ExampleBatch
 from intervene.errors import InputError
 from intervene.hooks.generation.context import generate
-from intervene.inputs.layout import positions
+from intervene.inputs.layout import is_open_ended, positions
 from intervene.inputs.tables import TokenTable
 from intervene.inputs.text import continuation
 from intervene.inputs.tokens import TokenRow
@@ -43,7 +43,7 @@ def generate_texts(
         raise InputError("A metric of generated text needs prompts of tokens, and a tokenizer.")
     bases = [data.table.rows[row] for row in data.bases[batch.indices]]
     spans, edits = [dict(row.spans) for row in bases], []
-    for number, edit in enumerate(intervention.edits(batch)):
+    for number, edit in enumerate(intervention._for_batch(batch)):
         site, rows, variable = edit.site, edit._row_mask(len(batch)), variable_of(edit)
         rows = np.ones(len(batch), dtype=bool) if rows is None else rows
         rows = rows if variable is None else rows & batch.has_source(variable)
@@ -54,14 +54,17 @@ def generate_texts(
             sources = data.sources[variable][batch.indices]
             changes["source"] = read_sources(site, np.where(rows, sources, sources[rows.argmax()]))
         # In `generate` a slice runs on into the new tokens. A span or a list ends with the prompt.
-        if (stream := network.architecture.locate(site).view.stream) == "decoder":
+        stream = network.architecture.locate(site).view.stream
+        if edit._edits_answers and is_open_ended(site.token):
+            pass  # as it does on a teacher-forced answer
+        elif stream == "decoder":
             starts = positions(site.token, len(collator.decoder_start), {}, "the decoder's input")
             changes["site"] = replace(site, token=list(starts))
         elif stream == "main":
             changes["site"] = replace(site, token=(name := f"the tokens of edit {number}"))
             for at in rows.nonzero()[0]:
                 spans[at][name] = tuple(positions(site.token, bases[at].length, spans[at], ""))
-        edits.append(replace(edit, **changes))
+        edits.append(edit._with(**changes))
     prompts = [
         TokenRow({name: x[: row.length] for name, x in row.fields.items()}, row.length, own)
         for row, own in zip(bases, spans, strict=True)

@@ -59,7 +59,7 @@ class PlainPass:
             changes: dict[str, Any] = {"subspace": subspace, "rows": _unless_all(own.rows)}
             if own.location in self._sources:
                 changes["source"] = self._sources[own.location]
-            edits.append(replace(own.edit, **changes))
+            edits.append(own.edit._with(**changes))
         output, _ = run(self._network, self._inputs, edits)
         return self._labels.select(logits_of(output))[None]
 

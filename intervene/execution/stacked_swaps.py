@@ -33,7 +33,8 @@ from intervene.interventions.edit import Edit
 def can_stack(cache: ActivationCache, own: EditRows) -> bool:
     """Whether the edit swaps a whole slice, or a subspace of a `Rotation`, from the examples."""
     edit, part = own.edit, cache.plan.slices.get(own.edit.site)
-    if part is None or own.location.variable is None:
+    is_plain = edit._strength is None and type(edit).forward is Swap.forward
+    if part is None or own.location.variable is None or not is_plain:
         return False
     basis, _ = split(edit.subspace)
     is_rotated = type(edit) is Swap and type(basis) is Rotation and basis.width == part.size

@@ -14,8 +14,8 @@ from intervene.execution.runner import Runner
 from intervene.execution.tolerance import mismatch
 from intervene.execution.workload import Needs, Workload
 from intervene.inputs.tables import TokenTable
-from intervene.interventions.builtin import Apply, Swap
-from intervene.interventions.intervention import ExampleSource, Intervention, PerExample
+from intervene.interventions.builtin import Apply, SourceOf, Swap
+from intervene.interventions.intervention import Intervention, PerExample
 from intervene.sites import Locations
 
 _PLAIN_TOKENS = 512  # the most in one plain pass, which forms the logits of every token
@@ -31,7 +31,7 @@ class _Scramble(Swap):
 
 def _scrambling(locations: Locations) -> Intervention:
     return Intervention(
-        _Scramble(site, ExampleSource(variable))
+        _Scramble(site, SourceOf(variable))
         if variable is not None
         else Apply(site, lambda x: (x + x.roll(1, -1) + 1) / 2)
         for site, variable in locations

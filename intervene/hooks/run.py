@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor
 from torch.nn import functional
 
-from intervene.activations import Activations, Bools
+from intervene.activations import Activations, Bools, at_least_float32
 from intervene.architectures import HookPoint, TensorSpec
 from intervene.errors import InputError, SiteError, error_context
 from intervene.hooks.core import Hook, forward
@@ -18,7 +18,7 @@ from intervene.inputs.text import is_text
 from intervene.interventions.bases import Coordinates
 from intervene.interventions.bases.basis import bind_all
 from intervene.interventions.bases.coordinates import Projection
-from intervene.interventions.builtin import Swap
+from intervene.interventions.builtin import SourceOf, Swap
 from intervene.interventions.edit import Edit
 from intervene.network import Network
 from intervene.sites import Site
@@ -129,6 +129,11 @@ def run_sources(
         if site is None or isinstance(source, Activations):
             pending.append(source)
             continue
+        if isinstance(source, SourceOf):
+            raise InputError(
+                f"The edit at {edit.site} takes {source.variable!r} from an example's source, and "
+                "a call has no examples. Use iv.evaluate, or alignment.swaps({variable: source})."
+            )
         point = network.architecture.locate(site)
         source_edits = edit.source_edits if isinstance(edit, Swap) else ()
         if (key := (_source_key(source), *map(id, source_edits))) not in runs:
@@ -169,7 +174,7 @@ def apply(
     """The activation `x` after `edit`, whose basis is `subspace` and source values `source`."""
     if not x.is_floating_point():
         raise SiteError(f"the activation is {x.dtype}, and only floating-point ones can be edited.")
-    selection = select(x, edit.site, view, layout, rows)
+    selection = select(x, edit.site, view, layout, rows, edit._edits_answers)
     base = selection.read()
     if not base.counts.any():
         return x
@@ -190,7 +195,17 @@ def apply(
             source = source.with_values(subspace.encode(source.values))
         features = edit._features(encoded, source).expand_as(encoded.values)
         new = subspace.update(base.values, features)
+    if edit._strength is not None:
+        new = _scaled(base.values, new, edit._strength)
     return selection.write(new[..., :unpadded])
+
+
+def _scaled(old: Tensor, new: Tensor, strength: Tensor) -> Tensor:
+    """`old`, changed `strength` times as much as it is in `new`."""
+    if strength.ndim and len(strength) != len(old):
+        raise InputError(f"there are {len(strength)} strengths for a batch of {len(old)} rows.")
+    old = at_least_float32(old)
+    return old + strength.to(old).view(-1, 1, 1) * (new - old)
 
 
 def padded_keys(source: Activations, base: Activations, *, may_be_cached: bool) -> Activations:

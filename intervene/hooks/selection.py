@@ -23,7 +23,13 @@ class SiteSelection:
     """
 
     def __init__(
-        self, x: Tensor, site: Site, view: TensorSpec, layout: Layout, rows: Bools | None
+        self,
+        x: Tensor,
+        site: Site,
+        view: TensorSpec,
+        layout: Layout,
+        rows: Bools | None,
+        with_answers: bool = False,
     ) -> None:
         self._shape = x.shape
         layout = layout.of(view.stream)
@@ -54,7 +60,7 @@ class SiteSelection:
         self._has_tokens = x.ndim == 3
         length = x.shape[1] if self._has_tokens else 1
         if self._has_tokens:
-            columns, self._counts = layout.select(site.token, length, rows)
+            columns, self._counts = layout.select(site.token, length, rows, with_answers)
         elif site.token is None:
             columns = np.zeros((len(x), 1), dtype=np.int64)
             self._counts = np.ones(len(x), np.int64) if rows is None else rows.astype(np.int64)
@@ -150,10 +156,17 @@ class _WeightsSelection(SiteSelection):
 
 
 def select(
-    x: Tensor, site: Site, view: TensorSpec, layout: Layout, rows: Bools | None
+    x: Tensor,
+    site: Site,
+    view: TensorSpec,
+    layout: Layout,
+    rows: Bools | None,
+    with_answers: bool = False,
 ) -> SiteSelection:
     """The selection of `site` in `x`, which is an activation or attention weights."""
-    return (SiteSelection if view.keys is None else _WeightsSelection)(x, site, view, layout, rows)
+    if view.keys is not None:
+        return _WeightsSelection(x, site, view, layout, rows)
+    return SiteSelection(x, site, view, layout, rows, with_answers)
 
 
 def copy_selected(

@@ -54,8 +54,33 @@ class Characters:
 
 
 def as_batch(inputs: Any) -> Batch:
-    """`inputs` as a `Batch`."""
+    """`inputs` as a `Batch`. A list of texts of which some have spans becomes one."""
+    if isinstance(inputs, list) and any(isinstance(item, Batch) for item in inputs):
+        return _joined([*map(as_batch, inputs)])
     return inputs if isinstance(inputs, Batch) else Batch(inputs)
+
+
+def _joined(batches: list[Batch]) -> Batch:
+    texts: list[Any] = []
+    by_row = []
+    for index, batch in enumerate(batches):
+        given = batch.inputs
+        is_text = isinstance(given, tuple) and all(isinstance(part, str) for part in given)
+        if not (is_text or isinstance(given, str | list)):
+            raise InputError(
+                f"Entry {index} of the list is a {type(given).__name__}. Only texts and "
+                "conversations can be listed: give tensors as one batch."
+            )
+        are_several = isinstance(given, list) and not any(isinstance(x, Mapping) for x in given)
+        texts += given if are_several else [given]
+        by_row += spans_by_row(batch.spans, len(texts) - len(by_row))
+    names = dict.fromkeys(name for own in by_row for name in own)
+    return Batch(texts, spans={name: [as_entry(x.get(name)) for x in by_row] for name in names})
+
+
+def as_entry(span: Any) -> Any:
+    """A span from `spans_by_row`, as a user would give it."""
+    return list(span) if isinstance(span, tuple) and not is_search(span) else span
 
 
 def is_search(entry: Any) -> bool:

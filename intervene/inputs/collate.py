@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_leaves
 from intervene.activations import Ints
 from intervene.errors import InputError
 from intervene.inputs.batch import as_batch, is_search, spans_by_row
-from intervene.inputs.layout import Inputs, Layout, Spans, layout_of
+from intervene.inputs.layout import Inputs, Layout, Spans, layout_of, with_prompts
 from intervene.inputs.text import is_text, rendered, tokenise
 from intervene.inputs.tokens import TokenRow, pad
 
@@ -93,7 +93,9 @@ class Collator:
             decoder = layout_of(len(rows), extra, None).decoder
             if generating or decoder is not None:
                 padded = self._padded(rows, self.device, left=generating and not self.decoder_start)
-                padded = replace(padded, layout=replace(padded.layout, decoder=decoder))
+                layout = replace(padded.layout, decoder=decoder)
+                labels = extra.get("labels") if self.continues_text else None
+                padded = replace(padded, layout=with_prompts(layout, labels))
             else:
                 padded = self.from_tokens(rows)
             return replace(padded, kwargs=_merge(padded.kwargs, extra))
@@ -129,7 +131,12 @@ class Collator:
     ) -> Inputs:
         """Arguments that reach the model as they are."""
         self._require_pad_token(size)
-        return Inputs(args, kwargs, layout_of(size, self._named(args, kwargs), spans))
+        return Inputs(args, kwargs, self.layout(size, self._named(args, kwargs), spans))
+
+    def layout(self, size: int, named: Mapping[str, Any], spans: Sequence[Spans] | None) -> Layout:
+        """The layout that the model's arguments describe."""
+        layout = layout_of(size, named, spans)
+        return with_prompts(layout, named.get("labels")) if self.continues_text else layout
 
     def from_tokens(
         self,

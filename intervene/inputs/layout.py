@@ -9,7 +9,7 @@ from torch import Tensor
 
 from intervene.activations import Bools, Ints
 from intervene.errors import SiteError, suggest
-from intervene.indexing import Selector, resolve
+from intervene.indexing import Ends, Selector, Token, resolve
 
 Spans = Mapping[str, Selector]
 # Which sequence lies along an activation's token axis: the input's ("main"), the decoder's, or one
@@ -17,7 +17,7 @@ Spans = Mapping[str, Selector]
 Stream = Literal["main", "decoder", "unmasked"]
 
 
-def positions(token: Selector | str | None, length: int, spans: Spans, who: str) -> Sequence[int]:
+def positions(token: Token, length: int, spans: Spans, who: str) -> Sequence[int]:
     """The positions that `token` selects in one row of `length` tokens, called `who` in errors."""
     what = "token"
     if isinstance(token, str):
@@ -36,6 +36,11 @@ def positions(token: Selector | str | None, length: int, spans: Spans, who: str)
         raise SiteError(f"{what} {error} for {who}, which has {length} tokens.") from None
 
 
+def is_open_ended(token: Token) -> bool:
+    """Whether `token` goes on to whatever follows the prompt."""
+    return token is None or (isinstance(token, slice) and token.stop is None)
+
+
 @dataclass(frozen=True)
 class Layout:
     """The rows and tokens of one batch.
@@ -48,6 +53,8 @@ class Layout:
         spans: Each row's spans, if any row has one.
         problem: The reason why real tokens cannot be told from padding, if they cannot.
         decoder: The layout of the decoder's tokens, if they are not the input's.
+        answers: For each row, the number of teacher-forced tokens that follow its `columns`.
+        prompts: For each row, how many of its `columns` are the prompt, if a user's labels say so.
     """
 
     size: int
@@ -56,6 +63,8 @@ class Layout:
     spans: Sequence[Spans] | None = None
     problem: str | None = None
     decoder: "Layout | None" = None
+    answers: Sequence[int] | None = None
+    prompts: Sequence[int] | None = None
 
     def of(self, stream: Stream) -> "Layout":
         """The layout of `stream`."""
@@ -78,12 +87,13 @@ class Layout:
         return max(map(len, self.columns)) if self.columns else self.length or 0
 
     def select(
-        self, token: Selector | str | None, length: int, rows: Bools | None
+        self, token: Token, length: int, rows: Bools | None, with_answers: bool = False
     ) -> tuple[Ints, Ints]:
         """The columns `[size, slots]` and counts `[size]` of `token` in an activation.
 
         Rows outside `rows` get a count of 0. Padding slots repeat a column, so that whatever is
-        computed from them is finite.
+        computed from them is finite. With `with_answers`, a selection that has no end runs on into
+        the answer, as it does in `generate`.
         """
         if self.problem and token is not None:
             raise SiteError(f"tokens cannot be counted, because {self.problem}.")
@@ -101,8 +111,12 @@ class Layout:
                 picked.append([])
                 continue
             columns = range(length) if real_columns is None else real_columns[row]
-            spans = self.spans_of(row)
-            picked.append([columns[p] for p in positions(token, len(columns), spans, f"row {row}")])
+            count = self.prompts[row] if self.prompts and isinstance(token, Ends) else len(columns)
+            own = positions(token, count, self.spans_of(row), f"row {row}")
+            picked.append([columns[p] for p in own])
+            if with_answers and self.answers and isinstance(own, range) and is_open_ended(token):
+                later = range(own[-1] + own.step, count + self.answers[row], own.step)
+                picked[-1] += [columns[-1] + 1 + p - count for p in later]
         counts = np.array([len(row) for row in picked])
         slots = max(1, counts.max())
         return np.array([row + (row[:1] or [0]) * (slots - len(row)) for row in picked]), counts
@@ -131,6 +145,17 @@ def layout_of(size: int, named: Mapping[str, Any], spans: Sequence[Spans] | None
             mask = (labels != -100).flip(1).cumsum(1).flip(1) > 0
         return replace(layout, decoder=_from_mask(size, {"attention_mask": mask}, "", None))
     return layout
+
+
+def with_prompts(layout: Layout, labels: object) -> Layout:
+    """A causal model's `layout`, with the prompts that the leading -100 of `labels` mark."""
+    if not isinstance(labels, Tensor) or labels.shape != (layout.size, layout.length):
+        return layout
+    is_answer, prompts = (labels != -100).cpu().numpy(), []
+    for row, own in enumerate(is_answer):
+        own = own[layout.columns[row]] if layout.columns else own
+        prompts.append(int(own.argmax()) or len(own))
+    return replace(layout, prompts=prompts)
 
 
 def _from_mask(

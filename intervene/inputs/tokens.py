@@ -79,5 +79,6 @@ def pad(
     columns = [range(-start, row.length - start) for row, start in pairs]
     if left:
         columns = [range(mask.shape[1] - row.length, mask.shape[1]) for row in rows]
-    layout = Layout(len(rows), mask.shape[1], columns, [row.spans for row in rows])
+    spans, answers = [row.spans for row in rows], [len(row) - row.length for row in rows]
+    layout = Layout(len(rows), mask.shape[1], columns, spans, answers=answers)
     return {name: on_device(array, device) for name, array in arrays.items()}, layout

@@ -8,11 +8,11 @@ from typing import Any, Self
 from intervene.errors import InputError, suggest
 from intervene.interventions import pyvene, saved_alignment
 from intervene.interventions.bases import Basis
-from intervene.interventions.builtin import Swap
+from intervene.interventions.builtin import SourceOf, Swap
 from intervene.interventions.edit import Rows
-from intervene.interventions.intervention import ExampleSource, Intervention
+from intervene.interventions.intervention import Intervention
 from intervene.io import archive, hub
-from intervene.io.identity import Identity, identity_of
+from intervene.io.identity import identity_of
 from intervene.network import Wrapper
 from intervene.sites import Site, require_site
 
@@ -50,12 +50,11 @@ class Alignment(Intervention):
                     f"not to a {type(basis).__name__}."
                 )
         super().__init__(
-            Swap(site, ExampleSource(name), subspace=basis[name])
+            Swap(site, SourceOf(name), subspace=basis[name])
             for site, basis in bases.items()
             for name in basis
         )
         self._by_site = dict(bases)
-        self._made_for: Identity | None = None
 
     @property
     def variables(self) -> tuple[str, ...]:
@@ -208,21 +207,6 @@ class Alignment(Intervention):
         architecture = None if model is None else model._network.architecture
         bases = pyvene.read(folder, token, head, subspaces, architecture)
         return cls(bases)._tied_to(identity, model)
-
-    def _tied_to(self, identity: Identity | None, model: Wrapper | None) -> Self:
-        """Record in place which model this was made for, and check `model` if it is given."""
-        self._made_for = identity
-        if model is not None:
-            self._require_compatible(model)
-        return self
-
-    def _require_compatible(self, model: Wrapper) -> None:
-        """Raise unless `model` has the recorded shape and all of the sites."""
-        actual = identity_of(model)
-        if self._made_for is not None:
-            self._made_for.require(actual, "This alignment")
-        for site in self.sites:
-            model._network.architecture.locate(site)
 
     def __repr__(self) -> str:
         return f"Alignment({self._by_site})"

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import KW_ONLY, dataclass, replace
+from dataclasses import KW_ONLY, dataclass
 from typing import Any, Self
 
 import torch
@@ -15,6 +15,23 @@ from intervene.interventions.edit import Edit, as_edits
 from intervene.sites import ModuleSite, Site, require_site
 
 
+@dataclass(frozen=True)
+class SourceOf:
+    """As the source of a `Swap` in `train` or `evaluate`: each example's source for a variable.
+
+    An example that has no source for it is not edited.
+
+    Args:
+        variable: A key of the examples' `sources`.
+    """
+
+    variable: str
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.variable, str):
+            raise InputError(f"A variable is named by a string, not {self.variable!r:.60}.")
+
+
 @dataclass(frozen=True, eq=False)
 class Swap(Edit):
     """Replace the features with those that the model computes on another input.
@@ -24,7 +41,8 @@ class Swap(Edit):
 
     Args:
         site: Where to edit.
-        source: An input with as many rows as the base, or with one row for all of them.
+        source: An input with as many rows as the base, or with one row for all of them. On a
+            dataset, `iv.SourceOf(variable)`.
         subspace: The coordinates to edit in, such as `basis[name]`. The default is the neurons.
         rows: The rows to edit: a boolean mask `[batch]` or a list of indices. The default is all.
         source_site: Where to read the source, if not at `site`.
@@ -51,15 +69,38 @@ class Swap(Edit):
             if across not in ("each", self.site.across):
                 raise SiteError(f"Set across={across!r} on the edited site, {self.site}.")
 
+    def forward(self, features: Tensor, source: Tensor) -> Tensor:  # type: ignore[override]
+        """Compute the new features. Override it for an edit of your own that has a source.
+
+        Args:
+            features: The base's, as for `Edit.forward`.
+            source: The source's, of the same shape.
+
+        Returns:
+            The new features. Here, they are the source's.
+        """
+        return source
+
+    def _depends_on_batch(self) -> str | None:
+        if not isinstance(self.source, SourceOf):
+            return "has a source for one batch, and not iv.SourceOf(variable)"
+        if self.source_site or self.source_edits:
+            return "has a source_site or source_edits"
+        return super()._depends_on_batch()
+
     def _source(self) -> tuple[Any, Site]:
         return self.source, self.source_site or self.site
 
     def _features(self, current: Activations, source: Activations | None) -> Tensor:
         source = source or current
         if self.site.across == "mean":
-            return source.averaged().values
-        self._require_equal_counts(current.counts, source.counts)
-        return source.values[:, : current.values.shape[1]]
+            values = source.averaged().values
+        else:
+            self._require_equal_counts(current.counts, source.counts)
+            values = source.values[:, : current.values.shape[1]]
+        if type(self).forward is Swap.forward:
+            return values
+        return self._by_forward(current, values.expand_as(current.values))
 
     @staticmethod
     def _require_equal_counts(in_base: Ints, in_source: Ints) -> None:
@@ -96,8 +137,11 @@ class Set(Edit):
     def _features(self, current: Activations, source: Activations | None) -> Tensor:
         return _if_finite(self, _with_three_axes(self.value, current, "value"), current, "value")
 
+    def _depends_on_batch(self) -> str | None:
+        return _by_row(self.value) or super()._depends_on_batch()
+
     def _for_part(self, token_indices: Ints, step: int) -> Self:
-        return replace(self, value=_at_tokens(self.value, token_indices, "value"))
+        return self._with(value=_at_tokens(self.value, token_indices, "value"))
 
 
 @dataclass(frozen=True, eq=False)
@@ -136,8 +180,11 @@ class Add(Edit):
             vector = vector.to(current.values.device)
         return current.values + _if_finite(self, self.scale * vector, current, "scale * vector")
 
+    def _depends_on_batch(self) -> str | None:
+        return _by_row(self.vector) or super()._depends_on_batch()
+
     def _for_part(self, token_indices: Ints, step: int) -> Self:
-        return replace(self, vector=_at_tokens(self.vector, token_indices, "vector"))
+        return self._with(vector=_at_tokens(self.vector, token_indices, "vector"))
 
 
 @dataclass(frozen=True, eq=False)
@@ -170,6 +217,9 @@ class Mean(Edit):
 
     def _source(self) -> tuple[Any, Site] | None:
         return None if self.reference is None else (self.reference, self.site)
+
+    def _depends_on_batch(self) -> str | None:
+        return "takes a mean over a batch (iv.Set with a mean from iv.collect does not)"
 
     def _features(self, current: Activations, source: Activations | None) -> Tensor:
         if source is None and current.counts.sum() == 1:
@@ -219,7 +269,7 @@ class Noise(Edit):
         return values + self.std * noise.to(values)
 
     def _for_part(self, token_indices: Ints, step: int) -> Self:
-        return self if self.seed is None else replace(self, seed=self.seed + 1_000_003 * step)
+        return self if self.seed is None else self._with(seed=self.seed + 1_000_003 * step)
 
 
 @dataclass(frozen=True, eq=False)
@@ -259,6 +309,11 @@ Edit._SAVABLE.update(
     mean=(Mean, ()),
     noise=(Noise, ("std", "seed")),
 )
+
+
+def _by_row(value: Tensor | float) -> str | None:
+    has_rows = isinstance(value, Tensor) and value.ndim > 1 and len(value) > 1
+    return "has a value for each row" if has_rows else None
 
 
 def _as_tensor(value: Any, name: str) -> Tensor:

@@ -1,18 +1,19 @@
 """What all edits share: a site, a subspace, rows, and saving."""
 
+import copy
 import os
 from collections.abc import Iterable, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from functools import partial
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Self, cast
 
 import numpy as np
-from torch import Tensor
+from torch import Tensor, nn
 
 from intervene.activations import Activations, Bools, Ints
 from intervene.errors import InputError, StorageError
 from intervene.indexing import normalise, resolve
-from intervene.interventions.bases import Coordinates, records
+from intervene.interventions.bases import Basis, Coordinates, records
 from intervene.interventions.bases.basis import split
 from intervene.io import archive, hub
 from intervene.io.identity import Identified, Identity, identity_of
@@ -26,7 +27,11 @@ class Edit:
     """The base class of edits. An edit replaces features of the activations at one site.
 
     Pass edits to a model's call, as in `model(base, [iv.Zero(site)])`. Those at one site apply in
-    list order. Use a subclass: `Swap`, `Set`, `Add`, `Zero`, `Mean`, `Noise` or `Apply`.
+    list order. Use a subclass: `Swap`, `Set`, `Add`, `Zero`, `Mean`, `Noise`, `Apply`, `LoReFT`,
+    `DiReFT` or `SteeringVector`.
+
+    For an edit of your own, write a subclass with a `forward`. Those of its attributes that are a
+    `torch.nn.Parameter` or a `torch.nn.Module` are its parameters in an `Intervention`.
 
     Args:
         site: Where to edit.
@@ -34,6 +39,18 @@ class Edit:
             `encode` and `update`. The default is the site's neurons.
         rows: The rows to edit, as a boolean mask `[batch]` or a list of indices. The default is
             all. Other rows stay bit-identical.
+
+    Example:
+        >>> class Gain(iv.Edit):
+        ...     def __init__(self, site, width):
+        ...         super().__init__(site)
+        ...         self.gain = torch.nn.Parameter(torch.full([width], 2.0))
+        ...
+        ...     def forward(self, features):
+        ...         return features * self.gain
+        >>> model = iv.IntervenableModel(torch.nn.Sequential(torch.nn.Identity()))
+        >>> model(torch.ones(1, 2), Gain(iv.Site.module("0"), 2)).output.tolist()
+        [[2.0, 2.0]]
     """
 
     site: Site
@@ -41,6 +58,10 @@ class Edit:
     subspace: Coordinates | None = None
     rows: Rows | None = None
     _made_for: Identity | None = field(default=None, init=False, repr=False)
+    # What multiplies the change that it makes: one number, or one for each row.
+    _strength: Tensor | None = field(default=None, init=False, repr=False)
+    # Whether on a dataset, tokens with no end run on into the teacher-forced answer.
+    _edits_answers: bool = field(default=False, init=False, repr=False)
 
     # The edits that can be saved: for each saved name, the class and the fields to save.
     _SAVABLE: ClassVar[dict[str, tuple[type["Edit"], tuple[str, ...]]]] = {}
@@ -52,6 +73,24 @@ class Edit:
                 f"subspace must be a basis or a part of one, such as rotation['X'], not "
                 f"{type(self.subspace).__name__}. For a matrix, see iv.Rotation.from_matrix."
             )
+
+    def forward(self, features: Tensor) -> Tensor:
+        """Compute the new features. Override it for an edit of your own.
+
+        In `generate` it is called on the prompt's selected tokens, and then on each new one.
+
+        Args:
+            features: `[batch, tokens, size]`, or `[batch, size]` where there is no token axis. They
+                have the device and dtype of the edit's parameters, if it has any. The positions
+                past the end of a shorter row hold padding, and what is returned there is dropped.
+
+        Returns:
+            The new features, of the same shape.
+        """
+        raise InputError(
+            f"{type(self).__name__} has no forward. Use an edit such as iv.Swap or iv.Add, or "
+            "write a subclass of iv.Edit with forward(self, features)."
+        )
 
     def save_pretrained(
         self, path: str | os.PathLike[str], *, model: Identified | None = None
@@ -65,26 +104,24 @@ class Edit:
             model: The `IntervenableModel` it was made for. If given, the loaded edit refuses a
                 model of another shape.
         """
-        kind = next((k for k, (cls, _) in self._SAVABLE.items() if cls is type(self)), None)
-        if kind is None or self._source() is not None:
-            raise StorageError(
-                f"This {type(self).__name__} cannot be saved, because it needs a source or code. "
-                "Read the values that it writes, and save a Set of those."
-            )
-        fields = {name: getattr(self, name) for name in self._SAVABLE[kind][1]}
+        if self._strength is not None:
+            raise StorageError("This edit has a strength. Save the intervention that it is from.")
+        kind, fields = self._saved()
         tensors = {name: value for name, value in fields.items() if isinstance(value, Tensor)}
         options = {name: value for name, value in fields.items() if name not in tensors}
         basis, part = split(self.subspace)
-        content = {
+        content: dict[str, Any] = {
             "kind": kind,
             "site": site_to_record(self.site),
-            "rows": None if self.rows is None else _as_list(self.rows),
+            "rows": None if self.rows is None else as_list(self.rows),
             "basis": None
             if self.subspace is None
             else records.to_record(basis or self.subspace, "basis", tensors),
             "subspace": part,
             "options": options,
         }
+        if trains := {k: x.requires_grad for k, x in fields.items() if isinstance(x, nn.Parameter)}:
+            content["parameters"] = trains
         identity = self._made_for if model is None else identity_of(model)
         archive.write(path, archive.Archive("edit", content, tensors, identity))
 
@@ -111,7 +148,7 @@ class Edit:
         Returns:
             The id of the new commit.
         """
-        card = hub.Card("edit", [f"{type(self).__name__} at {self.site}"], "[loaded]")
+        card = hub.Card("edit", [self._summary], "[loaded]")
         save = partial(self.save_pretrained, model=model)
         return hub.push(repo_id, save, card, private, revision, token)
 
@@ -144,11 +181,13 @@ class Edit:
                 basis = records.from_record(content["basis"], saved.tensors)
                 subspace = basis if content["subspace"] is None else basis[content["subspace"]]
             values = {**content["options"], **saved.tensors}
-            edit = kind(
+            for name, trains in content.get("parameters", {}).items():
+                values[name] = nn.Parameter(values[name], trains)
+            edit = kind._from_values(
                 site_from_record(content["site"]),
+                {name: values[name] for name in names},
                 subspace=subspace,
                 rows=content["rows"],
-                **{name: values[name] for name in names},
             )
         if not isinstance(edit, cls):
             raise StorageError(f"{path} holds a saved {kind.__name__}, not {cls.__name__}.")
@@ -161,13 +200,72 @@ class Edit:
         object.__setattr__(self, "_made_for", identity)
         return self
 
+    def _with(self, **changes: Any) -> Self:
+        """A copy with other values of some fields. It shares the parameters, and checks nothing."""
+        other = copy.copy(self)
+        vars(other).update(changes)
+        return other
+
+    @property
+    def _summary(self) -> str:
+        rank = getattr(self, "rank", None)
+        return type(self).__name__ + f" of rank {rank}" * bool(rank) + f" at {self.site}"
+
+    def _trainable_parts(self) -> dict[str, nn.Parameter | nn.Module]:
+        """Its own parameters and modules, by name. Its basis is not among them."""
+        parts = {k: x for k, x in vars(self).items() if isinstance(x, nn.Parameter | nn.Module)}
+        if isinstance(self.subspace, Basis):
+            del parts["subspace"]
+        return parts
+
+    def _depends_on_batch(self) -> str | None:
+        """How its result depends on the batch that an input is in, if it does."""
+        if self.rows is not None:
+            return "has rows="
+        return "has a strength for each row" if getattr(self._strength, "ndim", 0) else None
+
+    def _saved(self) -> tuple[str, dict[str, Any]]:
+        """The saved name of its class, and the values to save."""
+        kind = next((k for k, (cls, _) in self._SAVABLE.items() if cls is type(self)), None)
+        if kind is None or self._source() is not None:
+            raise StorageError(
+                f"This {type(self).__name__} cannot be saved, because it needs a source or code. "
+                "Read the values that it writes, and save a Set of those. For an edit of your own, "
+                "keep the state_dict() of its iv.Intervention."
+            )
+        return kind, self._saved_values(self._SAVABLE[kind][1])
+
+    def _saved_values(self, names: tuple[str, ...]) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in names}
+
+    @classmethod
+    def _from_values(cls, site: Site, values: dict[str, Any], **options: Any) -> Self:
+        """The edit whose saved values those are."""
+        return cls(site, **values, **options)
+
     def _source(self) -> tuple[Any, Site] | None:
         """The source input that this edit reads and the site to read it at, if it has one."""
         return None
 
     def _features(self, current: Activations, source: Activations | None) -> Tensor:
         """Compute the new features, broadcastable to `current.values`."""
-        raise InputError("Edit is a base class. Use Swap, Set, Add, Zero, Mean, Noise or Apply.")
+        return self._by_forward(current)
+
+    def _by_forward(self, current: Activations, *others: Tensor) -> Tensor:
+        """What `forward` gives for the current features, and for any `others` of their shape."""
+        parts = self._trainable_parts().values()
+        weights = (
+            x for own in parts for x in (own.parameters() if isinstance(own, nn.Module) else [own])
+        )
+        like = next((x for x in weights if x.is_floating_point()), current.values)
+        # They are copies, because `forward` may work in place.
+        given = [x.to(like, copy=True) for x in (current.values, *others)]
+        given = given if current.has_tokens else [x[:, 0] for x in given]
+        result: object = self.forward(*given)
+        if not isinstance(result, Tensor) or result.shape != given[0].shape:
+            got = list(result.shape) if isinstance(result, Tensor) else type(result).__name__
+            raise InputError(f"forward must return a tensor {[*given[0].shape]}, not {got}.")
+        return result.reshape(current.values.shape).to(current.values.device)
 
     def _for_part(self, token_indices: Ints, step: int) -> Self:
         """This edit for one forward pass of `generate`: the prompt at step 0, then one new token.
@@ -184,7 +282,7 @@ class Edit:
         array: object = self.rows
         if isinstance(array, np.ndarray) and (array.dtype, array.shape) == (bool, (size,)):
             return array
-        rows = _as_list(self.rows)
+        rows = as_list(self.rows)
         if rows and all(isinstance(row, bool) for row in rows):
             if len(rows) != size:
                 raise InputError(f"rows has {len(rows)} entries, but the batch has {size} rows.")
@@ -206,18 +304,25 @@ class Edit:
         return mask
 
 
-def as_edits(value: Iterable[Edit] | Edit, argument: str) -> tuple[Edit, ...]:
-    """One edit or several, as a tuple. `argument` names them in an error."""
-    edits = tuple(value) if isinstance(value, Iterable) else (value,)
-    for edit in edits:
-        if not isinstance(edit, Edit):
+def as_edits(value: object, argument: str) -> tuple[Edit, ...]:
+    """The edits in one edit or intervention, or in several. `argument` names them in an error."""
+    is_one = hasattr(value, "_for_a_call") or not isinstance(value, Iterable)
+    edits: list[Edit] = []
+    for item in [value] if is_one else cast(Iterable[Any], value):
+        if hasattr(item, "_for_a_call"):  # an `Intervention`, which is built on this module
+            edits += item._for_a_call()
+        elif isinstance(item, Edit):
+            edits.append(item)
+        else:
             raise InputError(
-                f"{argument} must hold edits such as iv.Swap(site, source), not {edit!r:.80}."
+                f"{argument} must hold edits such as iv.Swap(site, source), or be an iv.Alignment "
+                f"or an iv.Intervention, such as fit.alignment; not {item!r:.80}."
             )
-    return edits
+    return tuple(edits)
 
 
-def _as_list(rows: Any) -> list[Any]:
+def as_list(rows: Any) -> list[Any]:
+    """`rows` as a list of Python values."""
     items = rows.tolist() if hasattr(rows, "tolist") else rows
     if not isinstance(items, list | tuple | range):
         raise InputError(f"rows must be a boolean mask or a list of row indices, not {rows!r}.")

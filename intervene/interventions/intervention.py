@@ -1,43 +1,61 @@
 """Interventions: sets of edits, perhaps with parameters, that are evaluated or trained as one."""
 
+import os
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, Self, TypeAlias
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from intervene.activations import Ints
 from intervene.data.example_batch import ExampleBatch
+from intervene.errors import InputError
+from intervene.interventions import pyreft, saved_edits
 from intervene.interventions.bases.basis import Coordinates, split
-from intervene.interventions.builtin import Swap
-from intervene.interventions.edit import Edit
+from intervene.interventions.builtin import SourceOf, Swap
+from intervene.interventions.edit import Edit, as_edits
+from intervene.io import archive, hub
+from intervene.io.identity import Identity, identity_of
+from intervene.network import Wrapper
 from intervene.sites import Location, Locations, Site
 
 
-@dataclass(frozen=True)
-class ExampleSource:
-    """As the source of a `Swap`: the source that each example has for `variable`, if any."""
-
-    variable: str
-
-
 class Intervention(nn.Module):
-    """Edits to apply to every example of a dataset. With no edits, it is the model as it is.
+    """Edits with their parameters, as one module that can be trained, evaluated and saved.
 
-    Its parameters are those of the edits' bases. A subclass may make other edits for each batch.
+    It goes wherever edits do: to a call of the model, `generate`, `editing` and `evaluate`.
+    `iv.train` trains it. Its parameters are those of its edits and of their bases.
 
     Args:
-        edits: Those at one site apply in order.
-        locations: Where it edits. The default is where `edits` do.
+        edits: Edits, or other interventions, whose edits it takes. They are not copied. Those at
+            one site apply in order.
+
+    Example:
+        >>> model = iv.IntervenableModel(torch.nn.Sequential(torch.nn.Identity()))
+        >>> push = iv.Intervention([iv.Add(iv.Site.module("0"), torch.tensor([1.0, 2.0]))])
+        >>> model(torch.zeros(2, 2), push.scaled([1, 3])).output
+        tensor([[1., 2.],
+                [3., 6.]])
     """
 
-    def __init__(self, edits: Iterable[Edit] = (), locations: Locations | None = None) -> None:
+    def __init__(self, edits: "Edits" = ()) -> None:
         super().__init__()
-        self._edits = tuple(edits)
+        self._edits = as_edits(edits, "edits")
         bases = dict.fromkeys(split(edit.subspace)[0] for edit in self._edits)
         self._distinct_bases = [basis for basis in bases if basis is not None]
         self._bases = nn.ModuleList(self._distinct_bases)
+        self._weights = _weights_of(self._edits)
         own = (Location(edit.site, variable_of(edit)) for edit in self._edits)
-        self._locations = tuple(dict.fromkeys(own)) if locations is None else locations
+        self._locations = tuple(dict.fromkeys(own))
+        self._made_for: Identity | None = next(
+            (x._made_for for x in self._edits if x._made_for), None
+        )
+
+    @property
+    def edits(self) -> tuple[Edit, ...]:
+        """Its edits, in order."""
+        return self._edits
 
     @property
     def locations(self) -> Locations:
@@ -49,16 +67,162 @@ class Intervention(nn.Module):
         """The sites that it edits, in the order given."""
         return tuple(dict.fromkeys(location.site for location in self._locations))
 
-    def edits(self, batch: ExampleBatch) -> Sequence[Edit]:
-        """The edits for one batch. The executor calls this; for your own inputs, see `swaps`.
+    def scaled(self, strength: float | Sequence[float] | Tensor) -> "Intervention":
+        """Make each edit change its activation more, or less.
 
         Args:
-            batch: The examples that are about to run.
+            strength: What multiplies each edit's change: 0 is no edit, 1 is the edit as it is, and
+                a negative one reverses it. A list has one for each row of the batch.
 
         Returns:
-            The edits, whose `rows` count over `batch`.
+            An intervention that shares this one's parameters.
         """
-        return self._edits
+        try:
+            factor = strength if isinstance(strength, Tensor) else torch.tensor(strength).double()
+        except (TypeError, ValueError, RuntimeError):
+            factor = torch.tensor(torch.nan)
+        if factor.ndim > 1 or not factor.isfinite().all():
+            raise InputError(f"strength must be a number, or one for each row: {strength!r:.60}")
+        return Intervention(
+            edit._with(_strength=factor if edit._strength is None else factor * edit._strength)
+            for edit in self._for_a_call()
+        )
+
+    @staticmethod
+    def per_row(interventions: "Sequence[Edits | None]") -> "Intervention":
+        """Give each row of one batch an intervention of its own.
+
+        Args:
+            interventions: An entry for each row: an intervention, edits, or `None` for no edit.
+
+        Returns:
+            An intervention for a batch of that many rows, which shares their parameters.
+        """
+        if not isinstance(interventions, list | tuple) or not interventions:
+            raise InputError("per_row takes a list, with an intervention or None for each row.")
+        edits = []
+        for chosen in {id(own): own for own in interventions if own is not None}.values():
+            for edit in as_edits(chosen, "Each entry of per_row"):
+                if edit.rows is not None:
+                    raise InputError(f"The edit at {edit.site} already has rows= of its own.")
+                edits.append(edit._with(rows=[own is chosen for own in interventions]))
+        return Intervention(edits)
+
+    def save_pretrained(
+        self, path: str | os.PathLike[str], *, model: Wrapper | None = None
+    ) -> None:
+        """Save the edits and their parameters to a folder, as JSON and safetensors.
+
+        A save holds no code. For an edit of your own class, keep the `state_dict()`.
+
+        Args:
+            path: The folder. An earlier save in it is replaced atomically.
+            model: The `IntervenableModel` to record, so that the loaded intervention refuses a
+                model of another shape. One from `train` already knows its model.
+        """
+        identity = self._made_for if model is None else identity_of(model)
+        content, tensors = saved_edits.to_content(self._edits)
+        archive.write(path, archive.Archive("intervention", content, tensors, identity))
+
+    def push_to_hub(
+        self,
+        repo_id: str,
+        *,
+        model: Wrapper | None = None,
+        private: bool | None = None,
+        revision: str | None = None,
+        token: str | None = None,
+    ) -> str:
+        """Upload what `save_pretrained` writes to the Hugging Face Hub, with a model card.
+
+        Args:
+            repo_id: The repository, such as `"name/smol-json"`. It is made if it does not exist.
+            model: As for `save_pretrained`.
+            private: Whether a new repository is private; the default is the account's setting.
+                `True` refuses a repository that is already public.
+            revision: The branch, which is made if it does not exist, or a pull request such as
+                `"refs/pr/1"`.
+            token: A Hub access token. The default is that of `hf auth login`.
+
+        Returns:
+            The id of the new commit.
+        """
+        card = hub.Card("intervention", [edit._summary for edit in self._edits], "loaded")
+        save = partial(self.save_pretrained, model=model)
+        return hub.push(repo_id, save, card, private, revision, token)
+
+    @classmethod
+    def from_pretrained(
+        cls,
+        path: str | os.PathLike[str],
+        *,
+        model: Wrapper | None = None,
+        revision: str | None = None,
+        token: str | None = None,
+    ) -> Self:
+        """Load a saved intervention.
+
+        Args:
+            path: A folder, or a repository id on the Hugging Face Hub.
+            model: An `IntervenableModel` to check at once against the model that the save records.
+                Without it, that check happens on use.
+            revision: A branch, tag or commit on the Hub.
+            token: A Hub token for a private repository. The default is that of `hf auth login`.
+
+        Returns:
+            The intervention, on the CPU. It can be trained further.
+        """
+        with archive.read(hub.folder_of(path, revision, token), "intervention") as saved:
+            edits = saved_edits.from_content(saved.content, saved.tensors)
+        return cls(edits)._tied_to(saved.model, model)
+
+    @staticmethod
+    def from_pyreft(
+        folder: str | os.PathLike[str], *, token: Any, model: Wrapper | None = None
+    ) -> "Intervention":
+        """Read the LoReFT and DiReFT interventions that pyreft's `save` wrote.
+
+        Only tensors are read from its files, so no pickled code runs. pyreft does not save an
+        `act_fn`, and its default, none, is assumed.
+
+        Args:
+            folder: The folder that pyreft wrote.
+            token: Where it was trained, which pyreft does not save: its `positions`, such as
+                `"f7+l7"`, or anything that a site takes. If each layer has two interventions, the
+                first half get the first tokens and the rest the last. A dict gives one for the
+                number of each intervention.
+            model: The model that it was trained on, to check it against and to record.
+
+        Returns:
+            The intervention.
+        """
+        identity = None if model is None else identity_of(model)
+        edits = pyreft.read(folder, token, None if model is None else model._network.architecture)
+        return Intervention(edits)._tied_to(identity, model)
+
+    def _tied_to(self, identity: Identity | None, model: Wrapper | None) -> Self:
+        """Record in place which model this was made for, and check `model` if it is given."""
+        self._made_for = identity
+        if model is not None:
+            self._require_compatible(model)
+        return self
+
+    def _require_compatible(self, model: Wrapper) -> None:
+        """Raise unless `model` has the recorded shape and all of the sites."""
+        actual = identity_of(model)
+        if self._made_for is not None:
+            self._made_for.require(actual, f"This {type(self).__name__.lower()}")
+        for site in self.sites:
+            model._network.architecture.locate(site)
+
+    def _for_a_call(self) -> tuple[Edit, ...]:
+        """The edits, each of which knows the model that this was made for."""
+        made_for = self._made_for
+        return tuple(x._with(_made_for=made_for) if made_for else x for x in self._edits)
+
+    def _for_batch(self, batch: ExampleBatch) -> Sequence[Edit]:
+        """The edits for some examples of a dataset. A subclass may make others for each batch."""
+        return [x if variable_of(x) else x._with(_edits_answers=True) for x in self._edits]
 
     @property
     def _has_soft_form(self) -> bool:
@@ -66,14 +230,53 @@ class Intervention(nn.Module):
         return any(basis._has_soft_form for basis in self._distinct_bases)
 
     def _anneal(self, progress: float | None, step: int = 0) -> None:
-        """Take the soft form for a step of training, or with no `progress` the real one."""
+        """Take the form for a step of training, or with no `progress` the real one."""
         for basis in self._distinct_bases:
             basis._anneal(progress, step)
+        self._weights.train(progress is not None)  # for dropout in a user's edit
 
     def _add_penalty_gradient(self) -> None:
         """Add the gradient of any penalty to those of a step's loss."""
         for basis in self._distinct_bases:
             basis._add_penalty_gradient()
+
+    def __repr__(self) -> str:
+        return f"Intervention([{', '.join(edit._summary for edit in self._edits)}])"
+
+
+Edits: TypeAlias = Edit | Intervention | Iterable[Edit | Intervention]
+
+
+def _weights_of(edits: Sequence[Edit]) -> nn.Module:
+    """A module with the edits' own parameters and modules, each once, named like `0_weight`."""
+    holder, seen = nn.Module(), set[int]()
+    for index, edit in enumerate(edits):
+        for name, part in edit._trainable_parts().items():
+            if id(part) not in seen:
+                seen.add(id(part))
+                setattr(holder, f"{index}_{name}", part)
+    return holder
+
+
+def for_a_dataset(given: object, argument: str) -> Intervention:
+    """A user's intervention or edits, provided that they treat every example alike."""
+    intervention = (
+        given if isinstance(given, Intervention) else Intervention(as_edits(given, argument))
+    )
+    for edit in intervention.edits:
+        if reason := edit._depends_on_batch():
+            raise InputError(
+                f"The edit at {edit.site} {reason}, so it cannot be used on a dataset, which runs "
+                "in batches of its own. Use it in a call of the model."
+            )
+    return intervention
+
+
+class OnPrompts(Intervention):
+    """Edits only the tokens that a swap at the same site would: never those of an answer."""
+
+    def _for_batch(self, batch: ExampleBatch) -> Sequence[Edit]:
+        return self._edits
 
 
 class PerExample(Intervention):
@@ -84,25 +287,25 @@ class PerExample(Intervention):
     """
 
     def __init__(self, interventions: Sequence[Intervention | None], choices: Ints) -> None:
+        super().__init__()
         chosen = {at: own for at, own in enumerate(interventions) if own is not None}
         every = (location for own in chosen.values() for location in own.locations)
-        super().__init__(locations=tuple(dict.fromkeys(every)))
-        self._chosen, self._choices = chosen, choices
+        self._locations, self._chosen, self._choices = tuple(dict.fromkeys(every)), chosen, choices
 
-    def edits(self, batch: ExampleBatch) -> Sequence[Edit]:
+    def _for_batch(self, batch: ExampleBatch) -> Sequence[Edit]:
         edits = []
         for at, intervention in self._chosen.items():
             if (rows := self._choices[batch.positions] == at).any():
-                for edit in intervention.edits(batch):
+                for edit in intervention._for_batch(batch):
                     own = edit._row_mask(len(batch))
-                    edits.append(replace(edit, rows=rows if own is None else rows & own))
+                    edits.append(edit._with(rows=rows if own is None else rows & own))
         return edits
 
 
 def swaps(subspaces: Mapping[Location, Coordinates | None]) -> Intervention:
     """Swaps from each example's sources, in the given subspaces. `None` is the whole site."""
     return Intervention(
-        Swap(site, ExampleSource(str(variable)), subspace=subspace)
+        Swap(site, SourceOf(str(variable)), subspace=subspace)
         for (site, variable), subspace in subspaces.items()
     )
 
@@ -110,4 +313,4 @@ def swaps(subspaces: Mapping[Location, Coordinates | None]) -> Intervention:
 def variable_of(edit: Edit) -> str | None:
     """The variable whose source `edit` reads, if it reads an example's."""
     source = getattr(edit, "source", None)
-    return source.variable if isinstance(source, ExampleSource) else None
+    return source.variable if isinstance(source, SourceOf) else None

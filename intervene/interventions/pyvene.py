@@ -48,7 +48,7 @@ _COMPONENTS = {"attention_value_output": "head_output"} | {
 
 
 @dataclass(frozen=True)
-class _Entry:
+class Entry:
     """One intervention in pyvene's config.
 
     Entries with an equal `rotation` share their weights, and those with an equal `source` read the
@@ -56,7 +56,7 @@ class _Entry:
     """
 
     key: str
-    is_low_rank: bool
+    kind: str
     layer: int
     component: str
     unit: str
@@ -88,7 +88,7 @@ def read(
     bases: dict[Site, Basis] = {}
     try:
         config = json.loads((folder / "config.json").read_bytes())
-        entries = _entries(config)
+        entries = entries_of(config, "pyvene", _TYPES)
         if config.get("mode") == "serial" and len({entry.source for entry in entries}) > 1:
             warnings.warn(
                 f"{folder} has mode='serial', in which pyvene swaps each source into the run of "
@@ -97,7 +97,7 @@ def read(
                 stacklevel=3,
             )
         sites = [
-            _site(entry, _option_for(i, token, "token"), _option_for(i, head, "head"), architecture)
+            site_of(entry, option_for(i, token, "token"), option_for(i, head, "head"), architecture)
             for i, entry in enumerate(entries)
         ]
         entries = _split_links(entries, sites)
@@ -127,7 +127,7 @@ def read(
     return bases
 
 
-def _split_links(entries: list[_Entry], sites: list[Site]) -> list[_Entry]:
+def _split_links(entries: list[Entry], sites: list[Site]) -> list[Entry]:
     """Give a rotation that is linked across several sites a separate copy for each source.
 
     A variable of an alignment has one source for all of its sites, so it cannot express that link.
@@ -156,19 +156,23 @@ def _match_width(site: Site, width: int, architecture: Architecture | None) -> S
     return replace(site, across="each" if width == token_width else "concat")
 
 
-def _option_for(index: int, option: Any, name: str) -> Any:
+def option_for(index: int, option: Any, name: str) -> Any:
     """The `token=` or `head=` of one intervention. A mapping has a value for each."""
     if isinstance(option, Mapping) and index not in option:
         raise InputError(f"{name} has no entry for intervention {index}.")
     return option[index] if isinstance(option, Mapping) else option
 
 
-def _entries(config: dict[str, Any]) -> list[_Entry]:
+def entries_of(config: dict[str, Any], package: str, types: tuple[str, ...]) -> list[Entry]:
+    """The interventions in a config, each of which must be of one of a package's `types`."""
     entries = []
     columns = (config[name] for name in ("sorted_keys", "intervention_types", "representations"))
     for index, (key, kind, fields) in enumerate(zip(*columns, strict=True)):
-        if not any(re.fullmatch(rf"<class 'pyvene\.[\w.]*\.{name}'>", kind) for name in _TYPES):
-            raise StorageError(f"{key} is a {kind}. Only pyvene's {' and '.join(_TYPES)} are read.")
+        match = re.fullmatch(rf"<class '{package}\.[\w.]*\.(\w+)'>", kind)
+        if not match or match[1] not in types:
+            raise StorageError(
+                f"{key} is a {kind}. Only {package}'s {' and '.join(types)} are read."
+            )
         if any(fields[10:13]):
             raise StorageError(f"{key} has an expert or a constant source, which is not read.")
         layer, component, unit, units, _, _, _, partition, group, link = fields[:10]
@@ -178,16 +182,14 @@ def _entries(config: dict[str, Any]) -> list[_Entry]:
                 "from their sites. Put sorted_keys in config.json in the order of representations."
             )
         source, rotation = index if group is None else group, key if link is None else (link,)
-        is_low_rank = "LowRank" in kind
         entries.append(
-            _Entry(key, is_low_rank, layer, component, unit, units, partition, source, rotation)
+            Entry(key, match[1], layer, component, unit, units, partition, source, rotation)
         )
     return entries
 
 
-def _rotation(
-    folder: Path, entry: _Entry, subspaces: Mapping[str, Any] | None, prefix: str
-) -> Rotation:
+def load_tensors(folder: Path, entry: Entry) -> tuple[Path, dict[str, Tensor]]:
+    """The file of one intervention, and its tensors. Nothing else in it is unpickled."""
     file = folder / f"intkey_{entry.key}.bin"
     if file.parent != folder or not file.is_file():
         raise StorageError(f"{file} is missing. Copy the whole folder.")
@@ -195,11 +197,18 @@ def _rotation(
         state = torch.load(file, map_location="cpu", weights_only=True)
     except (pickle.UnpicklingError, RuntimeError, EOFError, OSError) as error:
         raise StorageError(f"{file} is damaged, or holds more than tensors.") from error
-    matrix = _orthogonal_weight(state[f"{_WEIGHT}.original"], state[f"{_WEIGHT}.0.base"], file)
+    return file, state
+
+
+def _rotation(
+    folder: Path, entry: Entry, subspaces: Mapping[str, Any] | None, prefix: str
+) -> Rotation:
+    file, state = load_tensors(folder, entry)
+    matrix = orthogonal_weight(state, file)
     width, count = matrix.shape
     if subspaces is None:
         # pyvene saves interchange_dim for both kinds, but its low-rank kind swaps every column.
-        swapped = count if entry.is_low_rank else int(state.get("interchange_dim", count))
+        swapped = count if "LowRank" in entry.kind else int(state.get("interchange_dim", count))
         every = range(min(count, swapped))
         parts = [range(*p) if len(p) == 2 else p for p in entry.partition or ()] or [every]
         subspaces = {str(index): list(part) for index, part in enumerate(parts)}
@@ -218,8 +227,9 @@ def _rotation(
     return Rotation.from_matrix(matrix[:, order], sizes)
 
 
-def _orthogonal_weight(original: Tensor, base: Tensor, file: Path) -> Tensor:
+def orthogonal_weight(state: Mapping[str, Tensor], file: Path) -> Tensor:
     """The matrix that torch's `orthogonal` parametrisation computes from its two tensors."""
+    original, base = state[f"{_WEIGHT}.original"], state[f"{_WEIGHT}.0.base"]
     x, lower = original.double(), original.double().tril(-1)
     if x.shape[0] == x.shape[1]:
         factor = torch.linalg.matrix_exp(lower - lower.T)
@@ -236,7 +246,8 @@ def _orthogonal_weight(original: Tensor, base: Tensor, file: Path) -> Tensor:
     return q_factor(matrix).float()
 
 
-def _site(entry: _Entry, token: Any, head: Any, architecture: Architecture | None) -> Site:
+def site_of(entry: Entry, token: Any, head: Any, architecture: Architecture | None) -> Site:
+    """Our site for the place at which pyvene hooks an intervention."""
     name = entry.component.removeprefix("head_")
     if (has_heads := name != entry.component) != (head is not None):
         fix = "Give head=, which pyvene does not save" if has_heads else "Leave head= out"

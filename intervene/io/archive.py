@@ -28,6 +28,9 @@ _LOADERS = {
     "alignment": "iv.Alignment.from_pretrained",
     "circuit": "iv.Circuit.from_pretrained",
     "edit": "iv.Edit.from_pretrained",
+    "intervention": "iv.Intervention.from_pretrained",
+    "training run": "the call of iv.train that made it",
+    "training state": "the call of iv.train that made it",
     "sweep": "the call of iv.sweep_das that made it",
     "sweep cell": "the call of iv.sweep_das that made it",
 }

@@ -17,7 +17,7 @@ from intervene.metrics import MetricLike, MetricsLike
 from intervene.model import IntervenableModel
 from intervene.network import network_of
 from intervene.training.config import Optimizer, TrainConfig
-from intervene.training.fit import Fit, fit_alignment, require_alignment, training_splits
+from intervene.training.fit import Fit, fit_intervention, require_alignment, training_splits
 
 
 class DAS(Random):
@@ -144,7 +144,7 @@ def train_das(
     execution.reads_bases = bool(natural)
     network, groups = network_of(model), [alignment.locations]
     with Executor.open(network, splits, groups, execution, config.scored) as executor:
-        return fit_alignment(executor, splits, alignment, seed, config, distributed=distributed)
+        return fit_intervention(executor, splits, alignment, seed, config, distributed=distributed)
 
 
 def _spans_its_space(basis: Basis) -> bool:

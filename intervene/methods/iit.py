@@ -13,7 +13,7 @@ from intervene.metrics import MetricLike, MetricsLike
 from intervene.model import IntervenableModel
 from intervene.network import network_of
 from intervene.training.config import Optimizer, TrainConfig
-from intervene.training.fit import Fit, fit_alignment, require_alignment, training_splits
+from intervene.training.fit import Fit, fit_intervention, require_alignment, training_splits
 
 
 def train_iit(
@@ -90,7 +90,7 @@ def train_iit(
         with Executor.open(
             network, splits, [alignment.locations], execution, config.scored, freeze=False
         ) as executor:
-            fit = fit_alignment(executor, splits, alignment, seed, config, weights=weights)
+            fit = fit_intervention(executor, splits, alignment, seed, config, weights=weights)
     finally:
         for weight, gradient in zip(weights, gradients, strict=True):
             weight.grad = gradient

@@ -86,6 +86,10 @@ class Metric:
             return None
         return np.full(len(batch), -self.sign / len(batch))
 
+    def _terms_in_loss(self, batch: ExampleBatch) -> int:
+        """How many terms `loss` is the mean of."""
+        return len(batch)
+
     @property
     def sign(self) -> int:
         """What to multiply its values by, so that higher is better."""

@@ -39,6 +39,9 @@ class CrossEntropy(_BuiltIn):
     def _weights_in_loss(self, batch: ExampleBatch) -> NDArray[np.float64]:
         return np.full(len(batch), 1 / len(batch.owners))
 
+    def _terms_in_loss(self, batch: ExampleBatch) -> int:
+        return len(batch.owners)
+
 
 class Probability(_BuiltIn):
     """The probability of the label: for an answer, that of all its tokens."""

@@ -49,6 +49,9 @@ class LossFunction(Metric):
             raise InputError(f"loss must return a scalar tensor, not {_described(loss)}.")
         return loss
 
+    def _terms_in_loss(self, batch: ExampleBatch) -> int:
+        return len(batch.owners)  # it is taken for a mean over the rows of its logits
+
 
 def _described(value: object) -> str:
     return f"shape {list(value.shape)}" if isinstance(value, Tensor) else type(value).__name__

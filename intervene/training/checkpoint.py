@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from intervene.errors import Argument, PythonOnly, StorageError
+from intervene.execution.distributed import DistributedContext
 from intervene.execution.fingerprint import Fingerprint
 from intervene.io import archive
 from intervene.metrics.readouts import Logits
@@ -26,14 +27,30 @@ _ANOTHER = "Choose another ", Argument("out"), PythonOnly("=")
 class SweepDirectory:
     """Holds the fingerprint of one sweep, and a save of each of its cells."""
 
+    kind = "sweep"
+
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = Path(path).expanduser()
 
-    def claim(self, trainer: Trainer, facts: dict[str, Any]) -> None:
-        """Begin a sweep here, or raise unless the one that is here is the same."""
-        executor, now = trainer.executor, _fingerprint(trainer, facts)
+    def claim_in_turn(
+        self,
+        trainer: Trainer,
+        facts: dict[str, Any],
+        processes: DistributedContext,
+        outputs: dict[str, Tensor] | None = None,
+    ) -> None:
+        """`claim` in one process after another, as they may or may not share a disk."""
+        for rank in range(processes.size):
+            if rank == processes.rank:
+                self.claim(trainer, facts, outputs or {})
+            processes.gather(None)
+
+    def claim(self, trainer: Trainer, facts: dict[str, Any], outputs: dict[str, Tensor]) -> None:
+        """Begin a job here, or raise unless the one that is here is the same."""
+        outputs = {name: x.cpu().nan_to_num(0, 0, 0) for name, x in outputs.items()}
+        executor, now = trainer.executor, _fingerprint(trainer, facts).extended({}, outputs)
         if (self.path / archive.MANIFEST).exists():
-            with archive.read(self.path, "sweep") as saved:
+            with archive.read(self.path, self.kind) as saved:
                 content = _AS_IN_FORMAT_1 | saved.content
                 then = Fingerprint(content, content.get("settings", {}), saved.tensors)
                 changed = now.changes_since(then, executor.network.net)
@@ -50,16 +67,16 @@ class SweepDirectory:
         elif any((self.path / name).exists() for name in ("cells", "results.csv")):
             raise StorageError(f"{self.path} holds something else. ", *_ANOTHER, ".")
         content = now.facts | {"settings": now.settings}
-        archive.write(self.path, archive.Archive("sweep", content, now.outputs, None))
+        archive.write(self.path, archive.Archive(self.kind, content, now.outputs, None))
 
     def cell_path(self, index: int) -> Path:
         """Where one cell is saved."""
         return self.path / "cells" / str(index)
 
     def refuse(self, changed: list[str]) -> NoReturn:
-        """Raise, because the sweep that is here differs in what `changed` names."""
+        """Raise, because the job that is here differs in what `changed` names."""
         raise StorageError(
-            f"{self.path} holds a sweep that differs from this one in its "
+            f"{self.path} holds a {self.kind} that differs from this one in its "
             f"{', '.join(changed[:5])}. ",
             *_ANOTHER,
             ", or delete that folder.",

@@ -1,6 +1,7 @@
-"""Training one alignment, and the result that it gives."""
+"""Training one intervention, and the result that it gives."""
 
 import copy
+import os
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -19,9 +20,11 @@ from intervene.execution.planner import Plan
 from intervene.indexing import whole_number
 from intervene.interventions.alignment import Alignment
 from intervene.interventions.bases import Boundless
+from intervene.interventions.edit import Edit
+from intervene.interventions.intervention import Intervention, variable_of
 from intervene.network import Wrapper
-from intervene.sites import Site
 from intervene.training.config import TrainConfig
+from intervene.training.resuming import TrainingDirectory
 from intervene.training.state import TrainState
 from intervene.training.trainer import Trainer
 
@@ -49,10 +52,10 @@ class TrainingRun:
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Fit:
-    """A trained alignment, with the record of its training. `train_das` gives one.
+    """A trained alignment or intervention, with the record of its training.
 
     Attributes:
-        alignment: The trained copy, on the model's device.
+        alignment: The trained copy, on the model's device. For `train`, see `intervention`.
         history: A row for each epoch: `epoch` (from 1), `loss` and `iia`, both averaged over its
             steps, and with validation data `val_loss` and `val_iia`, measured at its end. Of
             several metrics, `iia` is the first, and each also has `val_` and its name. A method
@@ -69,6 +72,11 @@ class Fit:
     epoch: int
     plan: Plan
     _run: TrainingRun | None = field(default=None, init=False, repr=False)
+
+    @property
+    def intervention(self) -> Intervention:
+        """The same as `alignment`, by a name that suits whatever was trained."""
+        return self.alignment
 
     @classmethod
     def _of(cls, state: TrainState, plan: Plan, run: TrainingRun) -> Self:
@@ -87,24 +95,31 @@ class Fit:
         return {**vars(self), "_run": None}  # it holds the model and the user's functions
 
 
-def fit_alignment(
+def fit_intervention(
     executor: Executor,
     splits: Mapping[str, Iterable[Example]],
-    alignment: Alignment,
+    start: Intervention,
     seed: int,
     config: TrainConfig,
     *,
     weights: Sequence[Tensor] = (),
     distributed: bool = False,
+    rows_at_once: int | None = None,
+    out: str | os.PathLike[str] | None = None,
 ) -> Fit:
-    """Train a copy of `alignment`, and with it any `weights` of the model."""
+    """Train a copy of `start`, and with it any `weights` of the model.
+
+    Args:
+        rows_at_once: The most examples in one backward pass, if that is not a whole step.
+        out: The folder to resume from.
+    """
     network, data, seed = executor.network, executor.data, whole_number(seed, "seed")
-    trainer = Trainer(executor, config)
+    trainer = Trainer(executor, config, rows_at_once)
     trainer.require_sources()
-    trained = copy.deepcopy(alignment).to(network.collator.device)
+    trained = copy.deepcopy(start).to(network.collator.device)
     trained._made_for = network.architecture.identity
     if (processes := find_processes(network, distributed)).size > 1:
-        facts = {"alignment": repr(alignment), "seed": seed, "weights": of_weights(network.net)}
+        facts = {"alignment": repr(start), "seed": seed, "weights": of_weights(network.net)}
         processes.require_same(facts | config.describe(data))
         # A start with no seed differs from process to process.
         parameters = {name: x.cpu() for name, x in trained.state_dict().items()}
@@ -112,17 +127,26 @@ def fit_alignment(
         executor.split = SplitBatches(processes, data)
         executor.config.progress &= processes.rank == 0
     steps = config.epochs * trainer.steps
-    is_boundless = any(isinstance(basis, Boundless) for _, basis in alignment.items())
+    is_boundless = any(isinstance(basis, Boundless) for basis in start._distinct_bases)
     if is_boundless and steps * config.lr < _LEAST_TRAVEL:
         warnings.warn(
             f"{steps} steps at lr={config.lr:g} are too few for the sizes of a Boundless to "
             f"settle, so they may come out too large. Make steps x lr at least {_LEAST_TRAVEL}.",
             stacklevel=3,
         )
-    run = TrainingRun(splits, executor, None if weights else copy.deepcopy(trained), seed, config)
+    again = copy.deepcopy(trained) if isinstance(trained, Alignment) and not weights else None
+    run = TrainingRun(splits, executor, again, seed, config)
     state = TrainState(trained, seed, config, weights)
+    if directory := None if out is None else TrainingDirectory(out, processes):
+        directory.resume(trainer, state)
+
+    def after_epoch(state: TrainState) -> None:
+        _require_gradients(state)
+        if directory:
+            directory.save(state)
+
     with executor.training():
-        trainer.train([state], after_epoch=_require_gradients)
+        trainer.train([state], after_epoch=after_epoch)
         return Fit._of(state, executor.plan, run)
 
 
@@ -156,16 +180,18 @@ def _require_gradients(state: TrainState) -> None:
     """After the first epoch, raise if no parameter had a gradient, and warn if only some did."""
     if len(state.history) > 1:
         return
-    alignment = cast(Alignment, state.intervention)
     if not any(state.moved):
-        raise SiteError(_no_gradient(alignment.sites))
+        raise SiteError(_no_gradient(state.intervention.edits))
     stuck = {p for p, moved in zip(state.parameters, state.moved, strict=True) if moved is False}
-    if sites := [site for site, basis in alignment.items() if stuck & {*basis.parameters()}]:
-        warnings.warn(_no_gradient(sites), stacklevel=5)
+    if edits := [x for x in state.intervention.edits if stuck & {*Intervention([x]).parameters()}]:
+        warnings.warn(_no_gradient(edits), stacklevel=6)
 
 
-def _no_gradient(sites: Iterable[Site]) -> str:
-    return (
-        f"The loss has no gradient at {', '.join(map(repr, sites))}. Either that cannot reach the "
-        "labelled output, or every source equals its base there. Choose another layer or token."
-    )
+def _no_gradient(edits: Sequence[Edit]) -> str:
+    sites = ", ".join(map(repr, dict.fromkeys(edit.site for edit in edits)))
+    cause = "That cannot reach the labelled output"
+    if any(map(variable_of, edits)):
+        cause = (
+            "Either that cannot reach the labelled output, or every source equals its base there"
+        )
+    return f"The loss has no gradient at {sites}. {cause}. Choose another layer or token."

@@ -37,9 +37,33 @@ class FitGroup:
         )
         self._interventions: dict[int, list[Intervention]] = {}  # by the size of a column
 
-    def step(self, examples: Ints, lr_factor: float) -> None:
-        """One step of each fit. `examples` has a row for each of `seeds`."""
+    def step(self, examples: Ints, lr_factor: float, rows_at_once: int | None = None) -> None:
+        """One step of each fit. `examples` has a row for each of `seeds`.
+
+        Args:
+            rows_at_once: If the group is one fit, the most examples in a backward pass.
+        """
         torch.clear_autocast_cache()  # it may hold casts that were made without gradients
+        for optimizer in self._optimizers:
+            optimizer.zero_grad()
+        if rows_at_once and examples.shape[1] > rows_at_once:
+            losses, scores = self._accumulate(examples[0], rows_at_once)
+        else:
+            losses, scores = self._backward(examples)
+        if self._executor.split:
+            self._executor.split.sum_gradients(self._parameters)
+
+        sizes = self._gradient_sizes() if not self.states[0].history else {}
+        for state, loss, own in zip(self.states, losses, scores, strict=True):
+            state.record_step(loss, own, sizes)
+        for optimizer in self._optimizers:
+            optimizers.step(optimizer, lr_factor)
+        for rotation in (own for state in self.states for own in state.natural):
+            rotation.after_step()
+        torch.clear_autocast_cache()  # its casts are of the weights before the step
+
+    def _backward(self, examples: Ints, share: float = 1.0) -> tuple[Tensor, Sequence[Tensor]]:
+        """Add `share` of each fit's loss on `examples` to the gradients. Gives its results."""
         executor, (columns, size) = self._executor, examples.shape
         batch, column_of = executor.runner.batch(examples.ravel()), np.arange(columns).repeat(size)
         if size not in self._interventions:
@@ -50,22 +74,24 @@ class FitGroup:
         parts = [batch.select(column_of == column) for column in range(columns)]
         every = batch.select(np.tile(np.arange(len(batch)), len(self._grid)))
         losses = self._losses([own[self._loss.readout] for own in outputs], parts, every)
+        losses = losses if share == 1 else share * losses
         scores = self._scores([own[self._metric.readout].detach() for own in outputs], parts, every)
-        for optimizer in self._optimizers:
-            optimizer.zero_grad()
         if losses.requires_grad:
             losses.sum().backward(inputs=self._parameters)
-        if executor.split:
-            executor.split.sum_gradients(self._parameters)
+        return losses.detach(), scores
 
-        sizes = self._gradient_sizes() if not self.states[0].history else {}
-        for state, loss, own in zip(self.states, losses.detach(), scores, strict=True):
-            state.record_step(loss, own, sizes)
-        for optimizer in self._optimizers:
-            optimizers.step(optimizer, lr_factor)
-        for rotation in (own for state in self.states for own in state.natural):
-            rotation.after_step()
-        torch.clear_autocast_cache()  # its casts are of the weights before the step
+    def _accumulate(self, examples: Ints, size: int) -> tuple[Tensor, Sequence[Tensor]]:
+        """The same for one fit, in parts of `size` examples that add up to the whole step."""
+        batch, losses, scores = self._executor.runner.batch, [], []
+        for start in range(0, len(examples), size):
+            part = examples[start : start + size]
+            share = self._loss._terms_in_loss(batch(part)) / self._loss._terms_in_loss(
+                batch(examples)
+            )
+            loss, (score,) = self._backward(part[None], share)
+            losses.append(loss)
+            scores.append(score)
+        return torch.stack(losses).sum(0), [torch.cat(scores)]
 
     def _losses(
         self, outputs: list[Tensor], parts: Sequence[ExampleBatch], every: ExampleBatch

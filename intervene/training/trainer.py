@@ -23,15 +23,22 @@ from intervene.training.state import TrainState
 
 
 class Trainer:
-    """Trains on the `train` part of an executor's data, and validates on `validation`."""
+    """Trains on the `train` part of an executor's data, and validates on `validation`.
 
-    def __init__(self, executor: Executor, config: TrainConfig) -> None:
+    Args:
+        rows_at_once: For one fit alone, the most examples in a backward pass. Gradients accumulate
+            over the rest of a step.
+    """
+
+    def __init__(
+        self, executor: Executor, config: TrainConfig, rows_at_once: int | None = None
+    ) -> None:
         if any(weight.is_inference() for weight in executor.network.net.parameters()):
             raise InputError(
                 "The model was loaded under torch.inference_mode(), so no gradient can pass "
                 "through it. Load it outside that mode, or use copy.deepcopy(net) there."
             )
-        self.executor, self.config = executor, config
+        self.executor, self.config, self._rows_at_once = executor, config, rows_at_once
         self.loss, self.metrics = config.checked_loss(executor.data), config.scored[1:]
         self.metric = self.metrics[0]
         self.examples = executor.data.splits["train"]
@@ -140,7 +147,7 @@ class Trainer:
                     state.intervention._anneal(step / (self.steps * self.config.epochs), step)
                 with torch.enable_grad():
                     lr_factor = self.config.lr_factor(step, self.steps * self.config.epochs)
-                    group.step(orders[:, start : start + size], lr_factor)
+                    group.step(orders[:, start : start + size], lr_factor, self._rows_at_once)
                 tick(len(states))
         finally:
             for state in states:

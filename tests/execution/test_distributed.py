@@ -33,6 +33,13 @@ def jobs(out, wrapper=lambda net: net):
     fits = {
         "validated": train(wrap("gpt2"), align(SITE), texts, validation=held_out, epochs=3),
         "custom": train(wrap("llama"), align(SITE), texts, loss=spread, replay=False),
+        "reft": iv.train(
+            wrap("gpt2"),
+            iv.LoReFT(SITE, 16, seed=0),
+            [iv.Example(text, {}, " red dog") for text in zoo.TEXTS + zoo.OTHERS],
+            **{"epochs": 2, "batch_size": 2, "accumulation": 2, "progress": False},
+            out=out and out.with_name("reft"),
+        ),
         "idle": train(mlp, apart, tensor_examples(), batch_size=1),
     }
     options = {"seeds": [0, 1], "epochs": 2, "batch_size": 4, "progress": False, "out": out}

@@ -24,7 +24,10 @@ class Steering(Intervention):
     def __init__(self):
         vector = torch.nn.Parameter(torch.ones(zoo.WIDTH))
         super().__init__([iv.Add(SITE, vector)])
-        self.vector = vector
+
+    @property
+    def vector(self):
+        return self.edits[0].vector
 
 
 def opened(model, steering, **options):

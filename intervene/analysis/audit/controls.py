@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -140,8 +139,9 @@ class _WhereSwapped(Intervention):
     """Makes each edit only in the examples that have a source for its location's variable."""
 
     def __init__(self, edits: Mapping[Location, Edit]) -> None:
-        super().__init__(edits.values(), tuple(edits))
+        super().__init__(edits.values())
+        self._locations = tuple(edits)
 
-    def edits(self, batch: ExampleBatch) -> Sequence[Edit]:
+    def _for_batch(self, batch: ExampleBatch) -> Sequence[Edit]:
         rows: list[Any] = [batch.has_source(str(variable)) for _, variable in self.locations]
-        return [replace(edit, rows=own) for edit, own in zip(self._edits, rows, strict=True)]
+        return [edit._with(rows=own) for edit, own in zip(self._edits, rows, strict=True)]

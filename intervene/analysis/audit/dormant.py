@@ -27,7 +27,7 @@ from intervene.interventions.bases import Coordinates
 from intervene.interventions.bases.coordinates import Projection
 from intervene.interventions.bases.directions import leading
 from intervene.interventions.builtin import Apply
-from intervene.interventions.intervention import Intervention, swaps
+from intervene.interventions.intervention import OnPrompts, swaps
 from intervene.sites import Location, Site
 
 _NOTHING = 1e-5  # of the largest singular value
@@ -92,7 +92,7 @@ def _row_space(audited: AuditSet, site: Site) -> Tensor:
     push = nn.functional.normalize(push - rows @ (rows.T @ push), dim=0)
     edit = Apply(site, lambda x: torch.addcmul(x, push.to(x), x.norm(dim=-1, keepdim=True)))
     plain = audited.executor.plain
-    pushed, unedited = plain.logits(examples, Intervention([edit])), plain.logits(examples)
+    pushed, unedited = plain.logits(examples, OnPrompts([edit])), plain.logits(examples)
     if mismatch(pushed, unedited, audited.network.net):
         raise Unavailable("more than linear layers read the site")
     return rows

@@ -175,7 +175,7 @@ class _EditContext:
             submodules = {*module.modules()}
             kept = [i for i, point in enumerate(self.points) if point.module in submodules]
             edits, sources = [self.edits[i] for i in kept], [self.sources[i] for i in kept]
-            layout = layout_of(batch_size(named, args), named, None)
+            layout = self.network.collator.layout(batch_size(named, args), named, None)
             if is_full_model and named.get("position_ids") is None:
                 self.network.collator.warn_past_context(layout.longest)
             hooks = required = edit_hooks(self.network, layout, edits, sources)[0]

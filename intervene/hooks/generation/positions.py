@@ -2,12 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 
 from intervene.activations import Bools, Ints
 from intervene.errors import SiteError
-from intervene.indexing import Selector
+from intervene.indexing import Ends, Token
 from intervene.inputs import Layout
 from intervene.inputs.layout import positions
 
@@ -38,7 +39,7 @@ class SelectedPositions:
     A position counts a row's own tokens. A column counts padding too.
     """
 
-    def __init__(self, token: Selector | str | None, prompt: Layout, rows: Bools | None) -> None:
+    def __init__(self, token: Token, prompt: Layout, rows: Bools | None) -> None:
         self._prompt, self._width = prompt, prompt.length or 0
         self._columns = prompt.columns or [range(self._width)] * prompt.size
         self.positions: list[Sequence[int]] = [
@@ -46,7 +47,7 @@ class SelectedPositions:
             for row, columns in enumerate(self._columns)
         ]
 
-    @property
+    @cached_property
     def extends_past_prompt(self) -> bool:
         """Whether any position lies past the prompt."""
         return any(
@@ -99,9 +100,9 @@ class SelectedPositions:
                 )
 
 
-def _select(token: Selector | str | None, length: int, prompt: Layout, row: int) -> Sequence[int]:
+def _select(token: Token, length: int, prompt: Layout, row: int) -> Sequence[int]:
     """The positions of `token` in a row whose prompt has `length` tokens. They may lie past it."""
-    if isinstance(token, str):
+    if isinstance(token, str | Ends):
         return list(positions(token, length, prompt.spans_of(row), f"row {row}"))
 
     def absolute(position: int) -> int:

@@ -35,7 +35,7 @@ def apply_at_step(
         edit = edit._for_part(selected.slots, step)
         if isinstance(edit, Swap) and source is not None and edit.site.across == "each":
             source = _source_for_step(source, selected)
-    edit = replace(edit, site=replace(edit.site, token=STEP_SPAN))
+    edit = edit._with(site=replace(edit.site, token=STEP_SPAN))
     act = partial(apply, edit, subspace, source, view, selected.layout, selected.rows)
     return for_each_beam(x, selected.layout.size, act)
 

@@ -112,7 +112,7 @@ class GenerationTracker:
         for target in self._targets:
             if target.point.view.stream != growing_stream:
                 hooks.append(Hook(target.point, partial(self._on_fixed_tokens, target)))
-            elif shape is not None:
+            elif shape is not None and not self._is_past(target, shape[1]):
                 hooks.append(Hook(target.point, partial(self._on_growing_tokens, target, *shape)))
                 required.append(hooks[-1])
         return hooks, required
@@ -138,6 +138,11 @@ class GenerationTracker:
         new_tokens = stops.new_tokens(sequences, prompts.shape[1])
         activations = [self._gather_read(target, sequences, new_tokens) for target in self._reads]
         return Generated(activations, prompts.tolist(), new_tokens)
+
+    def _is_past(self, target: _TrackedSite, count: int) -> bool:
+        """Whether the site selects only prompt tokens, and this pass of `count` tokens has none."""
+        is_in_prompt = target.selection is not None and not target.selection.extends_past_prompt
+        return is_in_prompt and self._columns_run - count >= self._prompt_width
 
     def _advance(self, named: Mapping[str, Any]) -> tuple[int, int]:
         """Move on to the pass that is starting, and return its numbers of rows and tokens."""

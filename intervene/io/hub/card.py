@@ -30,7 +30,7 @@ class Card:
     """The contents of the generated part of a model card.
 
     Attributes:
-        kind: `"alignment"` or `"edit"`.
+        kind: `"alignment"`, `"intervention"` or `"edit"`.
         parts: A line of description for each thing that is saved.
         edits: The Python expression that makes edits from the variable `loaded`, for the example.
         model: The model that the save was made for. `push` fills it in from the save.

@@ -1,0 +1,83 @@
+"""What `sweep_steering` gives."""
+
+import os
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from intervene.drawing import legend, panels
+from intervene.interventions.intervention import Intervention
+from intervene.io.csv_writer import write_csv
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+_COLUMNS = ("effect", "kl", "random_effect", "random_kl")
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class SteeringSweep:
+    """The effect and the damage of a steering vector, at each layer and strength.
+
+    Attributes:
+        rows: A dict for each `layer` and `strength`. `effect` is the metric's mean, with its 95%
+            interval from `low` to `high`, and `no_intervention` is that of the unedited model. `kl`
+            is the damage to neutral text, in nats for each token. `random_effect` and `random_kl`
+            are those of a random direction of the same length.
+        metric: The name of the metric.
+        vectors: Each layer's intervention, at strength 1. `vectors[15].scaled(2)` is that of a row.
+    """
+
+    rows: list[dict[str, Any]]
+    metric: str
+    vectors: dict[int | None, Intervention]
+
+    def to_csv(self, path: str | os.PathLike[str]) -> None:
+        """Write the rows as a table.
+
+        Args:
+            path: The file.
+        """
+        write_csv(path, self.rows)
+
+    def plot(self) -> "Figure":
+        """Draw the effect beside the damage, by layer, with a line for each strength.
+
+        Returns:
+            The figure. Dotted lines are the random directions.
+        """
+        from matplotlib.ticker import MaxNLocator
+
+        figure, (left, right) = panels(1, 2, (9, 3.4), share_y=False)
+        lines = {}
+        for at, strength in enumerate(dict.fromkeys(row["strength"] for row in self.rows)):
+            own = sorted(
+                (x for x in self.rows if x["strength"] == strength), key=lambda x: x["layer"] or 0
+            )
+            layers, colour = [row["layer"] or 0 for row in own], f"C{at}"
+            for ax, key in (left, "effect"), (right, "kl"):
+                (line,) = ax.plot(layers, [row[key] for row in own], "o-", color=colour, ms=3)
+                control = [row[f"random_{key}"] for row in own]
+                (dotted,) = ax.plot(layers, control, ".:", color=colour, linewidth=1, ms=2)
+            lines[f"strength {strength:g}"] = line
+        lines["random direction"] = dotted
+        lines["no intervention"] = left.axhline(
+            self.rows[0]["no_intervention"], color="0.5", lw=0.8
+        )
+        left.set_ylabel(self.metric.replace("_", " "), parse_math=False)
+        right.set_ylabel("KL on neutral text, per token")
+        for ax, title in (left, "effect"), (right, "damage"):
+            ax.set(xlabel="layer", title=title)
+            ax.xaxis.set_major_locator(MaxNLocator(integer=True))
+        legend(figure, [*lines.values()], [*lines], loc="outside right upper", fontsize=8)
+        return figure
+
+    def __repr__(self) -> str:
+        lines = [
+            f"The effect is the {self.metric.replace('_', ' ')}, which is "
+            f"{self.rows[0]['no_intervention']:.3g} with no intervention.",
+            "layer  strength" + "".join(f"{name:>15}" for name in _COLUMNS),
+        ]
+        for row in self.rows:
+            values = "".join(f"{row[name]:z15.3f}" for name in _COLUMNS)
+            lines.append(f"{row['layer']!s:>5}  {row['strength']:8g}{values}")
+        return "\n".join(lines)

@@ -1,0 +1,1 @@
+"""Teach a small chat model a behaviour by ReFT, beside LoRA and no tuning."""
