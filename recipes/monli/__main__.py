@@ -2,7 +2,7 @@
 
 import argparse
 import itertools
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -41,9 +41,18 @@ def main(argv: list[str] | None = None) -> None:
         help=f"with --authors, what to run, in order, of: {' '.join(cells.STAGES)} "
         f"(default: those up to {cells.DEFAULT_STAGES[-1]})",
     )
+    parser.add_argument(
+        "--epochs",
+        type=int,
+        help="with --authors, end the fits at [CLS] after this many of their 5 epochs. A later "
+        "command with more goes on from there",
+    )
     args = parser.parse_args(argv)
-    if args.stages and not args.authors:
-        parser.error("--stages needs --authors")
+    for flag in ("stages", "epochs"):
+        if vars(args)[flag] is not None and not args.authors:
+            parser.error(f"--{flag} needs --authors")
+    if args.epochs is not None and args.epochs < 1:
+        parser.error("--epochs must be at least 1")
     if args.authors and args.profile == "default":
         parser.error("--authors has the paper's sizes, so leave out --profile default")
     if min(args.seeds or [0]) < 0:
@@ -137,6 +146,8 @@ def _as_the_authors(args: argparse.Namespace) -> None:
     study = Study(run, net, tokenizer, parts | {"train": pool})
     stages, seeds = args.stages or cells.DEFAULT_STAGES, args.seeds or protocol.seeds
     rows: list[Row] = []
+    if args.epochs:
+        protocol = replace(protocol, table=replace(protocol.table, epochs=args.epochs))
     for _ in cells.run(study, protocol, list(stages), list(seeds)):
         if (ended := cells.finished(study)) != rows:
             report.write_results(run, rows := ended)

@@ -70,11 +70,11 @@ def test_the_losses_are_those_of_a_loop_by_hand(kind, token, tokens_of, replay):
 
 @pytest.mark.parametrize("token", [iv.Ends(1, 2), slice(-1, None)])
 def test_what_it_learns_is_what_it_generates(token):
-    model, example = wrap("gpt2"), EXAMPLES[2]
+    model, example = wrap("llama"), EXAMPLES[2]
     edits = [
         iv.LoReFT(iv.Site("block_output", layer=n, token=token), 16, 8, seed=n) for n in (0, 1)
     ]
-    fit = iv.train(model, edits, [example], epochs=60, lr=0.05, progress=False)
+    fit = iv.train(model, edits, [example], epochs=100, lr=0.02, progress=False)
     assert (
         model.generate(example.base, fit.intervention, **GREEDY).texts[0].startswith(" a big tree")
     )

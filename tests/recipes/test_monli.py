@@ -390,10 +390,25 @@ def test_the_authors_protocol_has_every_stage_and_resumes(data, encoder, tmp_pat
         run_quickly(data, encoder, out)
 
 
+@pytest.mark.slow
+def test_a_fit_that_ended_early_goes_on_to_the_whole_one(data, encoder, tmp_path):
+    def run(folder, *flags):
+        rows = run_quickly(
+            data, encoder, tmp_path / folder, "--authors", "--stages", "lexical", *flags
+        )
+        return [(row["steps"], row["iia"]) for row in rows]
+
+    assert [steps for steps, _ in run("parts", "--epochs", "1")] == ["2", "2"]
+    assert run("parts") == run("whole") == run("parts", "--epochs", "1")
+    saves = (tmp_path / folder / "alignments" / "lexical-seed0" for folder in ("parts", "whole"))
+    torch.testing.assert_close(*(iv.Alignment.from_pretrained(x).state_dict() for x in saves))
+
+
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
         ("--stages both", "--stages needs --authors"),
+        ("--epochs 2", "--epochs needs --authors"),
         ("--authors --profile default", "leave out --profile default"),
         ("--authors --seeds -1", "must not be negative"),
     ],

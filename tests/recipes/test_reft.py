@@ -31,7 +31,9 @@ def test_it_runs(tmp_path):
     tokenizer.save_pretrained(tmp_path / "model")
     flags = "--layers 0 1 --epochs 1 --lora-epochs 1 --score-on validation".split()
     main(["--model", str(tmp_path / "model"), "--out", str(tmp_path), *flags])
-    rows = re.findall(r"^\| (\D+?) +\| ([\d,]+) ", (tmp_path / "tables.md").read_text(), re.M)
+    rows = re.findall(
+        r"^\| ([A-Za-z ]+?) +\| ([\d,]+) ", (tmp_path / "tables.md").read_text(), re.M
+    )
     assert rows == [("no tuning", "0"), ("LoReFT", str(2 * 4 * 33)), ("LoRA", str(3 * 4 * 80))]
     assert len(iv.Intervention.from_pretrained(tmp_path / "intervention").edits) == 2
 

@@ -1,6 +1,7 @@
 """The fits and audits of the authors' protocol, in their order of priority."""
 
 import json
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -60,14 +61,17 @@ def finished(study: Study) -> list[Row]:
 def _cell(study: Study, protocol: Protocol, stage: str, seed: int) -> iv.Alignment:
     """The cell's alignment. If the cell has not ended, this trains, scores and records it."""
     cell, name = CELLS[stage], f"{stage}-seed{seed}"
-    if (file := study.run.folder / "cells" / f"{name}.json").exists():
-        return iv.Alignment.from_pretrained(study.run.folder / "alignments" / name)
     (layer,), rank, budget = (
         study.layers((cell.layer,)),
         study.rank(cell.rank),
         _budget(protocol, cell),
     )
-    hypothesis = cell.hypothesis
+    steps = budget.epochs * math.ceil(
+        study.count(cell.hypothesis, layer, budget) / budget.batch_size
+    )
+    file, hypothesis = study.run.folder / "cells" / f"{name}.json", cell.hypothesis
+    if file.exists() and json.loads(file.read_text())["steps"] >= steps:
+        return iv.Alignment.from_pretrained(study.run.folder / "alignments" / name)
     if stage == "nested":
         parent = _cell(study, protocol, "lexical", seed)
         hypothesis, start = "identity", table.nested_start(parent, seed)
@@ -87,7 +91,9 @@ def _cell(study: Study, protocol: Protocol, stage: str, seed: int) -> iv.Alignme
         study.examples("test", hypothesis, budget.held_out),
     )
     learned, curve = fitting.fit(study, protocol, name, start, examples, budget, seed, **how)
-    row = study.score_fit(name, learned, hypothesis, layer, budget, seed) | {
+    row = study.score_fit(
+        f"{name}-{curve[-1]['steps']}", learned, hypothesis, layer, budget, seed
+    ) | {
         **{"stage": stage, "hypothesis": cell.hypothesis, "method": "das", "site": cell.site},
         **{"width": study.width, "rank": rank, "layer": layer, "seed": seed},
         **{"steps": curve[-1]["steps"], "curve": curve},
