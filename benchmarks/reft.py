@@ -122,7 +122,8 @@ def generation(net: Any, rows: list[Row], new_tokens: int, repeats: int) -> str:
             ("attention_mask", [*map(torch.ones_like, prompts)]),
         )
     }
-    options = {"max_new_tokens": new_tokens, "min_new_tokens": new_tokens, "do_sample": False}
+    options: dict[str, Any] = {"max_new_tokens": new_tokens, "min_new_tokens": new_tokens}
+    options["do_sample"] = False
     model, depth = iv.IntervenableModel(net), net.config.num_hidden_layers
     onward = iv.Site("block_output", layer=depth // 2, token=slice(-1, None))
     interventions = {

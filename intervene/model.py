@@ -171,7 +171,7 @@ class IntervenableModel:
             A context manager, for `with model.editing(edits):`.
         """
         is_one = isinstance(edits, Intervention) or not isinstance(edits, Iterable)
-        given = [edits] if is_one else list(cast(Iterable[Any], edits))
+        given: list[Any] = [edits] if is_one else list(cast(Iterable[Any], edits))
         return self._editing(self._checked(given), Intervention(filter(_is_to_train, given)))
 
     @contextlib.contextmanager
@@ -256,10 +256,7 @@ class IntervenableModel:
 
 def _is_to_train(given: Edit | Intervention) -> bool:
     """Whether `editing` offers its parameters. It leaves alone those of a plain edit's basis."""
-    return isinstance(given, Intervention) or type(given).forward not in (
-        Edit.forward,
-        Swap.forward,
-    )
+    return isinstance(given, Intervention) or given._has_own_forward
 
 
 def checked_reads(read: Mapping[str, Site] | None) -> dict[str, Site]:

@@ -1,6 +1,7 @@
 """The arguments that every kind of patching checks: pairs of inputs, a measure and a method."""
 
-from collections.abc import Iterable, Sequence
+import math
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
 from intervene.data import encoding
@@ -9,6 +10,13 @@ from intervene.errors import Argument, InputError, suggest
 from intervene.metrics import Metric, MetricsLike, as_metrics
 from intervene.metrics.functions import MetricFunction
 from intervene.metrics.readouts import Generated, WithUnedited
+
+_LEAST_ON_SOURCES = {
+    "logit_difference": 0.0,
+    "probability": 0.1,
+    "accuracy": 0.1,
+    "exact_match": 0.1,
+}
 
 
 def as_pairs(examples: Iterable[Example]) -> tuple[list[Example], str]:
@@ -66,6 +74,18 @@ def differentiable(metric: Metric, *, at_base: bool) -> Metric:
 def is_distance_from_base(metric: Metric) -> bool:
     """Whether `metric` measures how far the output has moved from the unedited one, as KL does."""
     return isinstance(metric.readout, WithUnedited) and not metric.higher_is_better
+
+
+def nothing_to_restore(metric: Metric, on_bases: float, on_sources: float) -> Iterator[str]:
+    """A flag, if the sources do not give the label more than the bases do."""
+    if is_distance_from_base(metric):
+        return  # a distance from the base says nothing of the label
+    is_better = metric.sign * on_sources > metric.sign * on_bases
+    if not is_better or on_sources < _LEAST_ON_SOURCES.get(metric.name, -math.inf):
+        yield (
+            "The model does not clearly give the label on the sources, so a patch has little to "
+            "restore."
+        )
 
 
 def require_method(method: str, known: Sequence[str]) -> None:

@@ -18,8 +18,8 @@ from intervene.analysis.grid import label_of, layers_of, listed
 from intervene.analysis.pairs import (
     as_pairs,
     differentiable,
-    is_distance_from_base,
     measures,
+    nothing_to_restore,
     require_method,
 )
 from intervene.analysis.patch_grid import PatchGrid
@@ -33,17 +33,10 @@ from intervene.execution.executor import Executor
 from intervene.inputs.layout import positions
 from intervene.inputs.tables import TokenTable
 from intervene.interventions.intervention import Intervention, swaps
-from intervene.metrics import Metric, MetricsLike
+from intervene.metrics import MetricsLike
 from intervene.model import IntervenableModel
 from intervene.network import network_of
 from intervene.sites import Across, Location, Site
-
-_LEAST_ON_SOURCES = {
-    "logit_difference": 0.0,
-    "probability": 0.1,
-    "accuracy": 0.1,
-    "exact_match": 0.1,
-}
 
 
 def patch_tokens(
@@ -235,7 +228,7 @@ class _Patching:
         examples, grids = Groups.of(data, pairs), {}
         for metric, own, before in zip(self.metrics, scores, unpatched, strict=True):
             agreement = agreements.get(metric.name)
-            own_flags = [*_nothing_to_restore(metric, *before.double().mean(1).tolist())]
+            own_flags = [*nothing_to_restore(metric, *before.double().mean(1).tolist())]
             grids[metric.name] = PatchGrid(
                 sites=sites,
                 axis=axis,
@@ -334,17 +327,6 @@ class _Patching:
             return True
         rows = [data.table.rows[row] for row in data.bases[pairs]]
         return any(len(positions(site.token, row.length, row.spans, "")) > 1 for row in rows)
-
-
-def _nothing_to_restore(metric: Metric, on_bases: float, on_sources: float) -> Iterator[str]:
-    if is_distance_from_base(metric):
-        return  # a distance from the base says nothing of the label
-    is_better = metric.sign * on_sources > metric.sign * on_bases
-    if not is_better or on_sources < _LEAST_ON_SOURCES.get(metric.name, -np.inf):
-        yield (
-            "The model does not clearly give the label on the sources, so a patch has little to "
-            "restore."
-        )
 
 
 def _changes_nothing(executor: Executor, site: Site, examples: Ints) -> Bools:

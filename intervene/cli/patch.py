@@ -4,6 +4,7 @@ import argparse
 import warnings
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 from intervene import report
 from intervene.analysis.pairs import differentiable
@@ -37,7 +38,7 @@ def run(args: argparse.Namespace) -> None:
     examples = experiment.pairs["pairs"].examples
 
     def patched(examples: Sequence[Example], metrics: Sequence[str]) -> PatchGrid:
-        options = {
+        options: dict[str, Any] = {
             **{"component": component, "layers": args.layers, "across": args.across},
             **{"measure": metrics or None, "method": args.method},
             **{"batch_size": args.batch_size, "progress": not args.quiet},

@@ -33,7 +33,7 @@ from intervene.interventions.edit import Edit
 def can_stack(cache: ActivationCache, own: EditRows) -> bool:
     """Whether the edit swaps a whole slice, or a subspace of a `Rotation`, from the examples."""
     edit, part = own.edit, cache.plan.slices.get(own.edit.site)
-    is_plain = edit._strength is None and type(edit).forward is Swap.forward
+    is_plain = edit._strength is None and not edit._has_own_forward
     if part is None or own.location.variable is None or not is_plain:
         return False
     basis, _ = split(edit.subspace)

@@ -31,8 +31,11 @@ def as_submodule(module: nn.Module, architecture: Architecture) -> Iterator[None
     with _LOCK:
         name = next(own for own in names if not hasattr(core, own))
         core._modules = {**core._modules, name: module}
+    modes = {own: own.training for own in module.modules()}
     try:
         yield
     finally:
+        for own, mode in modes.items():  # a Trainer leaves its model in training mode
+            own.training = mode
         with _LOCK:
             core._modules = {key: own for key, own in core._modules.items() if key != name}

@@ -62,7 +62,7 @@ def as_batch(inputs: Any) -> Batch:
 
 def _joined(batches: list[Batch]) -> Batch:
     texts: list[Any] = []
-    by_row = []
+    by_row: list[dict[str, Any]] = []
     for index, batch in enumerate(batches):
         given = batch.inputs
         is_text = isinstance(given, tuple) and all(isinstance(part, str) for part in given)

@@ -81,6 +81,10 @@ class Swap(Edit):
         """
         return source
 
+    @property
+    def _has_own_forward(self) -> bool:
+        return type(self).forward is not Swap.forward
+
     def _depends_on_batch(self) -> str | None:
         if not isinstance(self.source, SourceOf):
             return "has a source for one batch, and not iv.SourceOf(variable)"
@@ -98,7 +102,7 @@ class Swap(Edit):
         else:
             self._require_equal_counts(current.counts, source.counts)
             values = source.values[:, : current.values.shape[1]]
-        if type(self).forward is Swap.forward:
+        if not self._has_own_forward:
             return values
         return self._by_forward(current, values.expand_as(current.values))
 

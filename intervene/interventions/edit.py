@@ -60,6 +60,7 @@ class Edit:
     _made_for: Identity | None = field(default=None, init=False, repr=False)
     # What multiplies the change that it makes: one number, or one for each row.
     _strength: Tensor | None = field(default=None, init=False, repr=False)
+    _is_in_intervention: bool = field(default=False, init=False, repr=False)
     # Whether on a dataset, tokens with no end run on into the teacher-forced answer.
     _edits_answers: bool = field(default=False, init=False, repr=False)
 
@@ -77,7 +78,8 @@ class Edit:
     def forward(self, features: Tensor) -> Tensor:
         """Compute the new features. Override it for an edit of your own.
 
-        In `generate` it is called on the prompt's selected tokens, and then on each new one.
+        It must treat each row and each token on its own: in `generate` it meets the prompt's tokens
+        and then each new one. To mix tokens, give the site `across="concat"`.
 
         Args:
             features: `[batch, tokens, size]`, or `[batch, size]` where there is no token axis. They
@@ -211,6 +213,10 @@ class Edit:
         rank = getattr(self, "rank", None)
         return type(self).__name__ + f" of rank {rank}" * bool(rank) + f" at {self.site}"
 
+    @property
+    def _has_own_forward(self) -> bool:
+        return type(self).forward is not Edit.forward
+
     def _trainable_parts(self) -> dict[str, nn.Parameter | nn.Module]:
         """Its own parameters and modules, by name. Its basis is not among them."""
         parts = {k: x for k, x in vars(self).items() if isinstance(x, nn.Parameter | nn.Module)}
@@ -228,10 +234,12 @@ class Edit:
         """The saved name of its class, and the values to save."""
         kind = next((k for k, (cls, _) in self._SAVABLE.items() if cls is type(self)), None)
         if kind is None or self._source() is not None:
+            fix = "Read the values that it writes, and save a Set of those."
+            if self._has_own_forward:
+                fix = "Keep the state_dict() of its iv.Intervention."
             raise StorageError(
                 f"This {type(self).__name__} cannot be saved, because it needs a source or code. "
-                "Read the values that it writes, and save a Set of those. For an edit of your own, "
-                "keep the state_dict() of its iv.Intervention."
+                + fix
             )
         return kind, self._saved_values(self._SAVABLE[kind][1])
 
@@ -316,7 +324,8 @@ def as_edits(value: object, argument: str) -> tuple[Edit, ...]:
         else:
             raise InputError(
                 f"{argument} must hold edits such as iv.Swap(site, source), or be an iv.Alignment "
-                f"or an iv.Intervention, such as fit.alignment; not {item!r:.80}."
+                "or an iv.Intervention, such as fit.alignment or fit.intervention; not "
+                f"{item!r:.80}."
             )
     return tuple(edits)
 

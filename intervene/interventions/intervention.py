@@ -25,7 +25,8 @@ class Intervention(nn.Module):
     """Edits with their parameters, as one module that can be trained, evaluated and saved.
 
     It goes wherever edits do: to a call of the model, `generate`, `editing` and `evaluate`.
-    `iv.train` trains it. Its parameters are those of its edits and of their bases.
+    `iv.train` trains it. Its parameters are those of its edits and of their bases. Modules in
+    its edits start in evaluation mode.
 
     Args:
         edits: Edits, or other interventions, whose edits it takes. They are not copied. Those at
@@ -48,9 +49,10 @@ class Intervention(nn.Module):
         self._weights = _weights_of(self._edits)
         own = (Location(edit.site, variable_of(edit)) for edit in self._edits)
         self._locations = tuple(dict.fromkeys(own))
-        self._made_for: Identity | None = next(
-            (x._made_for for x in self._edits if x._made_for), None
-        )
+        models = [*{id(x._made_for): x._made_for for x in self._edits if x._made_for}.values()]
+        self._made_for: Identity | None = models[0] if models else None
+        for other in models[1:]:
+            other.require(models[0], "One of these edits, unlike the first,")
 
     @property
     def edits(self) -> tuple[Edit, ...]:
@@ -250,6 +252,12 @@ Edits: TypeAlias = Edit | Intervention | Iterable[Edit | Intervention]
 def _weights_of(edits: Sequence[Edit]) -> nn.Module:
     """A module with the edits' own parameters and modules, each once, named like `0_weight`."""
     holder, seen = nn.Module(), set[int]()
+    for edit in edits:
+        if not edit._is_in_intervention:  # later ones, as from `scaled`, leave the user's mode
+            object.__setattr__(edit, "_is_in_intervention", True)
+            for part in edit._trainable_parts().values():
+                if isinstance(part, nn.Module):
+                    part.eval()
     for index, edit in enumerate(edits):
         for name, part in edit._trainable_parts().items():
             if id(part) not in seen:

@@ -90,7 +90,7 @@ class LoReFT(_Learned):
 
     def forward(self, features: Tensor) -> Tensor:
         self._require_width(features)
-        rotation = self.rotation
+        rotation = self.rotation.to(features.dtype)
         with no_autocast(features.device):
             return features + (features @ self._reading(rotation) + self.bias) @ rotation.T
 

@@ -29,7 +29,7 @@ class _Writer:
 
     def record(self, edit: Edit) -> Record:
         """The record of one edit."""
-        source = getattr(edit, "source", None)
+        source, values = getattr(edit, "source", None), dict[str, Any]()
         if type(edit) is Swap and isinstance(source, SourceOf):
             kind, values = "swap", {"variable": source.variable}
         else:

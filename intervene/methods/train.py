@@ -64,7 +64,7 @@ def train(
             or `"cosine"`.
         warmup: The share of all steps over which the learning rate first rises from 0.
         shuffle: Whether each epoch takes the examples in a random order, and not as given.
-        seed: Fixes the order of the examples. The starting point is the intervention's own.
+        seed: Fixes the order of the examples, and any dropout. The start is the edits' own.
         validation: Examples to score after each epoch. The epoch with the best score on them is
             returned; the lower loss breaks ties.
         patience: Stop after this many epochs in a row without a better validation result.

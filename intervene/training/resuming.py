@@ -27,7 +27,7 @@ class TrainingDirectory(SweepDirectory):
     def resume(self, trainer: Trainer, state: TrainState) -> None:
         """Bring `state`, which is at its start, to the epoch that is saved here, if any is."""
         intervention, executor = state.intervention, trainer.executor
-        facts = {"edits": repr(intervention), "seed": state.seed}
+        facts = {"edits": f"{intervention!r} {intervention._weights!r}", "seed": state.seed}
         facts = json.loads(json.dumps(facts | trainer.config.describe(executor.data)))
         start = torch.cat([own.detach().flatten().float().cpu() for own in state.parameters])
         outputs = {"starting parameters (an edit needs a seed= to start alike)": start[None]}

@@ -1,5 +1,6 @@
 """The training loop, for one intervention or for many that share their passes."""
 
+import contextlib
 import math
 import warnings
 from collections.abc import Callable, Hashable, Iterator, Sequence
@@ -140,7 +141,11 @@ class Trainer:
     ) -> list[TrainState]:
         orders = np.stack([self._order(seed, epoch) for seed in group.seeds])
         states, size = group.states, self.config.batch_size
+        random_state = contextlib.ExitStack()
         try:
+            if any(edit._has_own_forward for edit in states[0].intervention.edits):
+                device = self.executor.network.collator.device
+                random_state.enter_context(_seeded(1_000_003 * states[0].seed + epoch, device))
             starts = range(0, len(self.examples), size)
             for step, start in enumerate(starts, start=(epoch - 1) * self.steps):
                 for state in states:
@@ -150,6 +155,7 @@ class Trainer:
                     group.step(orders[:, start : start + size], lr_factor, self._rows_at_once)
                 tick(len(states))
         finally:
+            random_state.close()
             for state in states:
                 state.intervention._anneal(None)
         for state in states:
@@ -180,6 +186,16 @@ class Trainer:
         interventions, loss = [state.intervention for state in states], _LossOfBatch(self.loss)
         scores = self.executor.score(interventions, examples, loss, *metrics, progress=False)
         return scores.double().mean(2).T.tolist()
+
+
+@contextlib.contextmanager
+def _seeded(seed: int, device: torch.device) -> Iterator[None]:
+    """Make an edit's dropout depend on `seed` alone, and then restore the user's random state."""
+    cards = [device.index or 0] if device.type == "cuda" and torch.cuda.is_initialized() else []
+    with torch.random.fork_rng(cards):
+        for own in (torch.default_generator, *(torch.cuda.default_generators[at] for at in cards)):
+            own.manual_seed(seed % 2**63)
+        yield
 
 
 class _LossOfBatch(Metric):

@@ -42,7 +42,7 @@ def main(argv: list[str] | None = None) -> None:
     tokenizer = AutoTokenizer.from_pretrained(args.model)
     model = iv.IntervenableModel(net.to(args.device), tokenizer=tokenizer)
     train, held_out = task.requests("train"), task.requests(args.score_on)
-    body, misses = [], []
+    body, misses = list[list[str]](), list[str]()
 
     def score(title: str, edits: iv.Intervention, parameters: int, seconds: float) -> None:
         chats = [request.chat for request in held_out]

@@ -7,8 +7,9 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.testing import assert_close
 
 import intervene as iv
-from tests import zoo
+from tests import families, zoo
 from tests.execution.test_cuda_graphs import pairs, start
+from tests.execution.test_gpu_step import circuits_and_reft
 from tests.helpers import align, both_paths, tensor_examples, text_examples, train, wrap
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
@@ -42,6 +43,13 @@ def test_low_precision_keeps_the_shortcuts(family, precision, monkeypatch):
         fit = both_paths(model, align(SITE), text_examples(), tolerance=0.1)
     assert fit.plan.fallbacks == {}
     assert fit.alignment[SITE].matrix.dtype == torch.float32
+
+
+def test_circuits_and_reft_match_the_cpu():
+    model = iv.IntervenableModel(families.build("gemma2"))
+    expected = circuits_and_reft(model)
+    model.net.cuda()
+    assert_close(circuits_and_reft(model), expected, atol=1e-3, rtol=1e-3)
 
 
 def test_edits_built_on_the_cpu():

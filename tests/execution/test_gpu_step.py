@@ -13,7 +13,8 @@ from benchmarks.counts import count_steps
 from benchmarks.pretend_gpu import PretendGPU
 from intervene.architectures.families import FAMILIES
 from intervene.execution.length_groups import bucket
-from tests import zoo
+from tests import families, zoo
+from tests.analysis.circuits.pairs import pairs
 from tests.helpers import align, first_step, train, wrap
 
 WITH_FULL_MASK = [name for name, family in FAMILIES.items() if family.takes_full_mask]
@@ -143,3 +144,33 @@ def test_buckets_are_few_and_waste_little(length):
     assert length <= bucket(length) < 1.25 * length
     assert bucket(bucket(length)) == bucket(length)
     assert len({bucket(own) for own in range(length, 2 * length, 1 + length // 99)}) <= 5
+
+
+def circuits_and_reft(model):
+    """Numbers from each analysis that has passes of its own, and from a ReFT."""
+    some, quiet = pairs(), {"progress": False}
+    edges = iv.patch_edges(model, some, steps=2, check=1, **quiet)
+    alignment = iv.Alignment({site(-1): iv.Rotation(zoo.WIDTH, {"X": 2}, seed=0)})
+    explained = iv.explain(model, alignment, some, check=1, **quiet)
+    answers = [iv.Example(example.base, {}, [5, 6]) for example in some]
+    edits = [
+        iv.LoReFT(site(iv.Ends(1, 1)), zoo.WIDTH, seed=0),
+        iv.SteeringVector(site(None), zoo.WIDTH),
+    ]
+    return [
+        edges.scores,
+        edges.top(40).evaluate(model, some, **quiet).value,
+        iv.patch_heads(model, some, method="attribution", check=0, **quiet).values,
+        explained.writers,
+        explained.readers,
+        iv.train(model, edits, answers, epochs=2, optimizer=torch.optim.SGD, **quiet).losses,
+    ]
+
+
+def test_circuits_and_reft_match_the_cpu():
+    model = iv.IntervenableModel(families.build("gemma2"))
+    expected = circuits_and_reft(model)
+    with PretendGPU():
+        model.net.cuda()
+        found = circuits_and_reft(model)
+    assert_close(found, expected, atol=1e-3, rtol=1e-3)

@@ -122,7 +122,8 @@ def test_an_edit_of_your_own_has_its_modules_as_parameters():
     ):
         assert_close(model(TEXTS[0], own).output.logits[0], expected)
     model.net.bfloat16()
-    assert model(TEXTS, intervention).output.logits.dtype == torch.bfloat16
+    for own in (intervention, iv.Intervention([made(iv.LoReFT)]).bfloat16()):
+        assert model(TEXTS, own).output.logits.dtype == torch.bfloat16
 
 
 def test_a_strength_multiplies_the_change():

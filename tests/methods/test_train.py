@@ -139,10 +139,25 @@ def test_dropout_is_on_only_in_steps_and_validation_chooses_the_epoch():
     start = iv.Intervention([Gate(SITE)])
     first, second = (iv.evaluate(model, start, EXAMPLES, **options).scores for _ in range(2))
     assert torch.equal(first, second)
-    assert start.training
+    assert torch.equal(*(model(PROMPTS, start).output.logits for _ in range(2)))
+    assert not torch.equal(
+        *(model(PROMPTS, start.train().scaled(1)).output.logits for _ in range(2))
+    )
     assert fit.losses[0] != pytest.approx(first.sum().item() / 9, abs=1e-4)
     kept = iv.evaluate(model, fit.intervention, EXAMPLES[:3], **options).scores.sum().item() / 6
     assert kept == pytest.approx(fit.history[fit.epoch - 1]["val_loss"], abs=1e-5)
+
+
+def test_dropout_follows_the_seed_and_counts_as_part_of_the_edit(tmp_path):
+    model, first, second = wrap("gpt2"), Gate(SITE), Gate(SITE)
+    state = torch.get_rng_state()
+    losses = iv.train(model, first, EXAMPLES, out=tmp_path, **OPTIONS).losses
+    assert torch.equal(state, torch.get_rng_state())
+    torch.manual_seed(5)
+    assert iv.train(model, second, EXAMPLES, **OPTIONS).losses == losses
+    second.layers[1].p = 0.1
+    with pytest.raises(iv.StorageError, match="in its edits"):
+        iv.train(model, second, EXAMPLES, out=tmp_path, **OPTIONS)
 
 
 def test_an_interrupted_call_goes_on(tmp_path, monkeypatch):

@@ -107,9 +107,9 @@ class Circuit:
 
         Args:
             count: How many.
-            signed: Whether to keep those that most support the behaviour: the ones whose patch
-                moves the measure furthest from `base` towards `source`. By default, edges that work
-                against it count as well.
+            signed: Whether to rank by how far an edge's patch moves the measure from `base` towards
+                `source`, so that edges that work against the behaviour come last. By default, only
+                the size counts.
 
         Returns:
             A circuit of those edges.
@@ -239,8 +239,8 @@ class Circuit:
         Args:
             path: The folder. An earlier save in it is replaced atomically.
         """
-        content = {"edges": list(self), "agreement": self.agreement and asdict(self.agreement)}
-        content |= {name: getattr(self, name) for name in _SAVED}
+        content = {name: getattr(self, name) for name in _SAVED}
+        content |= {"edges": list(self), "agreement": self.agreement and asdict(self.agreement)}
         content["is_built_in_measure"] = METRICS.get(self.measure or "") is self._metric
         scores = torch.tensor([*self.scores.values()], dtype=torch.float64)
         archive.write(path, archive.Archive("circuit", content, {"scores": scores}, self._made_for))

@@ -5,7 +5,7 @@ import math
 import re
 import statistics
 from collections.abc import Mapping
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from intervene.analysis.circuits.graph import Edge
 from intervene.drawing import legend, panel
@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
-_LINES = {"": "-", "v": "-", "q": "--", "k": ":"}
+_LINES: dict[str, Any] = {"": "-", "v": "-", "q": "--", "k": ":"}
 _RAISES, _LOWERS, _UNSCORED = "#2166ac", "#b2182b", "0.4"
 _BENDS = {"": 0.1, "v": 0.1, "q": -0.1, "k": 0.22}  # so that edges between two nodes stay apart
 

@@ -204,7 +204,9 @@ class _Pairs:
     def _products(self, gradients: ReaderGradients, base: Trace, now: Trace) -> Tensor:
         """`[readers, writers]`: each writer's change from `base` . each reader's gradient."""
         graph, device = self._stream.graph, self._batch.rows.device
-        totals = torch.zeros(graph.exists.shape, dtype=torch.float64, device=device)
+        totals = (
+            at_least_float32(now["block_input", 0][:0]).new_zeros(graph.exists.shape).to(device)
+        )
         size = _TOKENS_AT_ONCE.get(device.type, len(gradients))
         for start in range(0, len(gradients), size):
             part = slice(start, start + size)

@@ -11,7 +11,7 @@ from intervene.activations import Bools, Ints
 from intervene.analysis.agreement import Check
 from intervene.analysis.circuits.circuit import Circuit
 from intervene.analysis.circuits.edge_runs import EdgeRuns
-from intervene.analysis.circuits.faithfulness import too_alike
+from intervene.analysis.circuits.faithfulness import doubts
 from intervene.analysis.circuits.graph import Graph
 from intervene.analysis.pairs import as_pairs, differentiable, one_measure, require_method
 from intervene.data.examples import Example
@@ -97,7 +97,7 @@ def patch_edges(
     circuit.base, circuit.source = unpatched.mean(1).tolist()
     circuit.method, circuit.measure, circuit.agreement = method, metric.name, agreement
     circuit.flags = [
-        *too_alike(*unpatched.mean(1).tolist()),
+        *doubts(metric, *unpatched.mean(1).tolist()),
         *(agreement.flags if agreement else ()),
     ]
     circuit._metric, circuit._made_for = metric, network.architecture.identity

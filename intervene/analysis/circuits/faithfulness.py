@@ -12,7 +12,9 @@ from torch import Tensor
 from intervene.activations import Bools, Ints
 from intervene.analysis.circuits.edge_runs import EdgeRuns
 from intervene.analysis.intervals import Clusters
+from intervene.analysis.pairs import nothing_to_restore
 from intervene.drawing import legend, panel
+from intervene.metrics import METRICS, Metric
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -143,9 +145,14 @@ def too_alike(base: float, source: float) -> Iterator[str]:
     if math.isclose(base, source, rel_tol=1e-4, abs_tol=1e-7):
         yield (
             "The measure is the same on the bases and on the sources, so there is no behaviour for "
-            "a circuit to keep. Use sources that change the answer. If each pair also occurs "
-            "reversed, give both the labels of their own source and base."
+            "a circuit to keep. Use sources that change the answer."
         )
+
+
+def doubts(metric: Metric, base: float, source: float) -> list[str]:
+    """Flags for a measure's means. Only a built-in one is known to watch the source's answer."""
+    is_built_in = METRICS.get(metric.name) is metric
+    return [*too_alike(base, source)] or [*nothing_to_restore(metric, base, source)] * is_built_in
 
 
 def of_circuit(runs: EdgeRuns, kept: tuple[Ints, Ints], seed: int) -> Faithfulness:
@@ -170,7 +177,7 @@ def of_circuit(runs: EdgeRuns, kept: tuple[Ints, Ints], seed: int) -> Faithfulne
         faithfulness=share,
         interval=interval,
         random=random,
-        flags=[*too_alike(on_base, on_source)],
+        flags=doubts(runs.metric, on_base, on_source),
     )
 
 
@@ -187,7 +194,7 @@ def curve(
         {"share": share, "edges": count, **dict(zip(_RANKINGS, own, strict=True))}
         for share, count, own in zip(SHARES, counts, found, strict=True)
     ]
-    return FaithfulnessCurve(rows=rows, flags=[*too_alike(*scores[:2].mean(1).tolist())])
+    return FaithfulnessCurve(rows=rows, flags=doubts(runs.metric, *scores[:2].mean(1).tolist()))
 
 
 def _others(runs: EdgeRuns, edges: tuple[Ints, Ints], count: int) -> Bools:

@@ -166,11 +166,11 @@ class SwappedBatch:
     def _along(self, trace: Trace, direction: Tensor) -> Tensor:
         """The output of each writer, as far as the site's layer . `direction`."""
         parts = self._products(trace, direction.flatten(0, 1))
-        return torch.cat([own.reshape(-1).cpu() for own in parts])
+        return torch.cat([own.reshape(-1).cpu().double() for own in parts])
 
     def _products(self, trace: Trace, direction: Tensor) -> Iterator[Tensor]:
         tokens = direction.any(1).nonzero()[:, 0].cpu()
-        direction = direction[tokens].double()
+        direction = direction[tokens]
 
         def at(name: str, layer: int) -> Tensor:
             return trace[name, layer][tokens].to(direction)

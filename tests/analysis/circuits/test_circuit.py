@@ -111,6 +111,17 @@ def test_sources_that_change_nothing_are_flagged(scored):
     assert "no behaviour" in iv.patch_edges(model, same, **QUIET).flags[0]
 
 
+def test_a_model_that_gets_the_task_backwards_is_flagged(scored):
+    model, edges = scored
+    example, flags = pairs(1)[0], {}
+    for label, other in (example.label, example.base_label), (example.base_label, example.label):
+        result = edges.top(5).evaluate(
+            model, [replace(example, label=label, base_label=other)], **QUIET
+        )
+        flags[result.source > result.base] = result.flags
+    assert "little to restore" in flags[False][0]
+
+
 def test_save_and_load(scored, tmp_path):
     model, edges = scored
     for circuit in (edges.top(30), iv.Circuit(["m0->logits", "input->m0"]), iv.Circuit([])):
