@@ -48,7 +48,7 @@ if TYPE_CHECKING:
     from intervene.execution.shared_cache import Cache
     from intervene.files.reading import read_examples
     from intervene.indexing import Ends
-    from intervene.inputs import Batch
+    from intervene.inputs.batch import Batch, Occurrence
     from intervene.inputs.template import Template
     from intervene.interventions.alignment import Alignment
     from intervene.interventions.bases import (
@@ -92,7 +92,7 @@ _HOMES = (
     "analysis.audit.run analysis.baselines analysis.evaluate analysis.patching analysis.plots "
     "analysis.sweep architectures data.causal.data data.causal.model data.causal.sampling "
     "effects.ace effects.credo effects.mediation effects.mediators effects.priors "
-    "effects.sequences effects.site_ace errors files.reading inputs interventions.bases "
+    "effects.sequences effects.site_ace errors files.reading inputs.batch interventions.bases "
     "interventions.builtin methods.das methods.iit model execution.planner analysis.collect "
     "data.examples inputs.template metrics analysis.audit.report "
     "analysis.circuits.circuit analysis.circuits.edges analysis.circuits.explain "
@@ -143,6 +143,7 @@ __all__ = [
     "Nested",
     "Neurons",
     "Noise",
+    "Occurrence",
     "PatchGrid",
     "Plan",
     "PriorCurve",

@@ -21,6 +21,7 @@ _LIST_FLAGS = (
     "--seeds",
     "--metric",
     "--methods",
+    "--by",
 )
 _NAMED_POSITIONS = {"first": 0, "last": -1}
 _LIST_HELP = "Lists look like 1,4 or 6-10 or -3..-1."
@@ -29,7 +30,15 @@ _METRICS = (
     "accuracy, probability, logit_difference, probability_difference, log_odds, kl, cross_entropy "
     "and exact_match"
 )
-_FILE_HELP = "a CSV, TSV, JSON Lines or JSON file with the columns base, source and label"
+_FILE_HELP = "a CSV, TSV, JSON, Excel or Parquet file with the columns base, source and label"
+_ABOUT = {
+    "das": "Distributed Alignment Search (DAS) learns a few directions of an activation, so that "
+    "swapping them from each row's source prompt into its base prompt gives the row's label. The "
+    "share of rows for which it does is the interchange intervention accuracy (IIA). A cell is one "
+    "choice of layer, token, rank and seed.",
+    "patch": "Activation patching copies one whole activation from each row's source prompt into "
+    "its base prompt, and measures how far the answer moves towards the row's label.",
+}
 
 
 class _Parser(argparse.ArgumentParser):
@@ -64,7 +73,7 @@ def parser() -> argparse.ArgumentParser:
     commands = top.add_subparsers(dest="command", required=True)
 
     def command(name: str, text: str) -> argparse.ArgumentParser:
-        sentence = f"{text[0].upper()}{text[1:]}."
+        sentence = f"{text[0].upper()}{text[1:]}. {_ABOUT.get(name, '')}"
         subparser = commands.add_parser(name, help=text, description=sentence)
         subparser.add_argument("--traceback", action="store_true", help="show an error's traceback")
         return subparser
@@ -87,8 +96,8 @@ def _add_das_flags(command: argparse.ArgumentParser) -> None:
     _add_column_flags(add)
     add = command.add_argument_group("where to intervene", _LIST_HELP).add_argument
     add("--components", type=_names, default=["block_output"], help=_COMPONENT_HELP)
-    _add_site_flags(add, "the last token, or the first for an encoder")
-    add("--ranks", type=_counts, default=[1], help="subspace sizes to try (default: 1)")
+    _add_site_flags(add, "last; first for an encoder that classifies; mask for a masked model")
+    add("--ranks", type=_counts, default=[1], help="how many directions to swap (default: 1)")
     add("--seeds", type=_numbers, default=[0], help="random seeds to try (default: 0)")
     add = command.add_argument_group("what to compare", "Part names with commas.").add_argument
     text = "any of das, full, mean, probe, pca and random (default: das)"
@@ -103,7 +112,7 @@ def _add_das_flags(command: argparse.ArgumentParser) -> None:
     add("--isolation", type=float, metavar="SHARE", help=text)
     text = "keep swapped activations among natural ones; a weight may follow (default: 0.005)"
     add("--natural", nargs="?", const=True, type=_positive, metavar="WEIGHT", help=text)
-    add("--no-refit", action="store_true", help="skip the audit's controls that retrain")
+    add("--no-refit", action="store_true", help="skip the audit's controls that train again")
     _add_run_flags(command)
 
 
@@ -160,6 +169,15 @@ def _add_column_flags(add: Callable[..., object]) -> None:
         default=None,  # equal to the value read from a run.json that lacks this setting
         help="read each label as a token id, or a list of them, not as text",
     )
+    text = "read each prompt as a list of token ids, such as [464, 8251]"
+    add("--prompts-are-ids", action="store_true", default=None, help=text)
+    text = "where a span's text occurs several times: first, last, or a number from 1"
+    add("--occurrence", metavar="WHICH", help=text)
+    text = "of text files, as in shift-jis (default: UTF-8, UTF-16 or else Windows-1252)"
+    add("--encoding", metavar="NAME", help=text)
+    add("--sheet", metavar="NAME", help="the sheet to read, if a workbook has several")
+    text = "also give the results for each value of these columns"
+    add("--by", type=_names, metavar="COLUMNS", help=text)
 
 
 def _add_site_flags(add: Callable[..., object], tokens: str) -> None:
@@ -172,11 +190,17 @@ def _add_site_flags(add: Callable[..., object], tokens: str) -> None:
         default="each",
         help="how to treat a span of several tokens (default: each)",
     )
+    text = "which half of an encoder-decoder (default: encoder)"
+    add("--stack", choices=("encoder", "decoder"), help=text)
 
 
 def _add_model_flags(command: argparse.ArgumentParser) -> Callable[..., object]:
     add = command.add_argument_group("model").add_argument
-    add("model", metavar="MODEL", help="an id on the Hugging Face Hub, or a folder")
+    add(
+        "model",
+        metavar="MODEL",
+        help="an id on the Hugging Face Hub, or the folder of a model or a peft adapter",
+    )
     add("--revision", help="a branch, tag or commit on the Hub")
     add("--trust-remote-code", action="store_true", help="run code that comes with the model")
     return add

@@ -19,6 +19,7 @@ from intervene.cli.experiment import Experiment
 from intervene.cli.messages import say
 from intervene.cli.run_folder import (
     BEST,
+    BREAKDOWN,
     HEATMAP,
     METHODS_PLOT,
     REPORT,
@@ -33,6 +34,7 @@ from intervene.errors import InterveneError
 from intervene.interventions.alignment import Alignment
 from intervene.io import hub
 from intervene.io.csv_writer import write_csv
+from intervene.report import breakdown
 
 _SETTINGS = ("ranks", "seeds", "epochs", "batch_size", "lr", "isolation", "natural")
 _EXPLAINED = 64  # the most test examples from which the report finds writers and readers
@@ -80,7 +82,7 @@ def run(args: argparse.Namespace) -> None:
         results = report.results_of(
             model, sweep, test, metrics, few.choices if few else None, args.batch_size
         )
-        tokens = report.tokens_of(model, test, experiment.tokens)
+        tokens = experiment.column_tokens(test)
         write_csv(out / RESULTS, results.csv_rows(tokens))
         experiment.folder.write(HEATMAP, report.sweep_picture(sweep, tokens))
         for name in metrics[1:]:
@@ -92,11 +94,24 @@ def run(args: argparse.Namespace) -> None:
         warned = [_WHOLE_VECTOR] * (sweep.best["method"] == "full")
         warned += [f"{few.warning} {results.among_answers_text}".strip()] if few else []
         explained = _explanation(experiment, sweep.fit().alignment, test)
+        by_group = breakdown.group_scores(
+            model, sweep.fit().alignment, test, experiment.by, metrics, args.batch_size
+        )
+        if by_group:
+            write_csv(out / BREAKDOWN, breakdown.csv_rows(by_group))
+        elif experiment.by:
+            experiment.note("No test row has a value in the columns of --by.")
+        provenance = experiment.provenance()
         page = report.sweep_page(
-            model, results, audited, explained, test, tokens, experiment.provenance(), warned
+            model, results, audited, explained, test, tokens, provenance, warned, by_group
         )
         experiment.folder.write(REPORT, page.encode())
-    parts = [summary.best_cell(results), summary.scores(results), str(audited)]
+    parts = [
+        summary.best_cell(results),
+        summary.scores(results),
+        summary.groups(by_group),
+        str(audited),
+    ]
     parts += map(summary.flag, warned)  # last, where they are seen
     print(*filter(None, parts), f"The report is {out / REPORT}", sep="\n\n")
 

@@ -17,19 +17,24 @@ from intervene import __version__
 from intervene.analysis.grid import layers_of
 from intervene.cli import requirements
 from intervene.cli.loading import Checkpoint, checked_device, hide_transformers_warnings
+from intervene.cli.masks import MASK, with_mask_spans
 from intervene.cli.messages import say
-from intervene.cli.run_folder import RunFolder, heatmap_of
+from intervene.cli.run_folder import BREAKDOWN, RunFolder, heatmap_of
 from intervene.data.examples import Example
 from intervene.errors import InputError
 from intervene.execution.fingerprint import of_weights
-from intervene.files.reading import read_pairs
+from intervene.files.reading import Pairs, read_pairs
 from intervene.inputs.batch import as_batch
 from intervene.model import IntervenableModel
 from intervene.report import Provenance
+from intervene.report.tokens import Tokens, tokens_of
 from intervene.sites import Site
 
 _ALL_TOKENS = "all"
-_SETTINGS = ("across", "answer_space", "labels_are_ids", "choices")
+_ON_THE_PROMPT = ("cross_key_output", "cross_value_output")
+_SETTINGS = (
+    "across answer_space labels_are_ids choices prompts_are_ids occurrence encoding sheet".split()
+)
 
 
 class Experiment:
@@ -40,8 +45,11 @@ class Experiment:
     Attributes:
         pairs: The examples of each file, keyed by the file's flag.
         tokens: The token positions or span names to intervene at.
+        stack: The half of an encoder-decoder that the sites are in.
+        decoder_tokens: The ids that `tokens` count, if they are the decoder's.
         sites: A site for each component, layer and token.
         metrics: The names of the metrics that were asked for, if any were.
+        by: The keys of the examples' `info` to break the results down by.
         notes: The notes that were shown to the user, which the report repeats.
     """
 
@@ -58,28 +66,42 @@ class Experiment:
         self.files = {flag: file for flag, file in files.items() if file is not None}
         if "attention_weights" in components:
             raise InputError("attention_weights cannot be swapped here. Try head_output.")
-        named = [t for t in args.tokens or () if isinstance(t, str) and t != _ALL_TOKENS]
+        self.device, self.checkpoint = checked_device(args.device), Checkpoint(args)
+        tokens = args.tokens
+        if tokens is None and args.command == "das" and self.checkpoint.is_masked:
+            tokens = [MASK]
+        named = [t for t in tokens or () if isinstance(t, str) and t != _ALL_TOKENS]
         spans = list(dict.fromkeys(re.sub(r"(?<=.):(first|last)$", "", t) for t in named))
-        names, are_ids = _column_names(args), bool(args.labels_are_ids)
-        self.pairs = {
-            flag: read_pairs(file, names, spans, are_ids, args.choices)
-            for flag, file in self.files.items()
-        }
+        at_masks = self.checkpoint.is_masked and MASK in spans
+        spans = [name for name in spans if not (at_masks and name == MASK)]
+        self.pairs = {flag: _read(file, args, spans) for flag, file in self.files.items()}
+        scored = next(self.pairs[flag] for flag in ("test", "train", "pairs") if flag in self.pairs)
+        self.by = requirements.breakdown_columns(args.by or [], scored)
         self.metrics: list[str] = args.metric or [*filter(None, [vars(args).get("measure")])]
         requirements.check_metrics(self.metrics, self.pairs.values())
         requirements.check_methods(vars(args).get("methods") or [], self.pairs.get("train"))
-        self.device, self.checkpoint = checked_device(args.device), Checkpoint(args)
         self.model = self.checkpoint.with_tokenizer()
         architecture = self.model._network.architecture
-        if "exact_match" in self.metrics and architecture.classifies:
-            raise InputError("exact_match generates text, which a classifier cannot. Use accuracy.")
+        if "exact_match" in self.metrics and architecture.language_head is None:
+            kind = "masked language model" if architecture.is_masked_lm else "classifier"
+            raise InputError(f"exact_match generates text, which a {kind} cannot. Use accuracy.")
+        if at_masks:
+            tokenizer = self.model.tokenizer
+            self.pairs = {flag: with_mask_spans(x, tokenizer) for flag, x in self.pairs.items()}
+        self.stack: str | None = args.stack
+        if architecture.is_encoder_decoder and self.stack is None:
+            self.stack = "encoder"
+            self.note("The sites are in the encoder. For the other half, give --stack decoder.")
+        elif self.stack and not architecture.is_encoder_decoder:
+            raise InputError(f"--stack is for an encoder-decoder, which {args.model} is not.")
+        self.decoder_tokens = self._decoder_tokens(components, named)
         with hide_transformers_warnings():
-            self.tokens = self._tokens()
+            self.tokens = self._tokens(tokens)
             selections = self._together() if vars(args).get("heads") else self.tokens
             self.sites = [
-                Site(component, layer=layer, token=token, across=args.across)
+                Site(component, layer=layer, token=token, across=args.across, stack=self.stack)
                 for component in components
-                for layer in layers_of(architecture, component, args.layers)
+                for layer in layers_of(architecture, component, args.layers, self.stack)
                 for token in selections
             ]
             if (heads := vars(args).get("heads")) is not None:
@@ -93,10 +115,12 @@ class Experiment:
             "components": list(components),
             "layers": [n for n in dict.fromkeys(s.layer for s in self.sites) if n is not None],
             "tokens": self.tokens,
+            "stack": self.stack,
             **{name.replace("_", "-"): getattr(args, name) for name in _SETTINGS},
             **{name.replace("_", "-"): value for name, value in settings.items()},
         }
         other_files = [*other_files, *map(heatmap_of, self.metrics[1:])]
+        other_files += [BREAKDOWN] * bool(args.by)
         self.folder = RunFolder(args.out, args.command, self.settings, other_files)
 
     def load(self) -> IntervenableModel:
@@ -142,8 +166,33 @@ class Experiment:
         versions |= {n: importlib.metadata.version(n) for n in ("torch", "transformers", "numpy")}
         return Provenance(self.args.typed, settings, versions, self.notes)
 
-    def _tokens(self) -> list[int | str]:
-        architecture, tokens = self.model._network.architecture, self.args.tokens
+    def column_tokens(self, examples: Sequence[Example]) -> Tokens:
+        """The text at each of `tokens`, for the columns of a heatmap."""
+        return tokens_of(self.model, examples, self.tokens, self.decoder_tokens)
+
+    def _decoder_tokens(self, components: Sequence[str], spans: Sequence[str]) -> tuple[int, ...]:
+        """The tokens that a decoder starts from, if the sites count those and not the prompt's."""
+        if self.stack != "decoder":
+            return ()
+        if len(on_prompt := {name in _ON_THE_PROMPT for name in components}) > 1:
+            raise InputError(
+                f"{' and '.join(_ON_THE_PROMPT)} count the encoder's tokens, and other components "
+                "the decoder's. Give them in separate runs."
+            )
+        if True in on_prompt:
+            return ()
+        start = self.model._network.architecture.decoder_start
+        for token in self.args.tokens or ():
+            if token in spans or (isinstance(token, int) and not -len(start) <= token < len(start)):
+                raise InputError(
+                    f"--tokens {token} is not in the decoder, which has only its "
+                    f"{len(start)} start token{'s' * (len(start) > 1)} before the answer. Use "
+                    "--tokens last, or --stack encoder for the prompt's tokens."
+                )
+        return start
+
+    def _tokens(self, tokens: Sequence[int | str] | None) -> list[int | str]:
+        architecture = self.model._network.architecture
         if tokens is None and self.args.command == "das":
             return [0 if architecture.classifies and not architecture.is_causal else -1]
         if vars(self.args).get("heads") and _ALL_TOKENS in (tokens or [_ALL_TOKENS]):
@@ -163,6 +212,8 @@ class Experiment:
 
     def _positions(self) -> range:
         """Every position, provided that all prompts have the same ones."""
+        if self.decoder_tokens:
+            return range(len(self.decoder_tokens))
         lengths: dict[int, str] = {}
         for pairs in self.pairs.values():
             for row, name in pairs.check(self.model._network, []).prompts():
@@ -174,6 +225,20 @@ class Experiment:
                 f"from the end, as in --tokens -{min(5, *lengths)}..-1, or name spans."
             )
         return range(*lengths)
+
+
+def _read(file: Path, args: argparse.Namespace, spans: Sequence[str]) -> Pairs:
+    return read_pairs(
+        file,
+        _column_names(args),
+        spans,
+        labels_are_ids=bool(args.labels_are_ids),
+        prompts_are_ids=bool(args.prompts_are_ids),
+        choices=args.choices,
+        occurrence=args.occurrence,
+        encoding=args.encoding,
+        sheet=args.sheet,
+    )
 
 
 def _column_names(args: argparse.Namespace) -> dict[str, str]:
@@ -192,7 +257,8 @@ def _digest(examples: Iterable[Example]) -> str:
 
     def prompt(inputs: object) -> object:
         batch = as_batch(inputs)
-        return batch.inputs, sorted((batch.spans or {}).items())
+        given = batch.inputs.tolist() if hasattr(batch.inputs, "tolist") else batch.inputs
+        return given, sorted((batch.spans or {}).items())
 
     rows = [
         (

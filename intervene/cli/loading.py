@@ -15,6 +15,7 @@ from transformers.dynamic_module_utils import get_class_from_dynamic_module
 from transformers.models.auto.tokenization_auto import get_tokenizer_config
 from transformers.utils import logging as hf_logging
 
+from intervene.cli.adapters import Adapter, is_adapter
 from intervene.errors import InputError
 from intervene.model import IntervenableModel
 
@@ -23,30 +24,51 @@ _OTHER_TASK = re.compile(r"For(?!CausalLM|ConditionalGeneration)[A-Z]")
 
 
 class Checkpoint:
-    """The model that the arguments name."""
+    """The model that the arguments name.
+
+    Attributes:
+        name: Its id or folder.
+        base: Where its config and weights are. For an adapter, that is the model that it adapts.
+    """
 
     def __init__(self, args: argparse.Namespace) -> None:
         self.name: str = args.model
         self.options = {"revision": args.revision, "trust_remote_code": args.trust_remote_code}
         self.is_quiet: bool = getattr(args, "quiet", False)
-        if self.name.startswith(("/", ".", "~")) or Path(self.name).exists():
-            self.name = str(Path(self.name).expanduser())
-            if not Path(self.name, "config.json").is_file():
-                raise InputError(f"{self.name} is not a model's folder: it has no config.json.")
+        self.adapter: Adapter | None = None
+        is_path = _is_path(self.name)
+        self.base = self.name = _expanded(self.name)
+        if is_adapter(Path(self.name)):
+            if args.revision is not None:
+                raise InputError(f"{self.name} is a folder, so it has no --revision.")
+            self.adapter = Adapter(self.name)
+            self.base, is_path = _expanded(self.adapter.base), _is_path(self.adapter.base)
+            self.options["revision"] = self.adapter.revision
+        if is_path and not Path(self.base, "config.json").is_file():
+            whose = f", which {self.name} adapts," if self.adapter else ""
+            raise InputError(f"{self.base}{whose} is not a model's folder: it has no config.json.")
         if args.trust_remote_code and args.revision is not None:
             self._pin_code()
         with self._loading():
-            self.config: Any = transformers.AutoConfig.from_pretrained(self.name, **self.options)
+            self.config: Any = transformers.AutoConfig.from_pretrained(self.base, **self.options)
         self.auto_map: dict[str, str] = getattr(self.config, "auto_map", None) or {}
         self.architecture: str = (self.config.architectures or [""])[0]
+        if self.adapter and self.adapter.classifies:
+            self.architecture = "ForSequenceClassification"
+            self.config.num_labels = self.adapter.classes or self.config.num_labels
+
+    @property
+    def is_masked(self) -> bool:
+        """Whether the model is a masked language model."""
+        return self._auto_class() is transformers.AutoModelForMaskedLM
 
     @property
     def commit(self) -> str | None:
         """The model's commit on the Hub, or `None` for a local folder."""
-        if Path(self.name).exists():
+        if Path(self.base).exists():
             return None
         revision = self.options["revision"]
-        file = huggingface_hub.try_to_load_from_cache(self.name, "config.json", revision=revision)
+        file = huggingface_hub.try_to_load_from_cache(self.base, "config.json", revision=revision)
         return Path(file).parent.name if isinstance(file, str) else None
 
     def without_weights(self) -> IntervenableModel:
@@ -59,22 +81,27 @@ class Checkpoint:
             if trust and (reference := self.auto_map.get(auto_class.__name__)):
                 # `from_config` knows no revision, and would run the code of the main branch.
                 revision = self.options["revision"]
-                remote: Any = get_class_from_dynamic_module(reference, self.name, revision=revision)
+                remote: Any = get_class_from_dynamic_module(reference, self.base, revision=revision)
                 return IntervenableModel(remote._from_config(self.config))
             return IntervenableModel(auto_class.from_config(self.config, trust_remote_code=trust))
 
     def with_tokenizer(self) -> IntervenableModel:
-        """A causal language model or a classifier, with its tokenizer but no weights."""
+        """A language model or a classifier, with its tokenizer but no weights."""
         if self._auto_class() is None:
             raise InputError(
                 f"{self.name} is a {self.architecture or self.config.model_type}, and this command "
-                "takes a causal language model or a sequence classifier. Others need the Python "
-                "library."
+                "takes a language model (causal, masked or encoder-decoder) or a sequence "
+                "classifier. Others need the Python library."
             )
+        has_own = self.adapter and Path(self.name, "tokenizer_config.json").exists()
         with self._loading():
-            tokenizer = transformers.AutoTokenizer.from_pretrained(self.name, **self.options)
+            tokenizer = transformers.AutoTokenizer.from_pretrained(
+                self.name if has_own else self.base, **self.options
+            )
         if len(tokenizer) <= len(tokenizer.all_special_ids):  # no tokenizer files were found
             raise InputError(f"{self.name} has no tokenizer. Save one beside the model.")
+        if self.adapter and self.adapter.classifies and self.config.pad_token_id is None:
+            self.config.pad_token_id = tokenizer.pad_token_id  # an adapter saves no config
         return IntervenableModel(self.without_weights().net, tokenizer=tokenizer)
 
     def load(self, tokenizer: Any, device: str, dtype: str | None) -> IntervenableModel:
@@ -82,20 +109,25 @@ class Checkpoint:
         on_cpu = device == "cpu" or (device == "auto" and not torch.cuda.is_available())
         with self._loading():
             net, info = self._auto_class().from_pretrained(
-                self.name,
+                self.base,
+                **({"config": self.config} if self.adapter else {}),
                 dtype=dtype or ("float32" if on_cpu else "auto"),
                 device_map=device,
                 output_loading_info=True,
                 **self.options,
             )
-        if missing := sorted(info["missing_keys"]):
+        missing = sorted(info["missing_keys"])
+        if missing := [key for key in missing if not (self.adapter and self.adapter.supplies(key))]:
             raise InputError(
                 f"{self.name} has no weights for {missing[0]}"
                 + f" and {len(missing) - 1} more" * (len(missing) > 1)
                 + ", which would be random. Use a checkpoint with a trained head."
             )
         children = {name for module in (net, net.base_model) for name, _ in module.named_children()}
-        if dropped := sorted({key.split(".")[0] for key in info["unexpected_keys"]} - children):
+        dropped = sorted({key.split(".")[0] for key in info["unexpected_keys"]} - children)
+        if self.adapter:  # which may replace the checkpoint's head on purpose
+            net = self.adapter.applied_to(net)
+        elif dropped:
             warnings.warn(
                 f"{self.name} runs as a {type(net).__name__}, which does not use the checkpoint's "
                 f"weights for {', '.join(dropped)}.",
@@ -126,9 +158,15 @@ class Checkpoint:
             )
 
     def _auto_class(self) -> Any:
-        """The `AutoModel` class for a causal language model or a classifier, else `None`."""
+        """The `AutoModel` class for a language model or a classifier, else `None`."""
+        family = type(self.config)
         if self.config.is_encoder_decoder:
+            is_text = family in transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING
+            if is_text and not _OTHER_TASK.search(self.architecture):
+                return transformers.AutoModelForSeq2SeqLM
             return None
+        if self.architecture.endswith("ForMaskedLM"):
+            return transformers.AutoModelForMaskedLM
         if self.architecture.endswith("ForSequenceClassification"):
             return transformers.AutoModelForSequenceClassification
         if _OTHER_TASK.search(self.architecture):
@@ -136,7 +174,6 @@ class Checkpoint:
         if "AutoModelForCausalLM" in self.auto_map:
             return transformers.AutoModelForCausalLM
         # BERT and its like have a causal class too, for which they were not trained.
-        family = type(self.config)
         is_encoder = family in transformers.MODEL_FOR_MASKED_LM_MAPPING and not getattr(
             self.config, "is_decoder", False
         )
@@ -164,6 +201,14 @@ class Checkpoint:
         finally:
             if had_bars:
                 hf_logging.enable_progress_bar()
+
+
+def _is_path(name: str) -> bool:
+    return name.startswith(("/", ".", "~")) or Path(name).exists()
+
+
+def _expanded(name: str) -> str:
+    return str(Path(name).expanduser()) if _is_path(name) else name
 
 
 @contextlib.contextmanager

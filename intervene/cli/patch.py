@@ -12,10 +12,11 @@ from intervene.analysis.patch_grid import PatchGrid
 from intervene.analysis.patching import patch_heads, patch_tokens
 from intervene.cli import few_answers, summary
 from intervene.cli.experiment import Experiment
-from intervene.cli.run_folder import HEATMAP, REPORT, RESULTS, heatmap_of
+from intervene.cli.run_folder import BREAKDOWN, HEATMAP, REPORT, RESULTS, heatmap_of
 from intervene.data.examples import Example
 from intervene.io.csv_writer import write_csv
 from intervene.metrics import METRICS
+from intervene.report import breakdown
 from intervene.report.results import AMONG_ANSWERS
 
 
@@ -40,7 +41,7 @@ def run(args: argparse.Namespace) -> None:
     def patched(examples: Sequence[Example], metrics: Sequence[str]) -> PatchGrid:
         options: dict[str, Any] = {
             **{"component": component, "layers": args.layers, "across": args.across},
-            **{"measure": metrics or None, "method": args.method},
+            **{"measure": metrics or None, "method": args.method, "stack": experiment.stack},
             **{"batch_size": args.batch_size, "progress": not args.quiet},
         }
         if not args.heads:
@@ -53,7 +54,7 @@ def run(args: argparse.Namespace) -> None:
         grids = dict(patched(examples, experiment.metrics).metrics)
         if examples[0].choices and "accuracy" not in grids:
             experiment.note("Only accuracy uses the choices. Add it with --metric.")
-        tokens = None if args.heads else report.tokens_of(model, examples, experiment.tokens)
+        tokens = None if args.heads else experiment.column_tokens(examples)
         for at, (name, grid) in enumerate(grids.items()):
             picture = report.patch_picture(grid, tokens)
             experiment.folder.write(heatmap_of(name) if at else HEATMAP, picture)
@@ -70,7 +71,14 @@ def run(args: argparse.Namespace) -> None:
             for row in grid.rows
         ]
         write_csv(out / RESULTS, rows)
-        page = report.patch_page(grids, flags, tokens, experiment.provenance())
+        if by_group := breakdown.group_grids(grids, experiment.by):
+            rows = [
+                {"group": group, "count": grid.scores.shape[2], **row, "measure": name}
+                for (group, name), grid in by_group.items()
+                for row in grid.rows
+            ]
+            write_csv(out / BREAKDOWN, rows)
+        page = report.patch_page(grids, flags, tokens, experiment.provenance(), by_group)
         experiment.folder.write(REPORT, page.encode())
     parts = [repr(replace(grid, measure=name, flags=[])) for name, grid in grids.items()]
     print(*parts, *map(summary.flag, flags), f"\nThe report is {out / REPORT}", sep="\n")

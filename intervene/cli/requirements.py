@@ -5,9 +5,12 @@ from collections.abc import Collection, Iterator, Sequence
 from intervene.data.examples import Example
 from intervene.errors import InputError, suggest
 from intervene.files.reading import Pairs
+from intervene.files.records import column_key
 from intervene.methods import METHODS
 from intervene.methods.supervised import Supervised
 from intervene.metrics import METRICS
+
+_MOST_GROUPS = 50
 
 
 def check_metrics(names: Sequence[str], files: Collection[Pairs]) -> None:
@@ -46,6 +49,27 @@ def check_methods(names: Sequence[str], train: Pairs | None) -> None:
                     * (name not in given and len(example.sources) == 1)
                     + "."
                 )
+
+
+def breakdown_columns(names: Sequence[str], pairs: Pairs) -> list[str]:
+    """The key in the examples' `info` of each column of --by, which must have few enough values."""
+    keys = {column_key(key): key for example in pairs.examples for key in example.info}
+    for name in names:
+        if (key := keys.get(column_key(name))) is None:
+            known = suggest(name, keys.values()) if keys else "It has no such columns."
+            raise InputError(
+                f"--by takes a column of {pairs.name} that is not a prompt, a span or a label, and "
+                f"{name!r} is not one. {known}"
+            )
+        values = [example.info.get(key) for example in pairs.examples]
+        if not all(isinstance(value, str | None) for value in values):
+            raise InputError(f"--by needs text or numbers, and {key!r} in {pairs.name} has lists.")
+        if (count := len({*values})) > _MOST_GROUPS:
+            raise InputError(
+                f"The column {key!r} of {pairs.name} has {count} different values, and --by takes "
+                f"at most {_MOST_GROUPS}. Add a column with coarser groups."
+            )
+    return [keys[column_key(name)] for name in names]
 
 
 def notes(

@@ -14,7 +14,7 @@ from intervene.io import archive
 
 RECORD, SWEEP, BEST = "run.json", "sweep", "best"
 RESULTS, SPLIT, HEATMAP, REPORT = "results.csv", "split.csv", "heatmap.png", "report.html"
-METHODS_PLOT = "methods.png"
+METHODS_PLOT, BREAKDOWN = "methods.png", "breakdown.csv"
 
 
 def heatmap_of(metric: str) -> str:

@@ -1,9 +1,11 @@
 """The text that a command prints when it has finished."""
 
 import textwrap
+from collections.abc import Sequence
 
 from intervene.analysis.sweep_plots import size_of
 from intervene.cli.messages import table
+from intervene.report import breakdown
 from intervene.report.results import Results, heading_of
 
 
@@ -21,6 +23,11 @@ def best_cell(results: Results) -> str:
 def scores(results: Results) -> str:
     """The table of methods and metrics, if there are several of either."""
     return f"Test scores, with 95% intervals:\n{table(results.table)}" if results.table else ""
+
+
+def groups(scores: Sequence[breakdown.GroupScore]) -> str:
+    """The table of the best cell's scores by group, if --by asked for one."""
+    return f"Test scores by group:\n{table(breakdown.table(scores))}" if scores else ""
 
 
 def flag(text: str) -> str:

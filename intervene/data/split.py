@@ -73,4 +73,5 @@ class Splitter:
 def _key(prompt: object) -> str:
     """Letter case and spacing do not count, since some tokenizers do not see them."""
     inputs = as_batch(prompt).inputs
+    inputs = inputs.tolist() if hasattr(inputs, "tolist") else inputs  # a long repr leaves some out
     return " ".join((inputs if isinstance(inputs, str) else repr(inputs)).casefold().split())

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from einops import rearrange
 from torch import Tensor
 from torch.nn import functional
 from torch.utils._pytree import tree_map_only
@@ -111,9 +112,11 @@ def _attend(
 
     def times_past(x: Tensor, past: Tensor) -> Tensor:
         # The copies of a row, and the heads that share a key, all become rows of one product.
-        x = x.unflatten(0, (-1, rows)).movedim(0, 2)
-        product: Tensor = (x.flatten(2, 3) @ past).unflatten(2, x.shape[2:4])
-        return product.movedim(2, 0).flatten(0, 1)
+        queries = x.shape[2]
+        x = rearrange(x, "(copy row) group query d -> row group (copy query) d", row=rows)
+        return rearrange(
+            x @ past, "row group (copy query) d -> (copy row) group query d", query=queries
+        )
 
     scale = query.shape[-1] ** -0.5 if scale is None else scale
     queries = (at_least_float32(query) * scale).reshape(len(query), groups, -1, query.shape[-1])

@@ -2,6 +2,7 @@
 
 import contextlib
 import re
+import unicodedata
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -9,6 +10,7 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+from torch import Tensor
 
 from intervene.data import encoding
 from intervene.data.examples import AnyOf, Example
@@ -61,6 +63,11 @@ def with_answers(example: Example, change: Callable[[str], Any]) -> Example:
     )
 
 
+def plain_spelling(text: str) -> str:
+    """`text` without its letter case, outer spaces, final full stop and full-width letters."""
+    return unicodedata.normalize("NFKC", text).strip().casefold().rstrip(".")
+
+
 def token_ids(text: str) -> list[int]:
     """The ids in `12`, `12.0` or `[12, 7]`. Other text has none."""
     text = text.strip()
@@ -105,7 +112,7 @@ def as_classes(network: Network, examples: Sequence[Example]) -> list[Example]:
     names = class_names(network)
 
     def index(example: Example, text: str) -> int:
-        for form in (str, lambda name: name.strip().casefold()):
+        for form in (str, lambda name: name.strip().casefold(), plain_spelling):
             if len(found := [at for at, name in names.items() if form(name) == form(text)]) == 1:
                 return int(found[0])
         number = _INDEX.fullmatch(text.strip())
@@ -172,6 +179,8 @@ def _is_bare(network: Network, example: Example, answer: str) -> bool:
             return False
         return bool(tokenizer.tokenize(answer) != tokenizer.tokenize(f" {answer}"))
     prompt = encoding.with_text(network, as_batch(example.base)).inputs
+    if isinstance(prompt, Tensor) and network.collator.tokenizer is not None:
+        prompt = network.collator.tokenizer.decode(prompt) or " "
     return isinstance(prompt, str) and not prompt[-1].isspace()
 
 

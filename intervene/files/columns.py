@@ -13,10 +13,11 @@ _DEFAULT_VARIABLE = "X"
 
 @dataclass(frozen=True)
 class PromptColumns:
-    """The index of a prompt's column, and of the column with each span's text."""
+    """The index of a prompt's column, and those of each span's text and of its occurrence."""
 
     text: int
     spans: dict[str, int]
+    occurrences: dict[str, int]
 
 
 @dataclass(frozen=True)
@@ -39,9 +40,24 @@ class Columns:
     def used(self) -> set[int]:
         """Every column that is read."""
         prompts = [self.base, *self.sources.values()]
-        indices = {at for prompt in prompts for at in (prompt.text, *prompt.spans.values())}
+        indices = {
+            at for x in prompts for at in (x.text, *x.spans.values(), *x.occurrences.values())
+        }
         indices |= {*self.choices, *self.values.values()}
         return indices | {at for at in (self.label, self.base_label) if at is not None}
+
+    def others(self, header: Sequence[str]) -> dict[str, int]:
+        """The remaining columns, by their key in an example's `info`.
+
+        The keys for a variable's values are left out, so that no column fills them by chance.
+        """
+        reserved = {key for name in self.sources for key in (name, f"source_{name}")}
+        names, used = [column.strip() for column in header], self.used
+        return {
+            name: at
+            for at, name in enumerate(names)
+            if name and at not in used and name not in reserved and names.count(name) == 1
+        }
 
 
 def checked_names(names: Mapping[str, str] | None) -> dict[str, str]:
@@ -80,13 +96,15 @@ def find_columns(records: Records, names: Mapping[str, str], spans: Sequence[str
         )
 
     def prompt(role: str, column: str) -> PromptColumns:
-        text, span_columns = required(role, column), {}
+        text, span_columns, occurrences = required(role, column), {}, {}
         for span in spans:
             owners = (column, role, role.partition("_")[0])
             candidates = dict.fromkeys([*(f"{owner}_{span}" for owner in owners), span])
             fix = f"The span {span!r} needs one, with its text in each prompt."
             span_columns[span] = required(role, *candidates, fix=fix)
-        return PromptColumns(text, span_columns)
+            if (at := find(*(f"{name}_occurrence" for name in candidates))) is not None:
+                occurrences[span] = at
+        return PromptColumns(text, span_columns, occurrences)
 
     base = prompt("base", names.get("base", "base"))
     roles = {role: name for role, name in names.items() if role.startswith("source")}

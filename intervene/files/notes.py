@@ -5,9 +5,9 @@ import unicodedata
 from collections.abc import Callable, Iterator, Sequence
 
 from intervene.data.examples import Example
-from intervene.files.answers import IDS_HINT, labels_of, token_ids
+from intervene.files.answers import IDS_HINT, labels_of, plain_spelling, token_ids
 from intervene.files.columns import Columns
-from intervene.files.records import Records, text_of
+from intervene.files.records import FormattedNumber, Records, text_of
 from intervene.inputs.batch import as_batch
 
 _LIST = re.compile(r"""[\[(]\s*["'{].*["'}]\s*[\])]""", re.DOTALL)
@@ -24,13 +24,22 @@ def table_notes(records: Records, columns: Columns, examples: Sequence[Example])
 
     used = columns.used
     if unused := [x for at, x in enumerate(records.header) if at not in used and x.strip()]:
-        yield f"These columns of {records.name} are not used: {', '.join(map(repr, unused))}."
+        yield (
+            f"These columns of {records.name} are not used: {', '.join(map(repr, unused))}."
+            + " Results can be broken down by them." * bool(columns.others(records.header))
+        )
     if len(columns.sources) > 1:
         yield f"The variables of {records.name} are {', '.join(map(repr, columns.sources))}."
     used -= {*columns.values.values()}
     if not isinstance(labels_of(examples[0])[0], str):
         used -= {columns.label, columns.base_label, *columns.choices}
-    cells = ((origin, at, values[at]) for origin, values in records.rows for at in sorted(used))
+    cells = [(origin, at, values[at]) for origin, values in records.rows for at in sorted(used)]
+    if formatted := next((cell for cell in cells if isinstance(cell[2], FormattedNumber)), None):
+        origin, at, value = formatted
+        yield (
+            f"The cell {records.header[at]!r} in {origin} was read as {value!r}, without its "
+            "number format. To keep what a cell shows, format it as text and type it again."
+        )
     if non_text := next((cell for cell in cells if isinstance(cell[2], float | bool)), None):
         origin, at, value = non_text
         yield (
@@ -42,6 +51,12 @@ def table_notes(records: Records, columns: Columns, examples: Sequence[Example])
         yield (
             f"Spaces around a prompt or after a label were kept as written, in {where}. They are "
             "tokens too."
+        )
+    bases = (as_batch(example.base).inputs for example in examples)
+    if all(isinstance(base, str) and len(token_ids(base)) > 1 for base in bases):
+        yield (
+            f"The prompts of {records.name} are lists of numbers, and were read as text. If they "
+            "are token ids, give prompts_are_ids=True in Python, or --prompts-are-ids to a command."
         )
     if where := rows(_LIST.fullmatch):
         yield (
@@ -71,7 +86,7 @@ def answer_notes(examples: Sequence[Example]) -> Iterator[str]:
         )
     spellings: dict[str, str] = {}
     for label in (text.strip() for text in labels):
-        key = unicodedata.normalize("NFKC", label).casefold().rstrip(".")
+        key = plain_spelling(label)
         if key and (first := spellings.setdefault(key, label)) != label:
             where = _rows_of([e for e in examples if label in map(str.strip, labels_of(e))])
             yield f"The label {label!r:.40}, in {where}, is another answer than {first!r:.40}."

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
+from einops import rearrange
 from torch import Tensor
 from torch.nn import functional
 
@@ -226,8 +227,9 @@ def padded_keys(source: Activations, base: Activations, *, may_be_cached: bool) 
                 "or select equal counts with dims=."
             )
         heads = source.values.shape[2] // int(source.keys.max())
-    by_head = source.values.unflatten(2, (heads, -1))
-    return source.with_values(functional.pad(by_head, (0, key_count - by_head.shape[3])).flatten(2))
+    by_head = rearrange(source.values, "... (head key) -> ... head key", head=heads)
+    padded = functional.pad(by_head, (0, key_count - by_head.shape[-1]))
+    return source.with_values(rearrange(padded, "... head key -> ... (head key)"))
 
 
 def _match_base(source: Activations, base: Activations, site: Site) -> Activations:

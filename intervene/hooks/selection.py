@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 import torch
+from einops import rearrange
 from torch import Tensor
 from torch.nn import functional
 
@@ -135,11 +136,8 @@ class _WeightsSelection(SiteSelection):
         ]
         self._head_weights = self._weights.index_select(1, self._heads)
         self._keys = self._keys.expand(*self._head_weights.shape[:3], -1)
-        flat = (
-            (self._head_weights.gather(3, self._keys) * self._is_real_key)
-            .transpose(1, 2)
-            .flatten(2)
-        )
+        picked = self._head_weights.gather(3, self._keys) * self._is_real_key
+        flat = rearrange(picked, "batch head query key -> batch query (head key)")
         super().__init__(flat, replace(site, dims=None), TensorSpec(view.stream), layout, rows)
 
     def read(self) -> Activations:
@@ -148,7 +146,11 @@ class _WeightsSelection(SiteSelection):
 
     def write(self, values: Tensor) -> Tensor:
         """New weights. Padding keeps its own, so that a row gives what it gives alone."""
-        new = super().write(values).unflatten(2, (len(self._heads), -1)).transpose(1, 2)
+        new = rearrange(
+            super().write(values),
+            "batch query (head key) -> batch head query key",
+            head=len(self._heads),
+        )
         # Padding slots are written to a spare column, which is then dropped.
         targets = self._keys.masked_fill(~self._is_real_key, self._head_weights.shape[3])
         heads = functional.pad(self._head_weights, (0, 1)).scatter(3, targets, new)[..., :-1]

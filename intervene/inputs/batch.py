@@ -6,7 +6,7 @@ from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
 from intervene.errors import InputError
-from intervene.indexing import normalise
+from intervene.indexing import normalise, whole_number
 
 
 @dataclass(frozen=True, eq=False)
@@ -20,9 +20,9 @@ class Batch:
         inputs: Text, a mapping of keywords, a tensor `[batch, ...]` or a tuple of positional
             arguments.
         spans: For each name, a list with one entry a row, or one entry for all rows. An entry is a
-            substring, a compiled regular expression, an index, a slice, a list of indices, or
-            `None` where a row has no such span. For a sentence pair, a tuple gives a substring (or
-            `None`) for each sentence.
+            substring, an `Occurrence` of one, a compiled regular expression, an index, a slice, a
+            list of indices, or `None` where a row has no such span. For a sentence pair, a tuple
+            gives a substring (or `None`) for each sentence.
 
     Example:
         Read token 0 of the first row and token 2 of the second. With text, the entries could be
@@ -44,6 +44,31 @@ class Batch:
             raise InputError("A Batch cannot hold another Batch. Give all spans to one.")
         if not isinstance(self.spans, Mapping) or not all(isinstance(k, str) for k in self.spans):
             raise InputError(f"spans must map names to spans, not {self.spans!r}.")
+
+
+@dataclass(frozen=True)
+class Occurrence:
+    """A span whose text occurs more than once, as it often does in a few-shot prompt.
+
+    Args:
+        text: The text to find.
+        number: Which occurrence is meant: 1 for the first, 2 for the second, and -1 for the last.
+
+    Example:
+        >>> text = "France: Paris. Peru: Lima. France:"
+        >>> iv.Batch(text, spans={"country": iv.Occurrence("France", -1)}).spans
+        {'country': Occurrence(text='France', number=-1)}
+    """
+
+    text: str
+    number: int
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.text, str):
+            raise InputError(f"text must be a string, not {self.text!r:.60}.")
+        object.__setattr__(self, "number", whole_number(self.number, "number"))
+        if self.number == 0:
+            raise InputError("number must not be 0. The first occurrence is 1, and the last is -1.")
 
 
 @dataclass(frozen=True)
@@ -86,8 +111,8 @@ def as_entry(span: Any) -> Any:
 def is_search(entry: Any) -> bool:
     """Whether a span entry has to be found in the text."""
     if isinstance(entry, tuple):
-        return any(isinstance(part, str | re.Pattern) for part in entry)
-    return isinstance(entry, str | re.Pattern | Characters)
+        return any(isinstance(part, str | re.Pattern | Occurrence) for part in entry)
+    return isinstance(entry, str | re.Pattern | Occurrence | Characters)
 
 
 def spans_by_row(spans: Mapping[str, Any], size: int) -> list[dict[str, Any]]:

@@ -6,8 +6,8 @@ import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from intervene.errors import InputError, PythonOnly
-from intervene.inputs.batch import Characters, is_search
+from intervene.errors import Argument, InputError, PythonOnly
+from intervene.inputs.batch import Characters, Occurrence, is_search
 from intervene.inputs.tokens import TokenRow
 
 Text = str | tuple[str, str]
@@ -176,9 +176,11 @@ def _find(entry: Any, text: Text, encoded: Any, row: int) -> tuple[int, ...]:
 
 
 def _only_match(
-    search: str | re.Pattern[str], sentences: list[tuple[str, dict[int, tuple[int, int]]]]
+    span: str | re.Pattern[str] | Occurrence,
+    sentences: list[tuple[str, dict[int, tuple[int, int]]]],
 ) -> tuple[int, ...]:
-    """The tokens of the one match of `search`. Whole words win over parts of words."""
+    """The tokens of the one match of `span`. Whole words win over parts of words."""
+    search, number = (span.text, span.number) if isinstance(span, Occurrence) else (span, None)
     patterns = [search]
     if isinstance(search, str):
         patterns = [rf"(?<!\w){re.escape(search.strip())}(?!\w)", re.escape(search)]
@@ -195,13 +197,18 @@ def _only_match(
             break
     else:
         raise InputError(f"{search!r} is not in {shown}.")
-    if len(matches) > 1:
+    times = "once" if len(matches) == 1 else f"{len(matches)} times"
+    if number is None and len(matches) > 1:
         raise InputError(
-            f"{search!r} occurs {len(matches)} times in {shown}. Say which with a longer text",
-            PythonOnly(", a compiled regular expression or token indices"),
-            ".",
+            f"{search!r} occurs {times} in {shown}. Say which with a longer text",
+            PythonOnly(", an iv.Occurrence, a compiled regular expression or token indices"),
+            ". For a file of pairs, give ",
+            Argument("occurrence", "last"),
+            " or the like.",
         )
-    match, tokens = matches[0]
+    if number is not None and abs(number) > len(matches):
+        raise InputError(f"{search!r} occurs {times} in {shown}, so it has no occurrence {number}.")
+    match, tokens = matches[0 if number is None else number - (number > 0)]
     inside = {i: (a, b) for i, (a, b) in tokens.items() if a < match.end() and b > match.start()}
     if not inside:
         raise InputError(f"{search!r} covers no token of {shown}.")

@@ -3,7 +3,6 @@
 from intervene.report.pages import Provenance, patch_page, sweep_page
 from intervene.report.pictures import methods_picture, patch_picture, sweep_picture
 from intervene.report.results import results_of
-from intervene.report.tokens import tokens_of
 
 __all__ = [
     "Provenance",
@@ -13,5 +12,4 @@ __all__ = [
     "results_of",
     "sweep_page",
     "sweep_picture",
-    "tokens_of",
 ]

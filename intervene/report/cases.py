@@ -144,11 +144,13 @@ def _top_tokens(executor: Executor, intervention: Intervention) -> str:
 
 
 def _spelled(network: Network, ids: list[int]) -> str:
-    if network.architecture.language_head is None:
+    if network.architecture.language_head is None and not network.architecture.is_masked_lm:
         return class_names(network).get(ids[0], str(ids[0]))
     return str(network.collator.tokenizer.decode(ids))
 
 
 def _text(network: Network, given: object) -> str:
     inputs = encoding.with_text(network, as_batch(given)).inputs
+    if isinstance(inputs, Tensor):
+        return str(network.collator.tokenizer.decode(inputs))
     return str(inputs) if isinstance(inputs, str) else "\n".join(inputs)

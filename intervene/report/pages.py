@@ -13,7 +13,7 @@ from intervene.analysis.patch_grid import PatchGrid
 from intervene.data.examples import Example
 from intervene.execution.planner import Plan
 from intervene.model import IntervenableModel
-from intervene.report import cases, heatmaps, pictures
+from intervene.report import breakdown, cases, heatmaps, pictures
 from intervene.report.results import AMONG_ANSWERS, Results, heading_of, place_of
 from intervene.report.tokens import Tokens
 
@@ -37,6 +37,7 @@ def sweep_page(
     tokens: Tokens,
     provenance: Provenance,
     warnings: Sequence[str],
+    by_group: Sequence[breakdown.GroupScore],
 ) -> str:
     """The report of a sweep, with the audit and the explanation of its best cell."""
     grid, trained = results.sweep, results.best_by_method.get("das")
@@ -54,6 +55,7 @@ def sweep_page(
         grid=grid,
         results=results,
         warnings=warnings,
+        by_group=breakdown.table(by_group) if by_group else [],
         tokens=tokens,
         has_choices=test[0].choices is not None,
         heatmaps={grid.metric: heatmaps.of_sweep(grid), **maps},
@@ -75,12 +77,16 @@ def patch_page(
     flags: Sequence[str],
     tokens: Tokens | None,
     provenance: Provenance,
+    by_group: Mapping[tuple[str, str], PatchGrid],
 ) -> str:
     """The report of a patching grid for each metric. A grid of heads has no `tokens`."""
     maps = {name: heatmaps.of_patches(grid) for name, grid in grids.items()}
     first, *_ = grids.values()
     values = {"grids": grids, "flags": flags, "tokens": tokens, "heatmaps": maps}
-    return _render("patch.html", provenance, first.plan, first=first, **values)
+    groups = [
+        (*key, own.scores.shape[2], heatmaps.of_patches(own)) for key, own in by_group.items()
+    ]
+    return _render("patch.html", provenance, first.plan, first=first, by_group=groups, **values)
 
 
 def _render(name: str, provenance: Provenance, plan: Plan, **values: Any) -> str:

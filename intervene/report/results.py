@@ -48,8 +48,8 @@ class Results:
             return []
         rows = [["method", "best cell", *map(heading_of, self.no_swap)]]
         for method, row in self.best_by_method.items():
-            rows.append([method, place_of(row), *map(_shown, self.scores[method].values())])
-        return [*rows, ["no swap", "", *map(_shown, self.no_swap.values())]]
+            rows.append([method, place_of(row), *map(with_interval, self.scores[method].values())])
+        return [*rows, ["no swap", "", *map(with_interval, self.no_swap.values())]]
 
     @property
     def among_answers_text(self) -> str:
@@ -58,7 +58,7 @@ class Results:
             return ""
         return (
             "Among those answers, the best cell's test accuracy is "
-            f"{_shown(self.scores[self.sweep.best['method']][AMONG_ANSWERS])}, against "
+            f"{with_interval(self.scores[self.sweep.best['method']][AMONG_ANSWERS])}, against "
             f"{self.no_swap[AMONG_ANSWERS].value:.3f} with no swap."
         )
 
@@ -136,6 +136,7 @@ def place_of(row: Row) -> str:
     return f"{row['component']}{layer}, token {row['token']}, {size_of(row)}"
 
 
-def _shown(score: Score) -> str:
+def with_interval(score: Score) -> str:
+    """A score, and its 95% interval in brackets."""
     low, high = score.interval
     return f"{score.value:z.3f} [{low:z.3f}, {high:z.3f}]"

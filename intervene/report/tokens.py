@@ -32,10 +32,10 @@ class Column:
 
 @dataclass(frozen=True)
 class Tokens:
-    """The columns of a heatmap, and the name of the example whose tokens they show."""
+    """The columns of a heatmap, and the example whose tokens they show, unless the decoder's."""
 
     columns: list[Column]
-    origin: str
+    origin: str | None
 
     def quoted(self) -> dict[int | str, str]:
         """Each token's text in quotation marks, so that no spreadsheet reads a number or a date."""
@@ -43,9 +43,16 @@ class Tokens:
 
 
 def tokens_of(
-    model: IntervenableModel, examples: Sequence[Example], tokens: Sequence[int | str]
+    model: IntervenableModel,
+    examples: Sequence[Example],
+    tokens: Sequence[int | str],
+    decoder_tokens: tuple[int, ...] = (),
 ) -> Tokens:
-    """What the bases of `examples` have at each of `tokens`."""
+    """What the bases of `examples` have at each of `tokens`, or else what the decoder has."""
+    if decoder_tokens:
+        texts = [model.tokenizer.decode([own]) for own in decoder_tokens]
+        shown = ["".join(texts) if isinstance(at, str) else texts[at] for at in tokens]
+        return Tokens([*map(Column, tokens, shown, [False] * len(tokens))], None)
     bases = [Example(example.base, {}, 0, origin=example.origin) for example in examples]
     data = encoding.build(model._network, [], {"examples": bases})
     rows = data.table.rows if isinstance(data.table, TokenTable) else []

@@ -211,8 +211,9 @@ def test_models_that_do_not_suit(train, tmp_path, capsys):
         return error_of(das(tmp_path / name, train, tmp_path / "out"), capsys)
 
     assert "no config.json" in error("none")
-    transformers.BertForMaskedLM(zoo.build("bert").config).save_pretrained(tmp_path / "masked")
-    assert "is a BertForMaskedLM" in error("masked")
+    tagger = transformers.BertForTokenClassification(zoo.build("bert").config)
+    tagger.save_pretrained(tmp_path / "tagger")
+    assert "is a BertForTokenClassification" in error("tagger")
     zoo.build("gpt2").save_pretrained(tmp_path / "bare")
     assert "has no tokenizer" in error("bare")
     zoo.build("llama").model.save_pretrained(tmp_path / "headless")

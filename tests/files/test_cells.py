@@ -127,8 +127,8 @@ def test_what_is_not_a_token_id(family, cell, message):
 def test_lists_of_numbers_are_not_text(tmp_path):
     with pytest.raises(iv.InputError, match="list of numbers. .*labels_are_ids=True"):
         labels(table([5, 6]))
-    with pytest.raises(iv.InputError, match="'base' .* decode any token ids"):
-        read(tmp_path, json.dumps([OBJECTS[0] | {"base": [5, 6]}]), "a.json")
+    (example,) = read(tmp_path, json.dumps([OBJECTS[0] | {"base": [5, 6]}]), "a.json")
+    assert example.base.tolist() == [5, 6]
 
 
 @pytest.mark.parametrize(
@@ -190,11 +190,11 @@ def zipped():
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
-        ("a.XLSX", zipped, "an Excel workbook.* Save it as CSV UTF-8"),
+        ("a.XLSX", zipped, "cannot be opened as an Excel workbook"),
         ("a.xls", lambda: bytes.fromhex("d0cf11e0a1b11ae1") + bytes(16), "an Excel workbook"),
         ("a.ods", zipped, "an OpenDocument workbook"),
         ("a.csv", zipped, "a workbook or a zip archive"),
-        ("a.parquet", pandas.DataFrame(OBJECTS).to_parquet, "a Parquet file.* pandas.read_parquet"),
+        ("a.parquet", lambda: pandas.DataFrame(OBJECTS).to_parquet()[:-9], "not a whole Parquet"),
         ("a.csv.gz", lambda: gzip.compress(sheet().encode()), "compressed file.* Unpack"),
         ("a.csv", lambda: column("b", "c@").replace("@", "\0"), "NUL character in line 3"),
         ("a.csv", lambda: sheet().encode("utf-16-le"), "UTF-16 with a byte-order mark"),

@@ -16,7 +16,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 import intervene as iv
 from intervene.data.split import Splitter
-from intervene.files import records
+from intervene.files import formats
 from tests import helpers
 
 HEADER = ["base", "source", "label"]
@@ -75,6 +75,8 @@ FORMS = {
     "utf-16.json": json.dumps(OBJECTS, ensure_ascii=False).encode("utf-16"),
     "keys.jsonl": lines([{k.title(): v for k, v in own.items()} for own in OBJECTS]),
     "wrapped.json": json.dumps({"version": 1, "data": OBJECTS}),
+    "code fence.csv": f"```csv\n{sheet()}```\n",
+    "code fence.jsonl": f"```json\n{lines()}```",
     "columns.json": pandas.DataFrame(OBJECTS).to_json(),
 }
 
@@ -161,7 +163,7 @@ def test_answer_space_is_not_any_true_value():
         ("a.csv", "base,source,label\na,b,c\nwell, then,b,c\n", "Row 3 .* more cells"),
         ("a.csv", 'base,source,label\na,b,c\n"open,b,c\nd,e,f\n', "Row 3 .* cannot be read"),
         ("a.csv", "base,source_a,source_b,label\nx,,,y\n", "'source_a' is empty in row 2"),
-        ("a.xlsx", b"PK\x03\x04\x14\0\0\0\x08\0", "Save it as CSV"),
+        ("a.xlsx", b"PK\x03\x04\x14\0\0\0\x08\0", "cannot be opened as an Excel workbook"),
         ("a.jsonl", lines() + '{"base": "a", "sou', "from line 5 on"),
         ("a.jsonl", lines() + '{"base": "a", "label": "b"}', "'source' is empty in line 5"),
         ("a.json", '[{"base": {"a": 1}, "source": "b", "label": "c"}]', "entry 1 .* not text"),
@@ -176,7 +178,7 @@ def test_a_bad_file_names_the_row_and_the_cause(tmp_path, name, content, message
 def test_a_missing_or_huge_file(tmp_path, monkeypatch):
     with pytest.raises(iv.InputError, match="cannot be read: No such file"):
         iv.read_examples(tmp_path / "none.csv")
-    monkeypatch.setattr(records, "MOST_BYTES", 50)
+    monkeypatch.setattr(formats, "MOST_BYTES", 50)
     with pytest.raises(iv.InputError, match="over the limit"):
         read(tmp_path, sheet())
 
