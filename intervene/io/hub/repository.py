@@ -61,11 +61,10 @@ def folder_of(
 
 def _download_audit(repo_id: str, commit: str, token: str | None) -> None:
     from huggingface_hub import hf_hub_download, try_to_load_from_cache
-    from huggingface_hub.errors import LocalEntryNotFoundError, RemoteEntryNotFoundError
+    from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
 
     try:
-        with contextlib.suppress(RemoteEntryNotFoundError):
-            hf_hub_download(repo_id, AUDIT, revision=commit, token=token)
+        hf_hub_download(repo_id, AUDIT, revision=commit, token=token)
     except LocalEntryNotFoundError:
         # The cache also remembers the files that a commit is known to lack.
         if try_to_load_from_cache(repo_id, AUDIT, revision=commit) is None:
@@ -73,6 +72,8 @@ def _download_audit(repo_id: str, commit: str, token: str | None) -> None:
                 f"The Hub cannot be reached, so {repo_id} may have an audit that is not shown.",
                 stacklevel=3,
             )
+    except EntryNotFoundError:
+        pass  # the save has no audit
 
 
 def push(
