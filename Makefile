@@ -5,18 +5,25 @@ OUT ?= runs/gpu
 BIN := $(VENV)/bin
 LENS := $(VENV)/lens
 SITE_PACKAGES := -c 'import sysconfig; print(sysconfig.get_path("purelib"))'
-# These depend on the insides of transformers, so they also run on its oldest supported release.
-# Plugins are off there, because that of the newer huggingface_hub would not load.
+OLDEST := $(VENV)/oldest
+# These depend on the insides of transformers, so they also run on its oldest releases.
 MODEL_TESTS := tests/architectures/test_conformance.py tests/architectures/test_loaded_models.py \
 	tests/hooks/test_generate.py tests/hooks/test_editing.py tests/hooks/test_hazards.py \
 	tests/execution/test_planner.py tests/execution/test_shortcuts.py \
 	tests/execution/test_assumptions.py tests/execution/test_gpu_step.py
-PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses=logical --dist=worksteal
+# These use the other dependencies, so they also run on the oldest of those.
+DEPENDENCY_TESTS := tests/cli/test_models.py tests/files/test_formats.py tests/io \
+	tests/analysis/test_intervals.py tests/analysis/circuits/test_edges.py
+PARALLEL := --numprocesses=logical --dist=worksteal
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest $(PARALLEL)
 
-.PHONY: demo test test-all benchmark gpu
+.PHONY: demo docs test test-all benchmark gpu
 
 demo: $(VENV)/.runtime
 	$(BIN)/python -m recipes.ioi
+
+docs: $(VENV)/.dev
+	$(BIN)/mkdocs build --strict
 
 test: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -25,9 +32,11 @@ test: $(VENV)/.dev
 	$(BIN)/lint-imports
 	$(PYTEST) -m "not slow and not pretrained"
 
-test-all: test $(VENV)/.oldest
+# Plugins are off in the last run, because that of the newer huggingface_hub would not load.
+test-all: test docs $(VENV)/.oldest $(VENV)/.transformers-5.0
 	$(PYTEST) -m "slow or pretrained"
-	PYTHONPATH=$(VENV)/oldest PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 $(PYTEST) -p xdist.plugin $(MODEL_TESTS)
+	OMP_NUM_THREADS=1 $(OLDEST)/bin/pytest $(PARALLEL) -m "not slow and not pretrained" $(MODEL_TESTS) $(DEPENDENCY_TESTS)
+	PYTHONPATH=$(VENV)/transformers-5.0 PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 $(PYTEST) -p xdist.plugin -m "not slow and not pretrained" $(MODEL_TESTS)
 
 benchmark: $(VENV)/.peers $(VENV)/.lens
 	$(BIN)/python -m benchmarks --transformer-lens $(LENS)/bin/python $(ARGS)
@@ -62,6 +71,13 @@ $(VENV)/.lens: $(VENV)/.runtime
 	$(LENS)/bin/python -m pip install --constraint $(LENS)/constraints.txt transformer-lens==4.5.0 transformers==5.23.0
 	touch $@
 
-$(VENV)/.oldest: $(VENV)/.runtime
-	$(BIN)/python -m pip install --upgrade --target $(VENV)/oldest transformers==5.17.0 huggingface-hub==1.33.0
+$(VENV)/.oldest: pyproject.toml constraints-oldest.txt | $(VENV)/.runtime
+	$(BIN)/python -m venv --clear $(OLDEST)
+	$(OLDEST)/bin/python -m pip install --no-compile --constraint constraints-oldest.txt --editable . \
+		$$(grep -E '^(torch|bitsandbytes|hypothesis|pytest|pytest-xdist)==' constraints.txt) \
+		datasets==3.6.0 peft==0.17.1
+	touch $@
+
+$(VENV)/.transformers-5.0: $(VENV)/.runtime
+	$(BIN)/python -m pip install --upgrade --target $(VENV)/transformers-5.0 transformers==5.0.0 huggingface-hub==1.33.0
 	touch $@

@@ -99,7 +99,7 @@ _HOMES = (
     "analysis.steering indexing interventions.learned methods.train"
 ).split()
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "Add",

@@ -9,7 +9,9 @@ from dataclasses import dataclass, field, replace
 
 import torch
 import transformers
+from transformers.models.vit import modeling_vit
 
+VERSION = tuple(map(int, transformers.__version__.split(".")[:2]))
 VOCABULARY, WIDTH, HEADS = 31, 16, 4
 COMMON = {"vocab_size": VOCABULARY, "hidden_size": WIDTH, "num_hidden_layers": 3}
 COMMON |= {"num_attention_heads": HEADS, "intermediate_size": 24, "initializer_range": 0.3}
@@ -64,6 +66,11 @@ BERT = Stack(
     "output.dense",
     inner="self",
 )
+EXPERTS = "mlp" if VERSION >= (5,) else "block_sparse_moe"
+VIT = Stack("vit.layers", "attention", mlp="mlp", down="mlp.fc2")
+if hasattr(modeling_vit, "ViTEncoder"):  # before ViT took Llama's layout
+    VIT = replace(BERT, blocks="vit.encoder.layer", inner="attention")
+    VIT = replace(VIT, qkv="attention.query attention.key attention.value")
 OPT = Stack("model.decoder.layers", "self_attn", out="out_proj", mlp="fc1", down="fc2")
 BART = (
     replace(OPT, blocks="model.encoder.layers", name="encoder"),
@@ -97,7 +104,9 @@ FAMILIES = {
         ["gemma2", "gemma3_text"], Family((GEMMA,), options=GROUPED | {"query_pre_attn_scalar": 8})
     ),
     "phi3": Family((replace(LLAMA, qkv="qkv_proj"),), options=GROUPED),
-    "mixtral": Family((replace(LLAMA, down=""),), options=GROUPED | {"num_local_experts": 3}),
+    "mixtral": Family(
+        (replace(LLAMA, mlp=EXPERTS, down=""),), options=GROUPED | {"num_local_experts": 3}
+    ),
     "bert": Family((BERT,), CLASSIFIER),
     "roberta": Family((replace(BERT, blocks="roberta.encoder.layer"),), CLASSIFIER),
     "distilbert": Family(
@@ -147,7 +156,7 @@ FAMILIES = {
     ),
     "bart": Family(BART, "Seq2SeqLM", HALVES | {"forced_eos_token_id": None}),
     "vit": Family(
-        (Stack("vit.layers", "attention", mlp="mlp", down="mlp.fc2"),),
+        (VIT,),
         "ImageClassification",
         {"image_size": 8, "patch_size": 4},
     ),
@@ -174,6 +183,10 @@ def build(name, backend=None, **options):
     config = transformers.AutoConfig.for_model(name, **settings)
     auto = getattr(transformers, f"AutoModelFor{family.head}")
     net = auto.from_config(config, attn_implementation=backend).eval()
+    if name == "bart" and VERSION < (5,):  # or the encoder gives every token the same vector
+        net.model.shared.weight.data.mul_(10)
+        for layer in net.model.encoder.layers:
+            layer.self_attn.out_proj.weight.data.mul_(0.2)
     if name == "modernbert":  # its own initialisation leaves the later blocks almost silent
         for parameter in net.parameters():
             parameter.data.normal_(std=0.3) if parameter.ndim == 2 else None
@@ -211,6 +224,8 @@ def places(net, stack, layer):
     for prefix, path in (("", stack.attention), ("cross_", stack.cross)):
         if path:
             found |= {prefix + name: place for name, place in _attention(at(path), stack).items()}
+    if "distilbert" in stack.blocks and VERSION < (5,):  # its attention has three inputs
+        del found["attention_input"]
     if stack.mixer:
         found |= {f"mixer_{side}": Place(at(stack.mixer), side) for side in ("input", "output")}
     if stack.mlp:
@@ -260,7 +275,8 @@ def hooked(place, function, rows=3):
     def before(module, args, kwargs):
         if args:
             return (edit(args[0]), *args[1:]), kwargs
-        return args, {**kwargs, "hidden_states": edit(kwargs["hidden_states"])}
+        name = "hidden_states" if "hidden_states" in kwargs else "x"  # DistilBERT's, in version 4
+        return args, {**kwargs, name: edit(kwargs[name])}
 
     def after(module, args, output):
         return (edit(output[0]), *output[1:]) if isinstance(output, tuple) else edit(output)

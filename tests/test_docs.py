@@ -1,7 +1,13 @@
-"""The examples in the README and the docs run, and their links lead somewhere."""
+"""The examples in the README and the docs run, and their links lead somewhere.
 
+Run this module to draw the tutorials' figures again.
+"""
+
+import contextlib
 import re
 import shlex
+import shutil
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -10,7 +16,11 @@ import intervene as iv
 from intervene.cli import arguments
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+
+
+def name_of(page):
+    return page.relative_to(ROOT).as_posix()
 
 
 def code_of(page):
@@ -20,7 +30,7 @@ def code_of(page):
 @pytest.mark.parametrize(
     "page",
     [
-        pytest.param(page, id=page.name, marks=[pytest.mark.pretrained] * ("gpt2" in code_of(page)))
+        pytest.param(page, id=name_of(page), marks=[pytest.mark.pretrained] * ("gpt2" in code_of(page)))
         for page in PAGES
         if code_of(page)
     ],
@@ -28,7 +38,10 @@ def code_of(page):
 def test_examples_run(page, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     exec(compile(code_of(page), page.name, "exec"), {})
-    if page.name == "README.md":
+    if page.parent.name == "tutorials":  # each shows the figures that its code draws
+        shown = re.findall(r"figures/([\w-]+\.png)", page.read_text("utf-8"))
+        assert sorted(shown) == sorted(file.name for file in tmp_path.glob("*.png"))
+    if page == ROOT / "README.md":
         printed = dict(
             re.findall(r"^(IIA|no intervention) +([\d.]+)", capsys.readouterr().out, re.M)
         )
@@ -46,10 +59,22 @@ def test_commands_name_real_flags_and_files():
         assert all(example.base_label for example in iv.read_examples(ROOT / file))
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=name_of)
 def test_links(page):
     prose = re.sub(r"```.*?```", "", page.read_text("utf-8"), flags=re.DOTALL)
     for path, anchor in re.findall(r"\]\(([\w./-]+)(?:#([\w-]+))?\)", prose):
         target = (page.parent / path).read_bytes().decode(errors="replace")
         headings = re.findall(r"^#+ (.*)", target, flags=re.M)
-        assert not anchor or anchor in [heading.lower().replace(" ", "-") for heading in headings]
+        assert not anchor or anchor in [*map(anchor_of, headings)]
+
+
+def anchor_of(heading):
+    return re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-")
+
+
+if __name__ == "__main__":
+    for tutorial in (ROOT / "docs" / "tutorials").glob("*.md"):
+        with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
+            exec(code_of(tutorial), {})
+            for figure in Path().glob("*.png"):
+                shutil.copy(figure, ROOT / "docs" / "figures")

@@ -1,18 +1,21 @@
-"""docs/api.md is made from the docstrings. Run this module to write it again."""
+"""The API and command references are made from the code. Run this module to write them again."""
 
+import argparse
 from pathlib import Path
 
 import griffe
 
 import intervene as iv
+from intervene.cli import arguments
 from tests.test_docstrings import items, sections
 
 ROOT = Path(__file__).parents[1]
 PAGE = ROOT / "docs" / "api.md"
-INTRODUCTION = """# API reference
+COMMANDS_PAGE = ROOT / "docs" / "reference" / "commands.md"
+INTRODUCTION = """# Python API
 
-Made from the docstrings by `python -m tests.test_reference`.
-Every name is an attribute of `intervene`. A class also has the members of those in brackets.
+This page is generated from the docstrings. Every name is an attribute of `intervene`, which the
+examples import as `iv`. A class also has the members of the classes that are named in brackets.
 """
 
 
@@ -62,16 +65,39 @@ def entry(package, name):
 
 def reference():
     package = griffe.load("intervene", search_paths=[ROOT])
-    # Of two headings that differ only in case, the second gets a numbered anchor.
-    anchors = [n.lower() + "-1" * (n != n.title() in iv.__all__) for n in iv.__all__]
+    # Two headings that differ only in case would have one anchor.
+    anchors = [n.lower() + "-function" * (n != n.title() in iv.__all__) for n in iv.__all__]
     index = ", ".join(map("[{}](#{})".format, iv.__all__, anchors))
-    entries = [part for name in iv.__all__ for part in entry(package, name)]
+    entries = []
+    for name, anchor in zip(iv.__all__, anchors, strict=True):
+        heading, *rest = entry(package, name)
+        entries += [heading + " (function)" * anchor.endswith("-function"), *rest]
     return "\n\n".join([INTRODUCTION.rstrip(), index, *entries]) + "\n"
 
 
-def test_the_reference_is_current():
+def commands_reference():
+    parts = [
+        "# Commands",
+        "This page is generated from `--help`. [Use the command line](../how-to/commands.md) has "
+        "examples.",
+    ]
+    actions = arguments.parser()._actions
+    (commands,) = (own for own in actions if isinstance(own, argparse._SubParsersAction))
+    for name, parser in commands.choices.items():
+        rows = ["| argument | meaning |", "|---|---|"]
+        for action in parser._actions[1:]:
+            value = action.metavar or ",".join(action.choices or ()) or action.dest.upper()
+            usage = " ".join([*action.option_strings, *[value] * (action.nargs != 0)])
+            rows.append(f"| `{usage}` | {action.help % {}} |")
+        parts += [f"## intervene {name}", parser.description.strip(), "\n".join(rows)]
+    return "\n\n".join(parts) + "\n"
+
+
+def test_the_references_are_current():
     assert PAGE.read_text("utf-8") == reference()
+    assert COMMANDS_PAGE.read_text("utf-8") == commands_reference()
 
 
 if __name__ == "__main__":
     PAGE.write_text(reference(), "utf-8")
+    COMMANDS_PAGE.write_text(commands_reference(), "utf-8")

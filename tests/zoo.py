@@ -36,6 +36,7 @@ def tokenizer(special=False, **options):
     if special:
         core.post_processor = processors.BertProcessing(("[SEP]", 3), ("[CLS]", 2))
     options = {"pad_token": "[PAD]", "sep_token": "[SEP]", **options}
+    options.setdefault("model_input_names", ["input_ids", "attention_mask"])
     return transformers.PreTrainedTokenizerFast(tokenizer_object=core, **options)
 
 

@@ -82,7 +82,8 @@ class Architecture:
             rotary: Any = module
             rope_type = str(getattr(rotary, "rope_type", ""))
             if "dynamic" in rope_type or "longrope" in rope_type:
-                parameters = getattr(rotary.config, "rope_parameters", None) or {}
+                # Before transformers 5, the config held these settings itself.
+                parameters = getattr(rotary.config, "rope_parameters", None) or vars(rotary.config)
                 limits.append(getattr(rotary, "original_max_seq_len", 0))
                 limits.append(parameters.get("original_max_position_embeddings") or math.inf)
         return min(limits)
@@ -96,6 +97,8 @@ class Architecture:
         is_whole = config is self.core.config  # and not one part of a larger model
         if not is_whole or config._attn_implementation not in ("sdpa", "eager"):
             return 0
+        if not self.is_causal and _is_transformers_4():
+            return 0  # its encoders take no mask with four axes
         return getattr(config, "sliding_window", None) or math.inf
 
     @property
@@ -378,3 +381,9 @@ def _require_heads(site: Site, component: Component) -> tuple[range, ...]:
             "value_output, attention_weights and head_output."
         )
     return component.heads
+
+
+def _is_transformers_4() -> bool:
+    import transformers
+
+    return transformers.__version__.startswith("4.")

@@ -1,5 +1,6 @@
 """Finding the named components in one block, by the names and sizes of its modules."""
 
+import inspect
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -48,6 +49,10 @@ def find_components(block: nn.Module, family: Family, config: Any, decoder: bool
     after_attention = _child(block, ["post_self_attn_layernorm", "post_attention_layernorm"])
     if attention := _child(block, family.aliases("attention")):
         found |= _attention(attention, family, config, after_mlp and after_attention)
+        if "key" in inspect.signature(attention.forward).parameters:
+            # It is given its input once for the queries and again for the keys and the values, as
+            # in DistilBERT before transformers 5. An edit of the first would miss the others.
+            found.pop("attention_input", None)
     if decoder and (attention := _child(block, family.aliases("cross_attention"))):
         parts = _attention(attention, family, config, None)
         found |= {f"cross_{name}": part for name, part in parts.items()}

@@ -84,7 +84,7 @@ def test_every_flag_has_words_in_the_verdict_and_a_row_in_the_docs():
     made = [x.args[1] for x in calls if isinstance(x, ast.Call) and ast.unparse(x.func) == "Flag"]
     named = {*verdict._DOUBTS, *verdict._SHORTFALLS}
     assert {own.value for own in made if isinstance(own, ast.Constant)} == named
-    docs = (ROOT / "docs" / "audit.md").read_text()
+    docs = (ROOT / "docs" / "reference" / "audit.md").read_text()
     assert [name for name in named if f"| `{name}` |" not in docs] == []
     assert [own.name for own in fields(Limits) if f"`{own.name}`" not in docs] == []
 

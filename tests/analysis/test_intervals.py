@@ -80,6 +80,6 @@ def test_one_source_says_nothing_of_other_sources():
     assert clusters.interval(torch.arange(N), is_share=False) == (-np.inf, np.inf)
 
 
-if __name__ == "__main__":  # the table in docs/das.md
+if __name__ == "__main__":  # the table in docs/reference/metrics.md
     for name in DESIGNS:
         print(name, *(f"{coverage(name, p, 4000):.1%}" for p in (0.7, 0.95, None)), sep=" | ")

@@ -16,7 +16,7 @@ from tests import families
 from tests.families import FAMILIES, HEADS, activation, hooked, inputs, places
 from tests.helpers import first_step
 
-PAGE = Path(__file__).parents[2] / "docs" / "models.md"
+PAGE = Path(__file__).parents[2] / "docs" / "reference" / "models.md"
 LAYER, TOKEN, HEAD = 1, -2, 1
 STACKS = [
     pytest.param(name, stack, id="-".join(filter(None, [name, stack.name])))

@@ -229,7 +229,7 @@ def test_attention_weights_of_padded_rows(backend, side):
 
 @pytest.mark.parametrize(
     ("name", "path"),
-    [("opt", "model.decoder.layers.1.fc1"), ("mixtral", "model.layers.1.mlp.gate")],
+    [("opt", "model.decoder.layers.1.fc1"), ("mixtral", f"model.layers.1.{families.EXPERTS}.gate")],
 )
 def test_flattened_activations_by_path(name, path):
     net, seen = families.build(name), []

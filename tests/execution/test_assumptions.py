@@ -70,7 +70,7 @@ def test_global_hooks_and_editing_blocks_count_too():
 
 def test_a_hook_that_records_sees_whole_runs():
     model, seen = wrap("gpt2"), []
-    model.net.transformer.h[0].register_forward_hook(lambda _, args, out: seen.append(out))
+    model.net.transformer.h[0].mlp.register_forward_hook(lambda _, args, out: seen.append(out))
     iv.evaluate(model, align(iv.Site("block_output", layer=1, token=-1)), text_examples())
     assert all(type(x) is torch.Tensor and x.isfinite().all() and x.shape[1] > 1 for x in seen)
 

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 import intervene as iv
-from tests import zoo
+from tests import families, zoo
 from tests.helpers import (
     MAIN_SHORTCUTS,
     align,
@@ -141,18 +141,28 @@ def test_a_recurrent_model_runs_every_token():
 
 def test_rotary_angles_that_depend_on_the_batch_drop_the_cache():
     rope = {"rope_type": "dynamic", "factor": 8.0, "rope_theta": 100.0}
-    model = wrap("llama", max_position_embeddings=4, rope_parameters=rope)
+    option = "rope_parameters" if families.VERSION >= (5,) else "rope_scaling"
+    model = wrap("llama", max_position_embeddings=4, **{option: rope})
     with pytest.warns(UserWarning, match="context of 4 tokens"):
         plan = train(model, align(LAST), text_examples(20)).plan
     assert "reuse_prefix" not in plan.shortcuts
     assert plan.fallbacks
 
 
+def test_long_rope_changes_its_angles_at_the_original_length():
+    rope = {"rope_type": "longrope", "short_factor": [1.0] * 4, "long_factor": [9.0] * 4}
+    options = {"rope_parameters": rope | {"rope_theta": 100.0}}
+    if families.VERSION < (5,):
+        options = {"rope_scaling": {"type": rope.pop("rope_type"), **rope}}
+    model = wrap("phi3", hidden_size=32, original_max_position_embeddings=4, **options)
+    assert model._network.architecture.static_rope_length == 4
+
+
 def test_hooks_that_are_taken_for_harmless_still_run():
     model = wrap("gpt2")
     clean = train(model, align(LAST), text_examples()).losses
     for block in model.net.transformer.h:
-        block.register_forward_hook(lambda module, args, output: output.roll(1, -1))
+        block.mlp.register_forward_hook(lambda module, args, output: output.roll(1, -1))
     fit = both_paths(model, align(LAST), text_examples())
     assert main_shortcuts(fit.plan) == MAIN_SHORTCUTS
     assert fit.losses != clean

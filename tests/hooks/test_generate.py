@@ -1,5 +1,6 @@
 """Edits and reads in `generate`, against a hand-written loop over one unpadded row at a time."""
 
+import contextlib
 import functools
 
 import pytest
@@ -87,8 +88,11 @@ def test_each_family_from_the_last_prompt_token_onward(name):
     ids=["5", "-2", "all", "list", "slice"],
 )
 def test_positions(token, select, options):
-    model = wrap("gpt2")
-    check(model, [iv.Add(site(token), VECTOR)], place(model), add_at(select), **options)
+    model, outcome = wrap("gpt2"), contextlib.nullcontext()
+    if "prefill_chunk_size" in options and families.VERSION < (5,):
+        outcome = pytest.raises(iv.InputError, match="positions cannot be followed")
+    with outcome:
+        check(model, [iv.Add(site(token), VECTOR)], place(model), add_at(select), **options)
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,79 @@
+site_name: intervene
+site_description: Interventions and Distributed Alignment Search for PyTorch and Hugging Face models
+use_directory_urls: false  # so that the site also opens from a folder
+
+theme:
+  name: material
+  font: false
+  features: [content.code.copy, navigation.footer, navigation.tabs]
+
+markdown_extensions:
+  - pymdownx.highlight
+  - pymdownx.superfences
+  - tables
+  - toc:
+      permalink: true
+
+validation:
+  omitted_files: warn
+  anchors: warn
+  unrecognized_links: warn
+
+not_in_nav: results/*/tables.md
+
+nav:
+  - Home: README.md
+  - Tutorials:
+      - tutorials/first-intervention.md
+      - tutorials/das.md
+      - tutorials/circuit.md
+  - How-to guides:
+      - how-to/commands.md
+      - how-to/files.md
+      - how-to/sites.md
+      - how-to/edits.md
+      - how-to/generation.md
+      - how-to/examples.md
+      - how-to/causal.md
+      - how-to/das.md
+      - how-to/sweeps.md
+      - how-to/audit.md
+      - how-to/aligning.md
+      - how-to/patching.md
+      - how-to/circuits.md
+      - how-to/reft.md
+      - how-to/steering.md
+      - how-to/saving.md
+      - how-to/scaling.md
+      - how-to/ace.md
+      - how-to/credo.md
+  - Concepts:
+      - concepts/README.md
+      - concepts/glossary.md
+      - concepts/coming-from.md
+      - concepts/shortcuts.md
+  - Reference:
+      - api.md
+      - reference/commands.md
+      - reference/components.md
+      - reference/models.md
+      - reference/metrics.md
+      - reference/audit.md
+      - reference/formats.md
+      - development.md
+      - Results:
+          - results.md
+          - benchmarks.md
+          - equality.md
+          - monli.md
+          - ioi.md
+          - natural.md
+          - nonlinear.md
+          - calibration.md
+          - causalgym.md
+          - mib.md
+          - ravel.md
+          - gpt2-circuits.md
+          - reft-json.md
+          - tracing.md
+          - effects.md
