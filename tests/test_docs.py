@@ -30,7 +30,9 @@ def code_of(page):
 @pytest.mark.parametrize(
     "page",
     [
-        pytest.param(page, id=name_of(page), marks=[pytest.mark.pretrained] * ("gpt2" in code_of(page)))
+        pytest.param(
+            page, id=name_of(page), marks=[pytest.mark.pretrained] * ("gpt2" in code_of(page))
+        )
         for page in PAGES
         if code_of(page)
     ],

@@ -98,7 +98,8 @@ def sweep(model, seeds):
 )
 def test_a_step_never_waits_and_uploads_only_its_indices_and_labels(family, token):
     step = counts_of(fit, family, token=token).step
-    assert not step.syncs
+    # Before transformers 5, an encoder builds its own mask, and looks for padding once a pass.
+    assert step.syncs.total() == (family == "bert" and families.VERSION < (5,))
     assert step.copies.total() == 2
 
 
