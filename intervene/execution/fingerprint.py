@@ -132,6 +132,7 @@ def _of_examples(data: EncodedDataset, split: str) -> str:
     rows = np.stack([data.bases, *data.sources.values()])[:, examples]
     # Numbered by first use, so that the other parts do not matter.
     used, first, places = np.unique(rows, return_index=True, return_inverse=True)
+    places = places.reshape(rows.shape)  # NumPy 1 gives them flat
     order = first.argsort()
     numbers, used = np.where(rows < 0, -1, order.argsort()[places]), used[order][used[order] >= 0]
     parts: list[object] = [list(data.sources), torch.from_numpy(numbers)]

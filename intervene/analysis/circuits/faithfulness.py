@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from scipy.integrate import trapezoid
 from torch import Tensor
 
 from intervene.activations import Bools, Ints
@@ -100,7 +101,7 @@ class FaithfulnessCurve:
 
     def _area(self, ranking: str, distance: bool = False) -> float:
         shares, heights = (np.array([row[key] for row in self.rows]) for key in ("share", ranking))
-        return float(np.trapezoid(abs(1 - heights) if distance else heights, shares))
+        return float(trapezoid(abs(1 - heights) if distance else heights, shares))
 
     def plot(self, *, ax: "Axes | None" = None) -> "Figure":
         """Draw faithfulness against the number of edges.
