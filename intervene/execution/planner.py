@@ -30,7 +30,7 @@ class Plan:
     """How a call ran: which shortcuts it used, and why it left any out. Print it to see.
 
     Attributes:
-        shortcuts: The names of those in use. Empty for the plain path.
+        shortcuts: The names of those in use. It is empty if every input runs in full.
         fallbacks: For each shortcut that is off although it could save work, the reason.
         inputs: The number of distinct inputs.
         cache_bytes: The size of the cache.
@@ -49,9 +49,9 @@ class Plan:
         return replace(self, shortcuts=kept, fallbacks=self.fallbacks | {name: reason})
 
     def __str__(self) -> str:
-        lines = ["plain path"]
+        lines = ["No shortcuts"]
         if self.shortcuts:
-            lines = [f"tuned path: {self.inputs} distinct inputs, {self.cache_bytes / 1e6:.1f} MB"]
+            lines = [f"Shortcuts on {self.inputs} distinct inputs, {self.cache_bytes / 1e6:.1f} MB"]
         if len(self.placement) > 1 or "disk" in self.placement:
             lines[0] += f" ({', '.join(f'{k} {n / 1e6:.1f}' for k, n in self.placement.items())})"
         lines += [f"  {name}: {SHORTCUTS[name].summary}" for name in self.shortcuts]
@@ -224,7 +224,7 @@ class _Planner:
             cache = fill(workload, _plan(workload, choice), config.batch_size, show)
             runner = Runner(workload.network, workload.data, cache)
             problem = self.check.problem(runner) if check else None
-        except Exception as error:  # any model code may object; the plain path is known to run
+        except Exception as error:  # any model code may object; the model is known to run without shortcuts
             return _Failure(_describe(error), isinstance(error, OverBudget))
         return _Failure(problem) if problem else runner
 

@@ -26,6 +26,10 @@ class Boundless(Basis):
     boundary is a sigmoid that gets sharper at every step. Everywhere else it is hard, and `sizes`
     says where it is.
 
+    The sigmoid's width falls from a quarter of the largest size to a tenth of a dimension. In the
+    first 60% of training, every other step swaps only the first few columns, which brings the
+    useful ones to the front. A size moves by about `lr` times the largest size at each step.
+
     Args:
         width: The width of the site.
         subspaces: The largest size of each named subspace. Each starts at that size.

@@ -26,7 +26,8 @@ class Invertible(Basis):
 
     The network is a stack of additive coupling layers, as in a RevNet. Each adds an MLP of one half
     of the vector to the other half, so subtracting undoes it. An edit maps the activation forward,
-    replaces the features along a subspace's directions, and maps the result back.
+    replaces the features along a subspace's directions, and maps the result back. The map computes
+    in at least float32, and starts close to the `Rotation` of the same seed.
 
     The map can learn to compute a variable that the model does not have, and so reach a high IIA
     even in an untrained model. Always read its IIA beside the `random_model` control of `audit`.
