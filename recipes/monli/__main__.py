@@ -29,7 +29,11 @@ def main(argv: list[str] | None = None) -> None:
     size.add_argument("--profile", choices=["default", "paper"], help="the default suits two cores")
     size.add_argument("--quick", action="store_true", help="every stage, too briefly to learn")
     parser.add_argument("--seeds", type=int, nargs="+", help="of the rotations (default: 0 1 2)")
-    parser.add_argument("--bfloat16", action="store_true", help="fine-tune under autocast")
+    parser.add_argument(
+        "--bfloat16",
+        action="store_true",
+        help="fine-tune under autocast, and with --authors also train the rotations under it",
+    )
     parser.add_argument(
         "--authors", action="store_true", help="follow the authors' inputs, split and budgets"
     )
@@ -143,7 +147,7 @@ def _as_the_authors(args: argparse.Namespace) -> None:
 
     # DAS draws its bases and sources with the same balance as fine-tuning.
     pool = corpus.balanced(parts["train"], 4 * len(parts["train"]))
-    study = Study(run, net, tokenizer, parts | {"train": pool})
+    study = Study(run, net, tokenizer, parts | {"train": pool}, bfloat16=args.bfloat16)
     stages, seeds = args.stages or cells.DEFAULT_STAGES, args.seeds or protocol.seeds
     rows: list[Row] = []
     if args.epochs:

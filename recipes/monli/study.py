@@ -32,8 +32,17 @@ def ordered(bases: Mapping[iv.Site, iv.Basis]) -> iv.Alignment:
 class Study:
     """An encoder with its data. Layers count from 1, as in the paper."""
 
-    def __init__(self, run: Run, net: Any, tokenizer: Any, parts: dict[str, list[Pair]]) -> None:
+    def __init__(
+        self,
+        run: Run,
+        net: Any,
+        tokenizer: Any,
+        parts: dict[str, list[Pair]],
+        *,
+        bfloat16: bool = False,
+    ) -> None:
         self.run = run
+        self.bfloat16 = bfloat16  # for the training steps of the authors' long fits
         self.model = iv.IntervenableModel(net, tokenizer=tokenizer)
         self.depth: int = net.config.num_hidden_layers
         self.width: int = net.config.hidden_size

@@ -64,17 +64,19 @@ def fit(
     for part in parts[len(curve) - 1 :]:
         began, last = time.perf_counter(), curve[-1]
         torch.manual_seed(1_000_000 * seed + last["steps"])  # for any dropout
-        found = (train or iv.train_das)(
-            study.model,
-            alignment,
-            training[part],
-            epochs=1,
-            shuffle=False,
-            batch_size=budget.batch_size,
-            lr=budget.lr,
-            optimizer=adam,
-            **study.options,
-        )
+        device = next(study.model.net.parameters()).device
+        with torch.autocast(device.type, torch.bfloat16, enabled=study.bfloat16):
+            found = (train or iv.train_das)(
+                study.model,
+                alignment,
+                training[part],
+                epochs=1,
+                shuffle=False,
+                batch_size=budget.batch_size,
+                lr=budget.lr,
+                optimizer=adam,
+                **study.options,
+            )
         alignment, adam.state = found.alignment, adam.latest.state_dict()
         point = {"steps": last["steps"] + len(found.losses), **scores()}
         curve.append(point | {"seconds": last["seconds"] + time.perf_counter() - began})
