@@ -424,3 +424,22 @@ def test_a_model_that_does_not_load_leaves_the_folder_free(data, tmp_path):
     with pytest.raises(SystemExit, match="Could not load"):
         run_quickly(data, str(data), tmp_path / "run")
     assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.slow
+def test_in_bfloat16_the_rotations_train_under_autocast_and_are_scored_without(
+    data, encoder, tmp_path, monkeypatch
+):
+    seen = set()
+
+    def recording(name, function):
+        def call(*args, **options):
+            seen.add((name, torch.is_autocast_enabled("cpu")))
+            return function(*args, **options)
+
+        return call
+
+    for name in ("train_das", "evaluate"):
+        monkeypatch.setattr(iv, name, recording(name, getattr(iv, name)))
+    run_quickly(data, encoder, tmp_path / "run", "--authors", "--bfloat16", "--stages", "lexical")
+    assert seen == {("train_das", True), ("evaluate", False)}
