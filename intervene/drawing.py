@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -24,7 +24,7 @@ def panels(
 def panel(ax: "Axes | None", size: tuple[float, float]) -> tuple["Figure", "Axes"]:
     """`ax` and its figure, or new ones."""
     ax = panels(1, 1, size)[1][0] if ax is None else ax
-    return cast("Figure", ax.figure.figure), ax  # the whole figure, if `ax` is in a subfigure
+    return ax.figure.figure, ax  # the whole figure, if `ax` is in a subfigure
 
 
 def legend(owner: Any, handles: Sequence[Any], labels: Sequence[str], **options: Any) -> None:

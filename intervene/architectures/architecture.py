@@ -3,7 +3,8 @@
 import math
 from collections.abc import Iterable
 from dataclasses import replace
-from functools import cached_property
+from functools import cache, cached_property
+from importlib.metadata import version
 from typing import Any
 
 from torch import nn
@@ -383,7 +384,6 @@ def _require_heads(site: Site, component: Component) -> tuple[range, ...]:
     return component.heads
 
 
+@cache
 def _is_transformers_4() -> bool:
-    import transformers
-
-    return transformers.__version__.startswith("4.")
+    return version("transformers").startswith("4.")

@@ -224,7 +224,7 @@ class _Planner:
             cache = fill(workload, _plan(workload, choice), config.batch_size, show)
             runner = Runner(workload.network, workload.data, cache)
             problem = self.check.problem(runner) if check else None
-        except Exception as error:  # any model code may object; the model is known to run without shortcuts
+        except Exception as error:  # the model runs without shortcuts, so they are the cause
             return _Failure(_describe(error), isinstance(error, OverBudget))
         return _Failure(problem) if problem else runner
 
