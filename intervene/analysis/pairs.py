@@ -84,7 +84,7 @@ def nothing_to_restore(metric: Metric, on_bases: float, on_sources: float) -> It
     if not is_better or on_sources < _LEAST_ON_SOURCES.get(metric.name, -math.inf):
         yield (
             "The model does not clearly give the label on the sources, so a patch has little to "
-            "restore."
+            "restore. The label should be the source's answer, and base_label the base's."
         )
 
 

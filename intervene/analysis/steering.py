@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -26,8 +27,6 @@ from intervene.metrics import METRICS, Metric, MetricLike
 from intervene.model import IntervenableModel
 from intervene.network import Network, network_of
 from intervene.sites import Site, require_site
-
-_ONWARD = slice(-1, None)
 
 
 def steer(
@@ -74,7 +73,7 @@ def sweep_steering(
     component: str = "block_output",
     layers: int | Iterable[int] | None = None,
     strengths: float | Iterable[float] = (0.5, 1.0, 2.0),
-    token: Any = _ONWARD,
+    token: Any = slice(-1, None),
     read_at: Any = -1,
     metric: MetricLike | None = None,
     seed: int = 0,
@@ -116,11 +115,12 @@ def sweep_steering(
     texts, strengths = _continuations(network, neutral), listed(strengths, "strengths")
     every = layers_of(network.architecture, component, layers)
     sites = [Site(component, layer=layer, token=token) for layer in every]
-    generator = torch.Generator().manual_seed(whole_number(seed, "seed"))
+    seed = whole_number(seed, "seed", minimum=0)
     vectors = _differences(model, pairs, sites, read_at, batch_size, progress)
     steering, cells = {}, [Intervention()]
     for site, vector in zip(sites, vectors, strict=True):
-        noise = torch.randn(vector.shape, generator=generator)
+        rng = np.random.default_rng([seed, site.layer or 0])  # the same in any sweep of this layer
+        noise = torch.from_numpy(rng.standard_normal(len(vector), dtype=np.float32))
         steering[site.layer] = own = _adding(site, vector, model)
         control = _adding(site, noise * vector.norm() / noise.norm(), model)
         cells += [kind.scaled(strength) for strength in strengths for kind in (own, control)]

@@ -11,7 +11,7 @@ from intervene.io.csv_writer import write_csv
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-_COLUMNS = ("effect", "kl", "random_effect", "random_kl")
+_COLUMNS = ("effect", "low", "high", "kl", "random_effect", "random_kl")
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -43,8 +43,9 @@ class SteeringSweep:
         """Draw the effect beside the damage, by layer, with a line for each strength.
 
         Returns:
-            The figure. Dotted lines are the random directions.
+            The figure. Bars are 95% intervals, and dotted lines are the random directions.
         """
+        from matplotlib.lines import Line2D
         from matplotlib.ticker import MaxNLocator
 
         figure, (left, right) = panels(1, 2, (9, 3.4), share_y=False)
@@ -57,9 +58,11 @@ class SteeringSweep:
             for ax, key in (left, "effect"), (right, "kl"):
                 (line,) = ax.plot(layers, [row[key] for row in own], "o-", color=colour, ms=3)
                 control = [row[f"random_{key}"] for row in own]
-                (dotted,) = ax.plot(layers, control, ".:", color=colour, linewidth=1, ms=2)
+                ax.plot(layers, control, ".:", color=colour, linewidth=1, ms=2)
+            low, high = ([row[end] for row in own] for end in ("low", "high"))
+            left.vlines(layers, low, high, color=colour, alpha=0.35)
             lines[f"strength {strength:g}"] = line
-        lines["random direction"] = dotted
+        lines["random direction"] = Line2D([], [], color="0.4", linestyle=":", marker=".", ms=2)
         lines["no intervention"] = left.axhline(
             self.rows[0]["no_intervention"], color="0.5", lw=0.8
         )
@@ -67,7 +70,7 @@ class SteeringSweep:
         right.set_ylabel("KL on neutral text, per token")
         for ax, title in (left, "effect"), (right, "damage"):
             ax.set(xlabel="layer", title=title)
-            ax.xaxis.set_major_locator(MaxNLocator(integer=True))
+            ax.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
         legend(figure, [*lines.values()], [*lines], loc="outside right upper", fontsize=8)
         return figure
 
@@ -75,9 +78,9 @@ class SteeringSweep:
         lines = [
             f"The effect is the {self.metric.replace('_', ' ')}, which is "
             f"{self.rows[0]['no_intervention']:.3g} with no intervention.",
-            "layer  strength" + "".join(f"{name:>15}" for name in _COLUMNS),
+            "layer  strength" + "".join(f"{name:>14}" for name in _COLUMNS),
         ]
         for row in self.rows:
-            values = "".join(f"{row[name]:z15.3f}" for name in _COLUMNS)
+            values = "".join(f"{row[name]:z14.3f}" for name in _COLUMNS)
             lines.append(f"{row['layer']!s:>5}  {row['strength']:8g}{values}")
         return "\n".join(lines)

@@ -244,7 +244,8 @@ def checked_examples(given: Iterable[Example], part: str) -> list[Example]:
     for index, example in enumerate(examples):
         if not isinstance(example, Example):
             raise InputError(
-                f"{part}[{index}] must be an iv.Example, not {type(example).__name__}."
+                f"{part}[{index}] must be an iv.Example, not {type(example).__name__}. Write "
+                "iv.Example(base, {'X': source}, label), with {} if there is no source."
             )
     return examples
 

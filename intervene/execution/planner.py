@@ -17,7 +17,7 @@ from intervene.execution.plan import ExecutionPlan
 from intervene.execution.runner import Runner
 from intervene.execution.shortcuts import SHORTCUTS
 from intervene.execution.shortcuts.base import Shortcut
-from intervene.execution.verify import SelfCheck, check_padding
+from intervene.execution.verify import SelfCheck, check_padding, check_rounding
 from intervene.execution.workload import Needs, Workload
 from intervene.sites import Locations
 
@@ -69,6 +69,7 @@ def choose_runner(
     """The fastest runner that agrees with `plain`, with its cache filled for `examples`."""
     if config.batch_size > 1:
         check_padding(plain)
+    check_rounding(plain)
     runner, fallbacks = plain, {}
     if config.replay:
         planner = _Planner(plain, groups, examples, config, together)

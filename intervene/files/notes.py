@@ -25,8 +25,10 @@ def table_notes(records: Records, columns: Columns, examples: Sequence[Example])
     used = columns.used
     if unused := [x for at, x in enumerate(records.header) if at not in used and x.strip()]:
         yield (
-            f"These columns of {records.name} are not used: {', '.join(map(repr, unused))}."
-            + " Results can be broken down by them." * bool(columns.others(records.header))
+            f"These columns of {records.name} are not part of the prompts or answers: "
+            f"{', '.join(map(repr, unused))}."
+            + " Results can be broken down by them."
+            * bool(columns.others(records.header))
         )
     if len(columns.sources) > 1:
         yield f"The variables of {records.name} are {', '.join(map(repr, columns.sources))}."

@@ -127,7 +127,9 @@ def read_manifest(folder: Path) -> dict[str, Any]:
     file = folder / MANIFEST
     if not file.is_file():
         cause = f"it has no {MANIFEST}" if folder.is_dir() else "there is no such folder"
-        raise StorageError(f"Nothing is saved at {folder}: {cause}.")
+        inside = [str(own.parent) for own in sorted(folder.glob(f"*/{MANIFEST}"))[:3]]
+        hint = f" There is a save at {' and at '.join(inside)}." * bool(inside)
+        raise StorageError(f"Nothing is saved at {folder}: {cause}.{hint}")
     try:
         manifest = json.loads(file.read_bytes())
     except ValueError as error:

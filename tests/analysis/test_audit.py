@@ -163,7 +163,7 @@ def test_no_such_variable_is_no_better_than_the_controls():
     )
     report = audit(model, fitted(model, data=data), data(400, 1))
     (flag,) = report.flags
-    assert "no better than the controls: none" in flag
+    assert "not clearly better than the controls: none" in flag
 
 
 def test_a_subspace_that_carries_more_is_not_isolated():

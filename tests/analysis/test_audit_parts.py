@@ -59,7 +59,7 @@ def test_a_variable_that_is_never_swapped_is_untested():
 
 def test_a_useless_variable_does_not_hide_behind_a_true_one():
     rare = flags_of_signs(5, *"XXXXXXXY")
-    assert any("no better than the controls" in f and "swap only Y" in f for f in rare)
+    assert any("not clearly better than the controls" in f and "swap only Y" in f for f in rare)
     never_alone = flags_of_signs(5, "X", "XY")
     assert any(flag.startswith("No clear effect of Y") for flag in never_alone)
     assert not any("X" in flag for flag in rare + never_alone)

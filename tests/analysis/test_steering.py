@@ -88,3 +88,13 @@ def test_bad_input(changes, cause):
     arguments = {"pairs": PAIRS, "examples": EXAMPLES, "neutral": NEUTRAL} | changes
     with pytest.raises(iv.InterveneError, match=cause):
         iv.sweep_steering(wrap("gpt2"), **arguments, progress=False)
+
+
+def test_a_layers_random_direction_depends_on_the_seed_and_not_on_the_other_layers():
+    def control(layers, seed=0):
+        options = {"layers": layers, "strengths": 2, "seed": seed, "progress": False}
+        sweep = iv.sweep_steering(wrap("gpt2"), PAIRS, EXAMPLES, NEUTRAL, **options)
+        return sweep.rows[-1]["random_effect"]
+
+    assert control([0, 1]) == pytest.approx(control([1]), abs=1e-5)
+    assert control([1], seed=1) != pytest.approx(control([1]), abs=1e-5)

@@ -110,7 +110,7 @@ def test_a_list_of_texts_is_any_of_them(tmp_path):
 
 def test_a_column_that_is_not_named_stays_unused(caplog):
     assert iv.read_examples([row(choices="is|are")])[0].choices is None
-    assert "not used: 'choices'" in caplog.text
+    assert "or answers: 'choices'" in caplog.text
 
 
 @pytest.mark.parametrize(

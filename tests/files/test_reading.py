@@ -128,7 +128,7 @@ def test_span_columns(tmp_path):
 
 def test_what_is_left_out_or_guessed_is_logged(tmp_path, caplog):
     read(tmp_path, "base,source,label,note\né ,b,c,d\nbase,source,label,note\n".encode("cp1252"))
-    for told in ("Windows-1252", "not used: 'note'", "Row 3 .* repeats", "Spaces .* in row 2"):
+    for told in ("Windows-1252", "or answers: 'note'", "Row 3 .* repeats", "Spaces .* in row 2"):
         assert re.search(told, caplog.text)
 
 

@@ -131,7 +131,7 @@ def _no_better(found: Evidence) -> Flag | None:
     unbeaten = [n for n in _BASELINES if n in controls and not found.leads(learned, controls[n])]
     if not unbeaten:
         return None
-    judgement = "no better than the controls"
+    judgement = "not clearly better than the controls"
     if lacks_only_examples(found):
         inputs = found.clusters.among(learned.among).inputs
         bases, sources = (len(set(own[own >= 0])) for own in (inputs[:1], inputs[1:]))

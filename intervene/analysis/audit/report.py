@@ -245,7 +245,7 @@ class Audit:
         if own := self.excess:
             unit = " in log odds" * bool(found and found.accuracy)
             yield (
-                f"Excess: {figure(own)}. The subspace moves the answer by "
+                f"Excess: {figure(own)}. Where the answer should change, the subspace moves it by "
                 f"{own.details['subspace']:z.2f}{unit}, and the whole vector by "
                 f"{own.details['whole']:z.2f}."
             )
@@ -256,10 +256,13 @@ class Audit:
             )
         for site, ratio in self.divergence.items():
             where = f" at {site}" * (len(self.divergence) > 1)
-            yield f"Divergence{where}: {ratio:.2f} (a ratio of Mahalanobis distances)"
+            yield (
+                f"Divergence{where}: {ratio:.2f} (how far swapped activations lie from the mean, "
+                "where natural ones have 1)"
+            )
         for name, angles in self.angles.items():
             span = " to ".join(dict.fromkeys(f"{angles[end]:.0f}" for end in (0, -1)))
-            yield f"Angles between seeds, for {name}: {span} degrees"
+            yield f"Angles between seeds, for {name}: {span} degrees (0 is the same subspace)"
         if self.leakage is not None:
             yield f"Test examples with an input from training: {self.leakage:.1%}"
         if found and (changed := asdict(found.limits).items() - asdict(Limits()).items()):

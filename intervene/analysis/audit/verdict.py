@@ -45,7 +45,7 @@ _SHORTFALLS = {
         "a variable was not tested",
         "Add test examples whose swap of each variable should change the answer.",
     ),
-    "no_better": ("a variable does no better than the controls", _ELSEWHERE),
+    "no_better": ("a variable does not clearly beat the controls", _ELSEWHERE),
     "no_effect": (
         "a part of the alignment has no clear effect",
         "Leave that part out, or move it to another site.",

@@ -233,24 +233,31 @@ class Circuit:
         rows = ((name, *Edge.named(name), self.scores.get(name)) for name in self)
         write_csv(path, [dict(zip(columns, row, strict=True)) for row in rows])
 
-    def save_pretrained(self, path: str | os.PathLike[str]) -> None:
+    def save_pretrained(
+        self, path: str | os.PathLike[str], *, model: IntervenableModel | None = None
+    ) -> None:
         """Save the circuit to a folder, as JSON and safetensors.
 
         Args:
             path: The folder. An earlier save in it is replaced atomically.
+            model: The model to record. A circuit from `patch_edges` already knows its model.
         """
+        identity = self._made_for if model is None else identity_of(model)
         content = {name: getattr(self, name) for name in _SAVED}
         content |= {"edges": list(self), "agreement": self.agreement and asdict(self.agreement)}
         content["is_built_in_measure"] = METRICS.get(self.measure or "") is self._metric
         scores = torch.tensor([*self.scores.values()], dtype=torch.float64)
-        archive.write(path, archive.Archive("circuit", content, {"scores": scores}, self._made_for))
+        archive.write(path, archive.Archive("circuit", content, {"scores": scores}, identity))
 
     @classmethod
-    def from_pretrained(cls, path: str | os.PathLike[str]) -> Self:
+    def from_pretrained(
+        cls, path: str | os.PathLike[str], *, model: IntervenableModel | None = None
+    ) -> Self:
         """Load a saved circuit. If it came from `patch_edges`, it refuses a model of another shape.
 
         Args:
             path: The folder.
+            model: A model to check against the recorded one at once, and not only at each use.
 
         Returns:
             The circuit.
@@ -265,6 +272,8 @@ class Circuit:
             if content["is_built_in_measure"]:
                 circuit._metric = METRICS.get(content["measure"])
         circuit._made_for = saved.model
+        if model is not None and saved.model is not None:
+            saved.model.require(identity_of(model), "This circuit")
         return circuit
 
     def _ranked(self, signed: bool) -> list[str]:

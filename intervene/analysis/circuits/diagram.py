@@ -69,7 +69,7 @@ def draw(
     if None not in scores.values():
         keys = {
             f"its patch raises\nthe {measure}": (_RAISES, "-"),
-            "its patch lowers it": (_LOWERS, "-"),
+            "its patch lowers it;\nwider is more": (_LOWERS, "-"),
             **keys,
         }
     handles = [Line2D([], [], color=colour, linestyle=line) for colour, line in keys.values()]

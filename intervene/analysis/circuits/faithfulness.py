@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 
 # The sizes of circuit in the MIB benchmark (Mueller et al., 2025), as shares of all edges.
 SHARES = (0.001, 0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1.0)
-_RANKINGS = {"by_size": "largest in size", "signed": "largest in favour", "random": "random"}
+_RANKINGS = {"by_size": "by size", "signed": "signed", "random": "random"}
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

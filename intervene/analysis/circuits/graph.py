@@ -79,8 +79,10 @@ class Graph:
                     f"{name} names. Its last head is {self.writers[-2]}."
                 )
             if writers[writer] >= self.upstream[readers[reader]]:
+                is_parallel = writer.startswith(f"a{reader.removeprefix('m')}.")
                 raise InputError(
                     f"This model has no edge {name}, as {writer} does not come before {reader}."
+                    + " Its attention and its MLP run in parallel." * is_parallel
                 )
             found.append((readers[reader], writers[writer]))
         places = np.array(found, dtype=np.int64).reshape(-1, 2)

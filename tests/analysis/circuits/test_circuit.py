@@ -133,6 +133,9 @@ def test_save_and_load(scored, tmp_path):
     other = iv.IntervenableModel(families.build("llama"))
     with pytest.raises(iv.ModelMismatchError, match="This circuit"):
         iv.Circuit.from_pretrained(tmp_path).evaluate(other, pairs())
+    iv.Circuit(["m0->logits"]).save_pretrained(tmp_path / "own", model=model)
+    with pytest.raises(iv.ModelMismatchError, match="This circuit"):
+        iv.Circuit.from_pretrained(tmp_path / "own", model=other)
     with pytest.raises(iv.StorageError, match="iv.Circuit.from_pretrained"):
         iv.Alignment.from_pretrained(tmp_path)
 
@@ -163,3 +166,9 @@ def test_the_table_and_the_diagram(scored, tmp_path):
     assert len(iv.Circuit(["input->logits"]).plot().axes[0].patches) == 1
     with pytest.raises(iv.InputError, match="no scores"):
         iv.Circuit(["input->logits"]).top(1)
+
+
+def test_a_folder_that_only_holds_a_save_points_to_it(tmp_path):
+    iv.Circuit(["m0->logits"]).save_pretrained(tmp_path / "best")
+    with pytest.raises(iv.StorageError, match="There is a save at .*best"):
+        iv.Circuit.from_pretrained(tmp_path)
