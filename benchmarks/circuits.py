@@ -81,10 +81,10 @@ def _plain_passes(job: jobs.Job) -> None:
         batch = examples[start : start + BATCH_SIZE]
         with torch.no_grad():
             sources = loops.padded(job, [example.sources["X"] for example in batch])
-            job.net(**sources, use_cache=False, logits_to_keep=1)
+            job.net(**sources)
         bases = dict(loops.padded(job, [example.base for example in batch]))
         embedded = job.net.get_input_embeddings()(bases.pop("input_ids")).requires_grad_()
-        logits = job.net(inputs_embeds=embedded, **bases, use_cache=False, logits_to_keep=1).logits
+        logits = job.net(inputs_embeds=embedded, **bases).logits
         logits[:, 0, batch[0].label].sum().backward()
 
 

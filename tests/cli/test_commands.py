@@ -187,7 +187,7 @@ def test_token_ids_give_what_their_text_does(command, model, tmp_path, capsys):
         ({}, ["--layers=3"], "--layers must be from 0 to 2"),
         ({}, ["--components=mlp_activations"], "Did you mean 'mlp_activation'"),
         ({}, ["--components=attention_weights"], "cannot be swapped here"),
-        ({"base": "cat cat", "base_who": "cat"}, ["--tokens=who"], "2 times .* longer text.$"),
+        ({"base": "cat cat", "base_who": "cat"}, ["--tokens=who"], "2 times .* --occurrence"),
         ({}, ["--device=cuda:99"], "--device cuda:99 cannot be used"),
         ({}, ["--labels-are-ids"], "'label' in row 2 .* not a token id"),
         ({}, ["--test=none.csv"], "none.csv cannot be read"),

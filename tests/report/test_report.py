@@ -100,7 +100,7 @@ def test_the_report_of_a_sweep(browser, model, run, tmp_path):
 
     audit = iv.Audit.from_json(folder / "out" / "best" / "audit.json")
     assert page.locator("#flags li").all_inner_texts() == audit.flags != []
-    assert page.locator("h1 + #verdict dd").all_inner_texts() == [
+    assert page.locator("#verdict dd").all_inner_texts() == [
         line.split(": ", 1)[1] for line in audit.verdict.splitlines()
     ]
     assert page.locator("#audit tbody th").all_inner_texts() == ["learned", *audit.controls]
