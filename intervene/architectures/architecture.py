@@ -158,6 +158,14 @@ class Architecture:
         ends = [HookPoint(components[name].module, components[name].side) for name in names]
         return [(ends[0], ends[1]), (ends[2], ends[3])]
 
+    def attention_projections(self, block: nn.Module) -> list[nn.Module]:
+        """Those of the queries, keys and values of `block` that are plain linear layers."""
+        blocks = list(self._main.blocks) if self._main else []
+        known = self._main.components(blocks.index(block)) if self._main and block in blocks else {}
+        names = known.keys() & {"query_output", "key_output", "value_output"}
+        modules = dict.fromkeys(known[name].module for name in sorted(names))
+        return [module for module in modules if type(module) is nn.Linear]
+
     def last_block_of(self, points: Iterable[HookPoint]) -> nn.Module | None:
         """The last block that holds one of `points`, provided that the blocks hold all of them."""
         blocks = list(self._main.blocks) if self._main else []

@@ -115,7 +115,17 @@ class _Filler:
         points = frozenset(hook.point for hook in hooks)
         last_block = self._last_block(points, needs_every_block=prefixes is not None)
         lengths, first_used = self.lengths[rows] - starts, needs.first_used[rows] - starts
-        info = PassInfo(points, last_block, int(lengths.max()), lengths, first_used, False, uploads)
+        info = PassInfo(
+            points,
+            last_block,
+            int(lengths.max()),
+            lengths,
+            first_used,
+            False,
+            uploads,
+            rows,
+            inputs.layout,
+        )
         hooks += self.plan.hooks_for(info)
         hooks += self.stop_after_keys if prefixes else []
         with contextlib.ExitStack() as stack:

@@ -101,7 +101,18 @@ class CachedPass:
             last_block = resumes[0].blocks[-1]
         points = frozenset().union(*map(workload.points_of, planned))
         lengths, ends = data.lengths[rows] - starts, data.ends[batch.indices] - starts
-        info = PassInfo(points, last_block, layout.length or 1, lengths, ends, True, uploads)
+        info = PassInfo(
+            points,
+            last_block,
+            layout.length or 1,
+            lengths,
+            ends,
+            True,
+            uploads,
+            rows,
+            layout,
+            self.edits,
+        )
         self._shortcut_hooks = plan.hooks_for(info)
 
         self._swaps: Sequence[StackedSwap] = ()

@@ -8,13 +8,14 @@ from torch import Tensor, nn
 
 from intervene.activations import Ints
 from intervene.architectures import HookPoint
+from intervene.execution.edit_rows import EditRows
 from intervene.execution.graph_capture import GraphedPasses
 from intervene.execution.prefix_kv import SharedPrefixes
 from intervene.execution.resume import BatchCopy, ResumePoint
 from intervene.execution.uploads import Uploads
 from intervene.hooks.core import Hook
 from intervene.hooks.monkeypatch import Override
-from intervene.inputs import Inputs
+from intervene.inputs import Inputs, Layout
 from intervene.sites import Locations, Site
 
 
@@ -31,6 +32,9 @@ class PassInfo:
         first_used: The first of them whose result is used.
         gives_output: Whether the pass goes on to the model's output. Otherwise it fills the cache.
         uploads: Takes any indices that the hooks will need.
+        rows: The inputs, as rows of the dataset's table.
+        layout: Where their tokens are in the batch.
+        edits: Those that the pass makes.
     """
 
     points: frozenset[HookPoint]
@@ -40,6 +44,9 @@ class PassInfo:
     first_used: Ints
     gives_output: bool
     uploads: Uploads
+    rows: Ints
+    layout: Layout
+    edits: Sequence[EditRows] = ()
 
 
 @dataclass(frozen=True)

@@ -33,11 +33,19 @@ class _Scramble(Swap):
         return (current.values + super()._features(current, source).roll(1, -1)) / 2
 
 
+class _Distort(Apply):
+    """The same for a place with no source."""
+
+    @property
+    def _is_tokenwise(self) -> bool:
+        return True
+
+
 def _scrambling(locations: Locations) -> Intervention:
     return Intervention(
         _Scramble(site, SourceOf(variable))
         if variable is not None
-        else Apply(site, lambda x: (x + x.roll(1, -1) + 1) / 2)
+        else _Distort(site, lambda x: (x + x.roll(1, -1) + 1) / 2)
         for site, variable in locations
     )
 

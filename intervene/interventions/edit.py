@@ -217,6 +217,18 @@ class Edit:
     def _has_own_forward(self) -> bool:
         return type(self).forward is not Edit.forward
 
+    @property
+    def _is_alike_in_all_rows(self) -> bool:
+        """Whether equal tokens are known to stay equal under it, in any row and in training."""
+        if self.site.across != "each" or self.subspace is not None:
+            return False
+        return self._is_tokenwise and (self._strength is None or not self._strength.ndim)
+
+    @property
+    def _is_tokenwise(self) -> bool:
+        """Whether its new features are a fixed function of one token's. A user's may be random."""
+        return False
+
     def _trainable_parts(self) -> dict[str, nn.Parameter | nn.Module]:
         """Its own parameters and modules, by name. Its basis is not among them."""
         parts = {k: x for k, x in vars(self).items() if isinstance(x, nn.Parameter | nn.Module)}

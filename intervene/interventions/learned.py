@@ -24,6 +24,10 @@ class _Learned(Edit):
         super().__init__(site, subspace=subspace, rows=rows)
         self.width = whole_number(width, "width", minimum=1)
 
+    @property
+    def _is_tokenwise(self) -> bool:
+        return type(self) in (LoReFT, DiReFT, SteeringVector)
+
     def _require_width(self, features: Tensor) -> None:
         if features.shape[-1] != self.width:
             raise SiteError(

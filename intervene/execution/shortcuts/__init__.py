@@ -4,6 +4,7 @@ from intervene.execution.shortcuts.base import Shortcut
 from intervene.execution.shortcuts.cache_sources import CacheSources
 from intervene.execution.shortcuts.cuda_graphs import CudaGraphs
 from intervene.execution.shortcuts.fuse_kernels import FuseKernels
+from intervene.execution.shortcuts.merge_tokens import MergeTokens
 from intervene.execution.shortcuts.reuse_prefix import ReusePrefix
 from intervene.execution.shortcuts.share_passes import SharePasses
 from intervene.execution.shortcuts.share_prefixes import SharePrefixes
@@ -16,7 +17,7 @@ SHORTCUTS: dict[str, Shortcut] = {
     shortcut.name: shortcut
     for shortcut in (
         *(CacheSources(), SkipUpstream(), ReusePrefix(), TrimLogits()),
-        *(TrimBlocks(), SharePrefixes(), SharePasses(), FuseKernels()),
-        *(StackSwaps(), CudaGraphs()),
+        *(TrimBlocks(), SharePrefixes(), SharePasses(), MergeTokens()),
+        *(FuseKernels(), StackSwaps(), CudaGraphs()),
     )
 }
