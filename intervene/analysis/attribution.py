@@ -42,14 +42,16 @@ def attribute(
     for places, base in executor.hooked_batches(pairs, "attribution"):
         here, there, gradients = _Copies(points), _Copies(points), Gradients(points)
         with torch.enable_grad():
-            scores = base.score(base.logits([*here.hooks, *gradients.hooks]), *metrics)
+            hooks = [*here.hooks, *gradients.hooks, *base.trimming_last_mlp(points)]
+            scores = base.score(base.logits(hooks), *metrics)
             slopes = [
                 gradients.of(own, metric, keep=metric is not metrics[-1])
                 for own, metric in zip(scores, metrics, strict=True)
             ]
         source = executor.hooked_batch(sources[places])
         source.unedited = base.unedited
-        on_sources = source.score(source.logits(there.hooks), *metrics)
+        hooks = [*there.hooks, *source.trimming_last_mlp(points)]
+        on_sources = source.score(source.logits(hooks), *metrics)
         unpatched[..., places] = torch.stack([scores.detach(), on_sources], 1).cpu().float()
         by_row = []
         for site, point in zip(sites, points, strict=True):

@@ -158,6 +158,14 @@ class Architecture:
         ends = [HookPoint(components[name].module, components[name].side) for name in names]
         return [(ends[0], ends[1]), (ends[2], ends[3])]
 
+    def last_mlp_after(self, points: Iterable[HookPoint]) -> tuple[HookPoint, HookPoint] | None:
+        """The first and last point of the last block's MLP, if `points` are known to lie before."""
+        if self._main is None or not (spans := self.tokenwise_spans(last := self._main.blocks[-1])):
+            return None
+        heads, mlp = spans
+        blocks = (self.last_block_of([x]) for x in points if x.module is not heads[0].module)
+        return None if any(block in (None, last) for block in blocks) else mlp
+
     def attention_projections(self, block: nn.Module) -> list[nn.Module]:
         """Those of the queries, keys and values of `block` that are plain linear layers."""
         blocks = list(self._main.blocks) if self._main else []

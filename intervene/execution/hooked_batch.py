@@ -10,12 +10,13 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from intervene.activations import Ints, on_device
+from intervene.activations import Ints, length_mask, on_device
 from intervene.architectures import HookPoint
 from intervene.data.example_batch import ExampleBatch
 from intervene.errors import InputError
 from intervene.execution.label_positions import LabelPositions
 from intervene.execution.plan import ExecutionPlan
+from intervene.execution.shortcuts.trim_blocks import only_on
 from intervene.execution.uploads import Uploads
 from intervene.hooks.containers import logits_of
 from intervene.hooks.core import Hook, forward
@@ -90,6 +91,19 @@ class HookedBatch:
         with overridden(self._plan.overrides), overridden(overrides or {}):
             logits = logits_of(forward(self._network.net, inputs, [*hooks, *trimming]))
         return logits[0] if trimming else labels.select(logits)
+
+    def trimming_last_mlp(self, points: Iterable[HookPoint]) -> list[Hook]:
+        """Hooks that run the last MLP on only the tokens with a label, unless `points` need more.
+
+        They are for a pass on the bases.
+        """
+        architecture, data, indices = self._network.architecture, self.rows.data, self.rows.indices
+        if not (self._plan.trims_head and architecture.is_causal and self.base.layout.length):
+            return []
+        mlp = architecture.last_mlp_after(points)
+        lengths, width = data.lengths[data.bases[indices]], self.base.layout.length
+        wanted = length_mask(lengths, width) & ~length_mask(data.ends[indices], width)
+        return only_on([mlp], wanted, Uploads(self.rows.device)) if mlp else []
 
     def score(self, logits: Tensor, *metrics: Metric) -> Tensor:
         """The value of each metric on those `logits`: `[metrics, examples]`."""

@@ -23,6 +23,7 @@ from intervene.sites import Locations
 
 # The shortcuts to use, each with the number of its variant.
 _Choice = Mapping[str, int]
+_FEW_INPUTS = 32
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -142,6 +143,10 @@ class _Planner:
                 return runner
 
         self.check.expected  # noqa: B018  # an error here is the user's, and no fallback avoids it
+        # A trial on a sample spares a large cache that would fail. A small one is its own trial.
+        is_small = not self.workload.shared and len(self.plain.data.table) <= _FEW_INPUTS
+        if is_small and isinstance(result := self._attempt(self._everything()), Runner):
+            return result
         choice = first_choice = self._best_on_sample()
         while choice:
             # Checked again from the whole cache, whose rows ran in other batches.
@@ -156,12 +161,15 @@ class _Planner:
             return result
         return self.plain
 
-    def _best_on_sample(self) -> _Choice:
+    def _everything(self) -> _Choice:
         everything: _Choice = {}
         for name, shortcut in SHORTCUTS.items():
             if self._applies(shortcut, everything):
                 everything = {**everything, name: 0}
-        if isinstance(self._attempt(everything, on_sample=True), Runner):
+        return everything
+
+    def _best_on_sample(self) -> _Choice:
+        if isinstance(self._attempt(everything := self._everything(), on_sample=True), Runner):
             return everything
 
         # Something is wrong: build up one shortcut at a time, to keep the rest and name the cause.

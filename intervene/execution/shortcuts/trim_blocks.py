@@ -35,13 +35,13 @@ class TrimBlocks(Shortcut):
                 return []
             width = info.width
             wanted = length_mask(info.lengths, width) & ~length_mask(info.first_used, width)
-            return _only_on(spans_of(info.last_block, info.points), wanted, info.uploads)
+            return only_on(spans_of(info.last_block, info.points), wanted, info.uploads)
 
         (after_attention, _), _ = spans_of(plan.blocks(workload.groups)[-1])
         return [replace(plan, hooks=(*plan.hooks, hooks), prefix_end=after_attention)]
 
 
-def _only_on(
+def only_on(
     spans: Sequence[tuple[HookPoint, HookPoint]], wanted: Bools, uploads: Uploads
 ) -> list[Hook]:
     """Hooks that take only the `wanted` `[rows, tokens]` through each span, and give others zeros.
