@@ -17,18 +17,10 @@ def rounding(net: nn.Module | None, logits: Tensor) -> float:
 
         is_half = AcceleratorState._shared_state.get("_mixed_precision") == "fp16"
         dtypes.append(torch.float16 if is_half else torch.bfloat16)
-    if (precision := _precision_of_products(device)) in _REDUCED:
-        dtypes.append(_REDUCED[precision])
-    return max((torch.finfo(own).eps for own in dtypes if own.is_floating_point), default=0.0)
-
-
-def _precision_of_products(device: str) -> str:
-    """What torch has been told to multiply float32 matrices in."""
-    if not hasattr(torch.backends, "fp32_precision"):  # before torch 2.9, one setting serves all
-        names = {"high": "tf32" if device == "cuda" else "ieee", "medium": "bf16"}
-        return names.get(torch.get_float32_matmul_precision(), "ieee")
     backend = {"cuda": torch.backends.cuda, "cpu": torch.backends.mkldnn}.get(device)
-    return "ieee" if backend is None else str(backend.matmul.fp32_precision)
+    if backend is not None and backend.matmul.fp32_precision in _REDUCED:
+        dtypes.append(_REDUCED[backend.matmul.fp32_precision])
+    return max((torch.finfo(own).eps for own in dtypes if own.is_floating_point), default=0.0)
 
 
 def mismatch(found: Tensor, expected: Tensor, net: nn.Module | None = None) -> str | None:
