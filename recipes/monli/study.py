@@ -41,7 +41,7 @@ class Study:
         *,
         bfloat16: bool = False,
     ) -> None:
-        self.run = run
+        self.run, self._parts = run, parts
         self.bfloat16 = bfloat16  # for the training steps of the authors' long fits
         self.model = iv.IntervenableModel(net, tokenizer=tokenizer)
         self.depth: int = net.config.num_hidden_layers
@@ -52,6 +52,8 @@ class Study:
             for name, part in parts.items()
         }
         self.options: dict[str, Any] = {"cache": iv.Cache(), "progress": False}
+        # A cache empties itself when autocast changes, so steps under it have one of their own.
+        self.training_options = self.options | ({"cache": iv.Cache()} if bfloat16 else {})
         self._drawn: dict[tuple[str, str, int, int], iv.Counterfactuals] = {}
         self._steps: dict[str, int] = {}  # of each fit, by its name
 
@@ -109,6 +111,17 @@ class Study:
             records = self.records[part]
             self._drawn[key] = hypotheses.examples(self.causal, records, hypothesis, count, seed)
         return self._drawn[key]
+
+    def answered(self, part: str, examples: iv.Counterfactuals) -> iv.Counterfactuals:
+        """Those of a part's `examples` whose base and sources the unedited model all gets right."""
+        alone = [
+            iv.Example(record["text"], {}, pair.label)
+            for record, pair in zip(self.records[part], self._parts[part], strict=True)
+        ]
+        is_right = iv.evaluate(self.model, None, alone, **self.options).scores.numpy() > 0
+        inputs = np.stack([examples.bases, *examples.sources.values()])
+        kept: np.ndarray = (is_right[inputs] | (inputs < 0)).all(0)
+        return examples[kept]
 
     def deciding(self, part: str, count: int, seed: int = 0) -> iv.Counterfactuals:
         """Up to `count` examples of `identity` whose label a swap of `lexical` would not give."""

@@ -98,6 +98,9 @@ def _cell(study: Study, protocol: Protocol, stage: str, seed: int) -> iv.Alignme
         **{"width": study.width, "rank": rank, "layer": layer, "seed": seed},
         **{"steps": curve[-1]["steps"], "curve": curve},
     }
+    if answered := study.answered("test", examples[1]):
+        found = iv.evaluate(study.model, learned, answered, **study.options)
+        row["answered"] = {"iia": found.iia, "count": found.count}
     file.parent.mkdir(exist_ok=True)
     write(file, json.dumps(row))
     return iv.Alignment.from_pretrained(study.run.folder / "alignments" / name)

@@ -47,5 +47,5 @@ def unfrozen(study: Study, *, embeddings: bool) -> tuple[Study, list[nn.Paramete
             module.requires_grad_(True)
     other = copy.copy(study)
     other.model = iv.IntervenableModel(net, tokenizer=study.model.tokenizer)
-    other.options = study.options | {"cache": iv.Cache()}
+    other.options = other.training_options = study.options | {"cache": iv.Cache()}
     return other, [weight for weight in net.parameters() if weight.requires_grad]

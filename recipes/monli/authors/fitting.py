@@ -75,7 +75,7 @@ def fit(
                 batch_size=budget.batch_size,
                 lr=budget.lr,
                 optimizer=adam,
-                **study.options,
+                **study.training_options,
             )
         alignment, adam.state = found.alignment, adam.latest.state_dict()
         point = {"steps": last["steps"] + len(found.losses), **scores()}

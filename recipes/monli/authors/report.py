@@ -30,6 +30,7 @@ def table_2(rows: list[Row]) -> str:
                 "" if paper is None else f"{paper:.2f}",
                 tables.cell([row | row["train"] for row in own], None),
                 tables.cell(own, None),
+                tables.cell(known, None) if (known := _answered(own)) else "",
                 f"{sum(row['curve'][-1]['seconds'] for row in own) / len(own) / 60:.1f}",
             ]
         )
@@ -41,11 +42,13 @@ def table_2(rows: list[Row]) -> str:
         "the paper",
         "training",
         "held out",
+        "held out, answered",
         "minutes a fit",
     ]
     key = (
         "IIA after the last step: best seed (worst to best). The paper's figure is on training "
-        "examples, and the best of three seeds. No held-out pair was in fine-tuning or in DAS."
+        "examples, and the best of three seeds. No held-out pair was in fine-tuning or in DAS. "
+        "`answered` keeps the examples whose base and sources the model gets right with no swap."
     )
     return "\n\n".join(["## Table 2", key, tables.markdown(header, body)])
 
@@ -89,6 +92,10 @@ def draw(rows: list[Row], folder: Path) -> None:
     figure.legend([*lines.values()], labels, loc="outside upper center", ncols=2, frameon=False)
     figure.savefig(folder / "curves.png", dpi=90)
     pyplot.close(figure)
+
+
+def _answered(rows: list[Row]) -> list[Row]:
+    return [row | row["answered"] for row in rows if "answered" in row]
 
 
 def _title(row: Row) -> str:
