@@ -374,9 +374,10 @@ def test_the_authors_protocol_has_every_stage_and_resumes(data, encoder, tmp_pat
     assert [(row["stage"], row["split"]) for row in rows] == [
         *itertools.product(cells.CELLS, ["train", "test"])
     ]
-    assert [row["steps"] for row in rows] == ["4"] * 10 + ["2"] * 2 + ["4"] * 8
+    assert [row["steps"] for row in rows] == ["4"] * 10 + ["2"] * 2 + ["4"] * 10
     text = (out / "tables.md").read_text()
-    assert "| cls-seed0-refits | cls-seed0 | words-seed0-refits | words-seed0 |" in text
+    audits = "cls-seed0-refits", "cls-seed0-same-negation", "cls-seed0", "natural-seed0"
+    assert f"| {' | '.join(audits)} | words-seed0-refits | words-seed0 |" in text
     assert (out / "curves.png").exists()
 
     more = run("--stages", "lexical", "--seeds", "1")

@@ -1,10 +1,13 @@
 """The fits and audits of the authors' protocol, in their order of priority."""
 
+import functools
 import json
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
+
+import numpy as np
 
 import intervene as iv
 from recipes.monli import table
@@ -32,9 +35,10 @@ CELLS = {
     "layer7": Cell(layer=7),
     "layer11": Cell(layer=11),
     "words": Cell(layer=4, rank=1, site="words"),  # where the site search finds it in BERT
+    "natural": Cell(),  # as `lexical`, with swaps that stay among natural activations
     **dict.fromkeys(DIFFERENCES, Cell()),
 }
-AUDITED = ("lexical", "words")
+AUDITED = {"lexical": "cls", "natural": "natural", "words": "words"}  # with their audits' names
 DEFAULT_STAGES = (*(name for name in CELLS if name not in DIFFERENCES), "audit")
 STAGES = (*DEFAULT_STAGES, *DIFFERENCES, "refits")
 
@@ -47,7 +51,7 @@ def run(study: Study, protocol: Protocol, stages: list[str], seeds: list[int]) -
                 _cell(study, protocol, stage, seed)
                 yield
             elif seed == seeds[0]:
-                for name in AUDITED:
+                for name in AUDITED if stage == "audit" else ("lexical", "words"):
                     _audit(study, protocol, name, seed, refit=stage == "refits")
                     yield
 
@@ -80,7 +84,9 @@ def _cell(study: Study, protocol: Protocol, stage: str, seed: int) -> iv.Alignme
     else:
         start = _start(study, cell, seed)
     how: dict[str, Any] = {}
-    if stage == "dropout":
+    if stage == "natural":
+        how = {"train": functools.partial(iv.train_das, natural=True)}
+    elif stage == "dropout":
         how = {"train": differences.train_with_dropout}
     elif stage in ("classifier", "embeddings"):
         study, weights = differences.unfrozen(study, embeddings=stage == "embeddings")
@@ -110,17 +116,23 @@ def _audit(study: Study, protocol: Protocol, stage: str, seed: int, *, refit: bo
     """Audit a cell's alignment. Refits need an `iv.Fit`, so those train it anew in one call."""
     cell = CELLS[stage]
 
-    def compute() -> iv.Audit:
+    def compute(test: iv.Counterfactuals) -> iv.Audit:
         audited: iv.Alignment | iv.Fit
         if refit:
             (layer,), budget = study.layers((cell.layer,)), _budget(protocol, cell)
             audited = study.train(_start(study, cell, seed), cell.hypothesis, layer, budget, seed)
         else:
             audited = _cell(study, protocol, stage, seed)
-        test = study.examples("test", cell.hypothesis, protocol.words.held_out)
         return iv.audit(study.model, audited, test, refit=refit, **study.options)
 
-    study.run.audit(f"{cell.site}-seed{seed}" + "-refits" * refit, compute)
+    name = f"{AUDITED[stage]}-seed{seed}"
+    test = study.examples("test", cell.hypothesis, protocol.words.held_out)
+    study.run.audit(name + "-refits" * refit, lambda: compute(test))
+    if stage == "lexical" and not refit:
+        # The whole vector also brings the source's negation. Here that is the base's own.
+        negated = np.array([record["negation"] for record in study.records["test"]])
+        alike = test[negated[test.bases] == negated[test.sources["lexical"]]]
+        study.run.audit(f"{name}-same-negation", lambda: compute(alike))
 
 
 def _budget(protocol: Protocol, cell: Cell) -> Budget:

@@ -99,5 +99,5 @@ def _answered(rows: list[Row]) -> list[Row]:
 
 
 def _title(row: Row) -> str:
-    difference = f", {row['stage']}" * (row["stage"] in DIFFERENCES)
+    difference = f", {row['stage']}" * (row["stage"] in ("natural", *DIFFERENCES))
     return "{hypothesis} at {site}, layer {layer}".format(**row) + difference
