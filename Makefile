@@ -75,9 +75,9 @@ $(VENV)/.oldest: pyproject.toml constraints-oldest.txt | $(VENV)/.runtime
 	$(BIN)/python -m venv --clear $(OLDEST)
 	$(OLDEST)/bin/python -m pip install --no-compile --constraint constraints-oldest.txt --editable . \
 		$$(grep -E '^(torch|bitsandbytes|hypothesis|pytest|pytest-xdist)==' constraints.txt) \
-		datasets==3.6.0 peft==0.17.1
+		datasets==3.6.0 peft==0.18.0
 	touch $@
 
 $(VENV)/.transformers-5.0: $(VENV)/.runtime
-	$(BIN)/python -m pip install --upgrade --target $(VENV)/transformers-5.0 transformers==5.0.0 huggingface-hub==1.33.0
+	$(BIN)/python -m pip install --upgrade --target $(VENV)/transformers-5.0 transformers==5.0.0 huggingface-hub==1.33.0 kernels==0.10.5
 	touch $@

@@ -183,7 +183,7 @@ def build(name, backend=None, **options):
     config = transformers.AutoConfig.for_model(name, **settings)
     auto = getattr(transformers, f"AutoModelFor{family.head}")
     net = auto.from_config(config, attn_implementation=backend).eval()
-    if name == "bart" and VERSION < (5,):  # or the encoder gives every token the same vector
+    if name == "bart" and VERSION < (5, 1):  # or the encoder gives every token the same vector
         net.model.shared.weight.data.mul_(10)
         for layer in net.model.encoder.layers:
             layer.self_attn.out_proj.weight.data.mul_(0.2)

@@ -143,10 +143,11 @@ class Checkpoint:
                 "--revision out to trust the folder as it is."
             )
         with self._loading():
-            config, _ = transformers.PreTrainedConfig.get_config_dict(
+            config, _ = transformers.PretrainedConfig.get_config_dict(
                 self.name, revision=self.options["revision"]
             )
-            self.options["revision"] = self.commit or self.options["revision"]
+            commit = config.get("_commit_hash") or self.commit
+            self.options["revision"] = commit or self.options["revision"]
             tokenizer = get_tokenizer_config(self.name, revision=self.options["revision"])
         # A class in another repository is named "owner/repository--module.Class".
         classes = str([config.get("auto_map"), tokenizer.get("auto_map")])

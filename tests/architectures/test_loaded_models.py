@@ -38,7 +38,7 @@ def quantised(net, folder, repack=False):
     net.save_pretrained(folder)
     config = transformers.BitsAndBytesConfig(load_in_4bit=True)
     net = transformers.AutoModelForCausalLM.from_pretrained(
-        folder, quantization_config=config, device_map="cpu"
+        folder, quantization_config=config, device_map="cpu", dtype=torch.float32
     )
     assert not net.model.layers[0].mlp.down_proj.weight.is_floating_point()
     for module in net.modules():

@@ -75,7 +75,14 @@ def test_each_family_from_the_last_prompt_token_onward(name):
     check(model, [edit], place(model), add_at(lambda p, n: p >= n - 1))
 
 
-@pytest.mark.parametrize("options", [{}, {"use_cache": False}, {"prefill_chunk_size": 3}], ids=str)
+CHUNKS = pytest.mark.skipif(families.VERSION == (5, 0), reason="its own generate fails on chunks")
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"use_cache": False}, pytest.param({"prefill_chunk_size": 3}, marks=CHUNKS)],
+    ids=str,
+)
 @pytest.mark.parametrize(
     ("token", "select"),
     [
@@ -287,7 +294,9 @@ def test_a_conversation_gets_its_template_and_no_second_start_token():
         ),
         (iv.Set(site(None), torch.ones(1, 4, 16)), {}, "has 4 tokens, and the site selects more"),
         (iv.Mean(site(None)), {}, "needs all of its tokens at once"),
-        (iv.Mean(site([0, 1])), {"prefill_chunk_size": 3}, "run in separate passes"),
+        pytest.param(
+            iv.Mean(site([0, 1])), {"prefill_chunk_size": 3}, "run in separate passes", marks=CHUNKS
+        ),
         (iv.Zero(site(0, "attention_weights")), {}, "not offered in generate"),
         (iv.Zero(iv.Site.module("lm_head", token=0)), {}, "never ran that position"),
         (iv.Zero(site(0)), {"prompt_lookup_num_tokens": 2}, "prompt_lookup_num_tokens="),

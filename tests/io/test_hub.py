@@ -8,6 +8,7 @@ import warnings
 from pathlib import Path
 
 import huggingface_hub
+import huggingface_hub.utils
 import pytest
 import torch
 import transformers
@@ -30,6 +31,8 @@ def hub(tmp_path, monkeypatch):
         # Before version 1, the module that downloads keeps a copy of the template.
         monkeypatch.setattr(file_download, "HUGGINGFACE_CO_URL_TEMPLATE", template, raising=False)
         monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
+        cache = constants.HF_HUB_CACHE  # of which transformers 4 keeps a copy
+        monkeypatch.setattr(transformers.utils.hub, "TRANSFORMERS_CACHE", cache, raising=False)
         monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
         monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
         monkeypatch.setattr(transformers.dynamic_module_utils, "HF_MODULES_CACHE", str(tmp_path))
@@ -207,10 +210,15 @@ def test_of_two_pushes_at_once_the_slower_is_refused(hub, monkeypatch):
 
 @pytest.mark.parametrize("audit", [AUDIT, None])
 def test_show_offline_says_when_it_cannot_know_of_an_audit(hub, monkeypatch, capsys, audit):
+    # Before version 1, the client reads the setting only when it opens a session.
+    reconnect = getattr(huggingface_hub.utils, "reset_sessions", lambda: None)
+
     def warns_offline():
         with monkeypatch.context() as patch, warnings.catch_warnings(action="always"):
             patch.setattr(constants, "HF_HUB_OFFLINE", True)
+            reconnect()
             assert main(["show", "me/slot"]) == 0
+        reconnect()
         return "may have an audit" in capsys.readouterr().err
 
     push(audit=audit)
