@@ -53,7 +53,9 @@ class Study:
         }
         self.options: dict[str, Any] = {"cache": iv.Cache(), "progress": False}
         # A cache empties itself when autocast changes, so steps under it have one of their own.
-        self.training_options = self.options | ({"cache": iv.Cache()} if bfloat16 else {})
+        self.training_options = self.options.copy()
+        if bfloat16:
+            self.training_options["cache"] = iv.Cache()
         self._drawn: dict[tuple[str, str, int, int], iv.Counterfactuals] = {}
         self._steps: dict[str, int] = {}  # of each fit, by its name
 

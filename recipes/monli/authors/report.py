@@ -20,7 +20,7 @@ def table_2(rows: list[Row]) -> str:
         if not (own := select(rows, stage=stage)):
             continue
         paper = None
-        if cell.site == "cls":
+        if cell.site == "cls" and stage != "natural":
             paper = PAPER[cell.hypothesis][cell.rank][(7, 9, 11).index(cell.layer)]
         body.append(
             [
