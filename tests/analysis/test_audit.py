@@ -114,7 +114,7 @@ def test_a_dormant_pathway_has_high_iia_and_is_flagged():
     assert report.iia > 0.9
     assert report.controls["row_space"].iia == report.controls["none"].iia
     assert flagged(report, "dormant pathway")
-    assert not flagged(report, "no better")
+    assert not flagged(report, "not clearly better")
 
 
 def test_a_swap_into_a_direction_that_rarely_varies_diverges():
@@ -170,7 +170,7 @@ def test_a_subspace_that_carries_more_is_not_isolated():
     model = network(lambda x: x, *unmixed(lambda h: two_classes(9 * h[:, 0] * h[:, 1])))
     test = examples(400, 1, lambda x: x[0] * x[1] > 0, lambda b, s: s[0] * b[1] > 0)
     assert audit(model, at(0), test).flags == []
-    assert flagged(audit(model, at(0, 1), test), "no better")
+    assert flagged(audit(model, at(0, 1), test), "not clearly better")
     partly = network(lambda x: x, *unmixed(lambda h: two_classes(9 * h[:, 0] * (h[:, 1] + 1))))
     test = examples(400, 1, lambda x: x[0] * (x[1] + 1) > 0, lambda b, s: s[0] * (b[1] + 1) > 0)
     assert flagged(audit(partly, at(0, 1), test), "Poor isolation")

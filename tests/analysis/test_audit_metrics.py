@@ -46,7 +46,7 @@ def test_a_true_subspace_passes_and_a_random_one_does_not(metric):
     for row in result.rows:
         assert reports[row["method"]].iia == pytest.approx(row[metric], abs=1e-4)
     assert reports["das"].flags == reports["mean"].flags == []
-    assert any("no better" in flag.lower() for flag in reports["random"].flags)
+    assert any("not clearly better" in flag.lower() for flag in reports["random"].flags)
     assert "IIA" not in str(reports["das"])
 
 
