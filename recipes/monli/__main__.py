@@ -51,12 +51,17 @@ def main(argv: list[str] | None = None) -> None:
         help="with --authors, end the fits at [CLS] after this many of their 5 epochs. A later "
         "command with more goes on from there",
     )
+    parser.add_argument(
+        "--tuning-epochs", type=int, help="with --authors, fine-tune for this many, not their 5"
+    )
     args = parser.parse_args(argv)
-    for flag in ("stages", "epochs"):
-        if vars(args)[flag] is not None and not args.authors:
-            parser.error(f"--{flag} needs --authors")
-    if args.epochs is not None and args.epochs < 1:
-        parser.error("--epochs must be at least 1")
+    lengths = {"--epochs": args.epochs, "--tuning-epochs": args.tuning_epochs}
+    for flag, value in {"--stages": args.stages, **lengths}.items():
+        if value is not None and not args.authors:
+            parser.error(f"{flag} needs --authors")
+    for flag, epochs in lengths.items():
+        if epochs is not None and epochs < 1:
+            parser.error(f"{flag} must be at least 1")
     if args.authors and args.profile == "default":
         parser.error("--authors has the paper's sizes, so leave out --profile default")
     if min(args.seeds or [0]) < 0:
@@ -124,6 +129,8 @@ def _table_and_search(args: argparse.Namespace) -> None:
 def _as_the_authors(args: argparse.Namespace) -> None:
     name = "quick" if args.quick else "paper"
     protocol, parts = PROTOCOLS[name], corpus.authors_split(args.data)
+    if args.tuning_epochs:
+        protocol = replace(protocol, tuning=replace(protocol.tuning, epochs=args.tuning_epochs))
     run = _claim(args, {"profile": name, **asdict(protocol)})
     net, tokenizer, training = fine_tuned(
         args.model, parts, protocol.tuning, args.out / "model", args.device, bfloat16=args.bfloat16

@@ -405,11 +405,23 @@ def test_a_fit_that_ended_early_goes_on_to_the_whole_one(data, encoder, tmp_path
     torch.testing.assert_close(*(iv.Alignment.from_pretrained(x).state_dict() for x in saves))
 
 
+@pytest.mark.slow
+def test_a_folder_keeps_to_the_length_of_its_fine_tuning(data, encoder, tmp_path):
+    flags = ("--authors", "--stages", "words")
+    run_quickly(data, encoder, tmp_path, *flags, "--tuning-epochs", "2")
+    record = json.loads((tmp_path / "model" / "training.json").read_text())
+    assert [row["epoch"] for row in record["history"]] == [1, 2]
+    with pytest.raises(SystemExit, match="holds a run whose tuning is"):
+        run_quickly(data, encoder, tmp_path, *flags)
+
+
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
         ("--stages both", "--stages needs --authors"),
         ("--epochs 2", "--epochs needs --authors"),
+        ("--tuning-epochs 2", "--tuning-epochs needs --authors"),
+        ("--authors --tuning-epochs 0", "--tuning-epochs must be at least 1"),
         ("--authors --profile default", "leave out --profile default"),
         ("--authors --seeds -1", "must not be negative"),
     ],
