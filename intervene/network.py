@@ -5,6 +5,7 @@ from typing import Any, Protocol
 from torch import nn
 
 from intervene.architectures import Architecture
+from intervene.architectures.padding import Padding, is_harmless
 from intervene.inputs.collate import Collator
 from intervene.io.identity import Identity, identity_of
 
@@ -29,6 +30,28 @@ class Network:
             left_padding_shifts_positions=architecture.left_padding_shifts_positions,
             decoder_start=architecture.decoder_start,
         )
+        self._is_harmless: dict[tuple[Padding, bool], bool] = {}
+
+    def ignores_padding(
+        self, length: int = 0, padding: Padding = "right", *, with_positions: bool = False
+    ) -> bool:
+        """Whether a row of token ids gives what it gives alone, when it is padded and masked.
+
+        The first such question runs the model on a tiny batch. If the answer is no, only rows of
+        one length may share a pass.
+
+        Args:
+            length: The padded length. Past some length, dynamic rotary angles depend on it.
+            padding: Where the padding lies.
+            with_positions: Whether the model is given `position_ids` that skip the padding.
+        """
+        if length > self.architecture.static_rope_length:
+            return False
+        if padding == "right" and self.architecture.is_stock_padding_invariant:
+            return True
+        if (key := (padding, with_positions)) not in self._is_harmless:
+            self._is_harmless[key] = is_harmless(self.architecture, self.collator, *key)
+        return self._is_harmless[key]
 
 
 class Wrapper(Protocol):

@@ -11,6 +11,7 @@ from torch import nn
 
 from intervene.architectures.components import COMPONENTS, Component
 from intervene.architectures.families import FAMILIES
+from intervene.architectures.modifications import custom_classes
 from intervene.architectures.points import HookPoint, TensorSpec
 from intervene.architectures.stacks import Stack, find_stacks, modules_along, stream_at
 from intervene.architectures.wrappers import core_of, unparallel
@@ -59,6 +60,11 @@ class Architecture:
             self._main and self._main.family.is_padding_invariant and self.is_from_transformers
         )
 
+    @cached_property
+    def is_stock_padding_invariant(self) -> bool:
+        """Whether that holds with no doubt, as no module is of a class that a user wrote."""
+        return self.is_padding_invariant and not custom_classes(self.net)
+
     @property
     def max_tokens(self) -> int | None:
         """The longest row that the table of positions allows, if there is one."""
@@ -79,15 +85,17 @@ class Architecture:
     def static_rope_length(self) -> float:
         """The length up to which rotary angles do not depend on the longest row of a batch."""
         limits = [math.inf]
-        for module in self.net.modules():
-            rotary: Any = module
-            rope_type = str(getattr(rotary, "rope_type", ""))
-            if "dynamic" in rope_type or "longrope" in rope_type:
-                # Before transformers 5, the config held these settings itself.
-                parameters = getattr(rotary.config, "rope_parameters", None) or vars(rotary.config)
-                limits.append(getattr(rotary, "original_max_seq_len", 0))
-                limits.append(parameters.get("original_max_position_embeddings") or math.inf)
+        for rotary in self._dynamic_rotaries:
+            # Before transformers 5, the config held these settings itself.
+            parameters = getattr(rotary.config, "rope_parameters", None) or vars(rotary.config)
+            limits.append(getattr(rotary, "original_max_seq_len", 0))
+            limits.append(parameters.get("original_max_position_embeddings") or math.inf)
         return min(limits)
+
+    @cached_property
+    def _dynamic_rotaries(self) -> list[Any]:
+        kinds = {module: str(getattr(module, "rope_type", "")) for module in self.net.modules()}
+        return [module for module, kind in kinds.items() if "dynamic" in kind or "longrope" in kind]
 
     @property
     def plain_mask_length(self) -> float:

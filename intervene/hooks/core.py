@@ -10,10 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from intervene.architectures import HookPoint
+from intervene.architectures import HookPoint, quantization
 from intervene.architectures.wrappers import core_of, unparallel
 from intervene.errors import SiteError, error_context
-from intervene.hooks import checkpointing, quantization
+from intervene.hooks import checkpointing
 from intervene.hooks.attention import attention_weights_hook
 from intervene.hooks.compilation import uncompiled
 from intervene.hooks.containers import Change, change_input, change_logits, change_output

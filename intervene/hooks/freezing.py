@@ -5,38 +5,36 @@ from collections.abc import Iterator
 
 from torch import nn
 
-from intervene.hooks.quantization import differentiable
+from intervene.architectures.modes import evaluating
+from intervene.architectures.restoring import Restorer
 
+__all__ = ["evaluating", "frozen"]
 
-@contextlib.contextmanager
-def evaluating(net: nn.Module) -> Iterator[None]:
-    """Put `net` in evaluation mode within the block, then restore each module's own mode."""
-    modes = [(module, module.training) for module in net.modules()]
-    try:
-        net.eval()
-        with differentiable(net):
-            yield
-    finally:
-        net.train(modes[0][1])
-        for module, mode in modes:
-            module.training = mode
+# Parameters are kept by name, as accelerate makes new objects whenever it loads offloaded ones.
+_Name = tuple[nn.Module, str]
+_TRAINABLE = Restorer[_Name]()
 
 
 @contextlib.contextmanager
 def frozen(net: nn.Module) -> Iterator[None]:
     """Put `net` in evaluation mode with no trainable weights, within the block."""
-    # Parameters are kept by name, as accelerate makes new objects whenever it loads offloaded ones.
-    trainable = [
-        (module, name)
+    parameters = {
+        (module, name): parameter
         for module in net.modules()
         for name, parameter in module.named_parameters(recurse=False)
-        if parameter.requires_grad and not parameter.is_inference()  # those cannot be changed back
-    ]
-    try:
-        for module, name in trainable:
-            module.get_parameter(name).requires_grad_(False)
+        if not parameter.is_inference()  # those cannot be changed back
+    }
+
+    def read() -> dict[_Name, bool]:
+        return {name: parameter.requires_grad for name, parameter in parameters.items()}
+
+    def restore(trainable: dict[_Name, bool]) -> None:
+        for (module, name), was_trainable in trainable.items():
+            if was_trainable:
+                module.get_parameter(name).requires_grad_(True)
+
+    with _TRAINABLE.saving(read, restore):
+        for parameter in parameters.values():
+            parameter.requires_grad_(False)
         with evaluating(net):
             yield
-    finally:
-        for module, name in trainable:
-            module.get_parameter(name).requires_grad_(True)

@@ -1,6 +1,7 @@
 """Turning any accepted form of input into the arguments of one model."""
 
 import inspect
+import math
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -155,22 +156,23 @@ class Collator:
         if not (start := self.decoder_start):
             return inputs
         answers = [TokenRow({"input_ids": start + row.answer}, len(start), {}) for row in rows]
-        kwargs, decoder = pad(answers, self._pad_id(), device)
+        kwargs, decoder = pad(answers, self.pad_id, device)
         kwargs = {**inputs.kwargs, **{f"decoder_{name}": x for name, x in kwargs.items()}}
         return Inputs(inputs.args, kwargs, replace(inputs.layout, decoder=decoder))
 
     def _padded(self, rows: Sequence[TokenRow], device: torch.device, **padding: Any) -> Inputs:
         self._require_pad_token(len(rows))
-        kwargs, layout = pad(rows, self._pad_id(), device, **padding)
-        if not self.accepts("attention_mask") and not kwargs.pop("attention_mask").all():
-            raise InputError(
-                "The rows have different lengths, and the model's forward takes no "
-                "attention_mask to hide the padding. Use rows of one length."
-            )
-        if not self.accepts("token_type_ids"):
-            kwargs.pop("token_type_ids", None)
+        kwargs, layout = pad(rows, self.pad_id, device, **padding)
+        return Inputs(*self.as_arguments(kwargs), layout)
+
+    def as_arguments(
+        self, tensors: Mapping[str, Tensor]
+    ) -> tuple[tuple[Tensor, ...], dict[str, Tensor]]:
+        """The tensors of some rows of tokens, in the form that the model's `forward` takes."""
+        unused = [name for name in ("attention_mask", "token_type_ids") if not self.accepts(name)]
+        kwargs = {name: x for name, x in tensors.items() if name not in unused}
         args = () if self.accepts("input_ids") else (kwargs.pop("input_ids"),)
-        return Inputs(args, kwargs, layout)
+        return args, kwargs
 
     def require_fit(self, rows: Sequence[TokenRow], who: Callable[[int], str]) -> None:
         """Raise if a row is too long for the model to run."""
@@ -225,14 +227,27 @@ class Collator:
         ids = (getattr(owner, "pad_token_id", None) for owner in (text_config, config))
         return next((pad_id for pad_id in ids if isinstance(pad_id, int)), None)
 
-    def _declared_pad_id(self) -> int | None:
+    def _declared_pad_ids(self) -> list[int]:
         # The config's id comes first: RoBERTa's positions and GPT-2's classifier look for it.
         ids = (self._config_pad_id(), getattr(self.tokenizer, "pad_token_id", None))
-        return next((pad_id for pad_id in ids if isinstance(pad_id, int) and pad_id >= 0), None)
+        return [pad_id for pad_id in ids if isinstance(pad_id, int) and pad_id >= 0]
 
-    def _pad_id(self) -> int:
-        pad_id = self._declared_pad_id()
-        return (getattr(self.tokenizer, "eos_token_id", None) or 0) if pad_id is None else pad_id
+    @property
+    def vocabulary_size(self) -> int | None:
+        """How many token ids the model has embeddings for, if that can be told."""
+        net: Any = self.net
+        try:
+            tables = [net.get_input_embeddings()]
+        except (AttributeError, NotImplementedError):
+            tables = [module for module in net.modules() if isinstance(module, nn.Embedding)]
+        return max((getattr(table, "num_embeddings", 0) for table in tables), default=0) or None
+
+    @property
+    def pad_id(self) -> int:
+        """The id to pad with. A pad token that was added to the tokenizer alone will not do."""
+        ids = [*self._declared_pad_ids(), getattr(self.tokenizer, "eos_token_id", None)]
+        size = self.vocabulary_size or math.inf
+        return next((token for token in ids if isinstance(token, int) and token < size), 0)
 
     def _warn_of_padding(self, named: Mapping[str, Any], layout: Layout) -> None:
         ids = named.get("input_ids")
@@ -245,7 +260,7 @@ class Collator:
                     stacklevel=4,
                 )
         elif named.get("attention_mask") is None and isinstance(ids, Tensor) and ids.ndim == 2:
-            pad_id = self._declared_pad_id()
+            pad_id = next(iter(self._declared_pad_ids()), None)
             if pad_id is not None and len(ids) > 1 and (ids[:, -1] == pad_id).any():
                 warnings.warn(
                     "input_ids end in padding, but there is no attention_mask, so the padding "

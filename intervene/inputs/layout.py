@@ -158,6 +158,11 @@ def with_prompts(layout: Layout, labels: object) -> Layout:
     return replace(layout, prompts=prompts)
 
 
+def positions_from(mask: Tensor) -> Tensor:
+    """The `position_ids` that count each row's tokens and skip its padding."""
+    return (mask.long().cumsum(1) - 1).clamp(min=0)
+
+
 def _from_mask(
     size: int, named: Mapping[str, Any], prefix: str, spans: Sequence[Spans] | None
 ) -> Layout:

@@ -13,9 +13,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from intervene.architectures.restoring import Restorer
 from intervene.errors import InputError
 
 _MAY_REPACK = "support_avx512bf16_for_cpu"
+_FLAGS = Restorer[Any]()
 
 
 @contextlib.contextmanager
@@ -23,11 +25,20 @@ def differentiable(net: nn.Module) -> Iterator[None]:
     """Keep layers from repacking, and refuse a gradient through one that already has."""
     modules = net.modules() if "bitsandbytes" in sys.modules else ()
     layers: list[Any] = [module for module in modules if _MAY_REPACK in vars(module)]
-    with contextlib.ExitStack() as stack:
+    if not layers:
+        yield
+        return
+
+    def read() -> dict[Any, bool]:
+        return {layer: getattr(layer, _MAY_REPACK) for layer in layers}
+
+    def restore(flags: dict[Any, bool]) -> None:
+        for layer, flag in flags.items():
+            setattr(layer, _MAY_REPACK, flag)
+
+    with _FLAGS.saving(read, restore), contextlib.ExitStack() as stack:
         for layer in layers:
-            if getattr(layer, _MAY_REPACK):
-                stack.callback(setattr, layer, _MAY_REPACK, True)
-                setattr(layer, _MAY_REPACK, False)
+            setattr(layer, _MAY_REPACK, False)
             state = getattr(getattr(layer, "weight", None), "quant_state", None)
             if getattr(state, "packing_format_for_cpu", False):
                 stack.enter_context(layer.register_forward_pre_hook(_refuse_gradient))

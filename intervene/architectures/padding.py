@@ -1,0 +1,82 @@
+"""Finding out, on a tiny batch, whether padding changes what a model gives for a row."""
+
+import contextvars
+import warnings
+from collections.abc import Mapping
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from intervene.architectures.architecture import Architecture
+from intervene.architectures.modes import evaluating
+from intervene.inputs.collate import Collator
+from intervene.inputs.layout import positions_from
+from intervene.tolerance import mismatch
+
+# Where the padding of a row lies: after its tokens, before them, or among them.
+Padding = Literal["right", "left", "gaps"]
+
+_WIDTH = 13
+_COLUMNS = {"right": [0, 1, 2, 3], "left": [9, 10, 11, 12], "gaps": [1, 4, 5, 9]}
+
+
+def is_harmless(
+    architecture: Architecture, collator: Collator, padding: Padding, with_positions: bool
+) -> bool:
+    """Whether a short row, padded beside a long one, gives the outputs that it gives alone.
+
+    A model that cannot run these rows is not known to ignore padding, so the answer is then no.
+    """
+    net, columns = architecture.net, _COLUMNS[padding]
+    if any(getattr(part, "attention_type", None) == "block_sparse" for part in net.modules()):
+        return False  # BigBird changes its kind of attention for good when it meets a short row
+    pad_id, device = collator.pad_id, collator.device
+    # The lowest ids are often special tokens, and the highest are often unused.
+    count = collator.vocabulary_size or 4
+    words = [token for token in range(count // 4, count)[: 2 * _WIDTH] if token != pad_id]
+    ids = torch.tensor(np.resize(words, (2, _WIDTH)), device=device)
+    mask = torch.ones_like(ids)
+    mask[0] = 0
+    mask[0, columns] = 1
+
+    def outputs(ids: Tensor, mask: Tensor, with_positions: bool) -> list[Tensor]:
+        kwargs = {"input_ids": ids, "attention_mask": mask}
+        if with_positions:
+            kwargs["position_ids"] = positions_from(mask)
+        if architecture.is_encoder_decoder:
+            kwargs["decoder_input_ids"] = ids.new_full((len(ids), 1), words[0])
+        args, kwargs = collator.as_arguments(kwargs)
+        return _tensors_in(net(*args, **kwargs), len(ids))
+
+    def compare() -> bool:
+        alone = outputs(ids[:1, columns], mask[:1, columns], False)
+        padded = outputs(ids.masked_fill(mask == 0, pad_id), mask, with_positions)
+        return bool(alone) and not any(
+            mismatch(_without_padding(found[:1], expected, columns), expected, net)
+            for found, expected in zip(padded, alone, strict=True)
+        )
+
+    generators = [device] if device.type == "cuda" else []
+    with evaluating(net), torch.no_grad(), torch.random.fork_rng(generators):
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                return contextvars.Context().run(compare)  # no open block's edits apply there
+        except Exception:
+            return False
+
+
+def _tensors_in(output: Any, rows: int) -> list[Tensor]:
+    """The floating-point tensors of a model's output that have an entry for each row."""
+    entries = [*output.values()] if isinstance(output, Mapping) else output
+    entries = entries if isinstance(entries, list | tuple) else [entries]
+    tensors = [x for x in entries if isinstance(x, Tensor) and x.is_floating_point()]
+    return [x for x in tensors if x.shape[:1] == (rows,)]
+
+
+def _without_padding(padded: Tensor, alone: Tensor, columns: list[int]) -> Tensor:
+    for axis in range(1, alone.ndim):
+        if (padded.shape[axis], alone.shape[axis]) == (_WIDTH, len(columns)):
+            padded = padded.index_select(axis, torch.tensor(columns, device=padded.device))
+    return padded
