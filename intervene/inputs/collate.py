@@ -249,6 +249,9 @@ class Collator:
         size = self.vocabulary_size or math.inf
         return next((token for token in ids if isinstance(token, int) and token < size), 0)
 
+    def _pad_id(self) -> int:
+        return self.pad_id
+
     def _warn_of_padding(self, named: Mapping[str, Any], layout: Layout) -> None:
         ids = named.get("input_ids")
         if layout.columns is not None:
