@@ -25,6 +25,8 @@ if TYPE_CHECKING:
 class PatchGrid:
     """What `patch_tokens` and `patch_heads` give: the effect of patching each cell of a grid.
 
+    Its means leave out the pairs whose label equals their `base_label`, unless all are such pairs.
+
     Attributes:
         sites: The site of each cell, with a row for each layer.
         axis: What the columns are: `"token"` or `"head"`.
@@ -38,6 +40,7 @@ class PatchGrid:
         metrics: A grid like this one for each measure, by its name. This is that of the first.
         method: `"exact"`, or `"attribution"` if the scores are linear estimates.
         agreement: For attribution, how well some of its scores agree with exact patching.
+        counted: For each example, whether it is in the means. `None` means that all are.
     """
 
     sites: list[list[Site]]
@@ -52,13 +55,19 @@ class PatchGrid:
     metrics: dict[str, "PatchGrid"] = field(default_factory=dict)
     method: str = "exact"
     agreement: Agreement | None = None
+    counted: Tensor | None = None
     # The examples' groups, and their scores with no patch: `[2, examples]`, for bases and sources.
     _unpatched: tuple[Groups, Tensor] | None = field(default=None, init=False)
 
     @property
+    def count(self) -> int:
+        """The number of examples in the means."""
+        return self.scores.shape[2] if self.counted is None else int(self.counted.sum())
+
+    @property
     def values(self) -> Tensor:
         """The mean over the examples: `[layers, columns]`."""
-        return self.scores.mean(2)
+        return self._of_counted(self.scores).mean(2)
 
     @property
     def recovered(self) -> Tensor:
@@ -75,9 +84,11 @@ class PatchGrid:
         each example with itself, and so says whether the patch has any effect.
         """
         sites = [site for row in self.sites for site in row]
-        cells, shares = self.scores.flatten(0, 1), self.recovered.flatten().tolist()
-        groups, (base, _) = self._examples
-        clusters = groups.clusters
+        cells = self._of_counted(self.scores).flatten(0, 1)
+        shares = self.recovered.flatten().tolist()
+        groups, unpatched = self._examples
+        base = self._of_counted(unpatched[0])
+        clusters = groups.clusters.among(None if self.counted is None else self.counted.numpy())
         changes = [clusters.interval(scores - base, is_share=False) for scores in cells]
         are_shares = is_share(cells, self.measure)
         intervals = [clusters.interval(scores, is_share=are_shares) for scores in cells]
@@ -112,18 +123,25 @@ class PatchGrid:
         """
         (groups, unpatched), grids = self._examples, {}
         for value, mask in groups.masks(key).items():
-            infos = [info for info, is_kept in zip(groups.infos, mask, strict=True) if is_kept]
-            kept = torch.from_numpy(mask)
-            grid = replace(self, scores=self.scores[..., kept], metrics={})
+            kept = torch.from_numpy(mask.nonzero()[0])
+            infos = [groups.infos[at] for at in kept.tolist()]
+            counted = None
+            if self.counted is not None and self.counted[kept].any():
+                counted = self.counted[kept]
+            grid = replace(self, scores=self.scores[..., kept], metrics={}, counted=counted)
             grids[value] = grid._on(Groups(groups.clusters.among(mask), infos), unpatched[:, kept])
         return grids
 
     def _on(self, groups: Groups, unpatched: Tensor) -> "PatchGrid":
         """This grid, on examples with these scores for their bases and sources."""
-        base, source = unpatched.double().mean(1).tolist()
+        base, source = self._of_counted(unpatched).double().mean(1).tolist()
         grid = replace(self, base=base, source=source)
         object.__setattr__(grid, "_unpatched", (groups, unpatched))
         return grid
+
+    def _of_counted(self, scores: Tensor) -> Tensor:
+        """The part of `scores` `[..., examples]` that is in the means."""
+        return scores if self.counted is None else scores[..., self.counted]
 
     @property
     def _examples(self) -> tuple[Groups, Tensor]:
@@ -168,11 +186,14 @@ class PatchGrid:
         return figure
 
     def __repr__(self) -> str:
-        layers, columns, count = self.scores.shape
+        layers, columns, total = self.scores.shape
+        pairs = f"{total} pairs"
+        if self.count < total:
+            pairs = f"the {self.count} of {total} pairs whose label changes"
         at = int((self.values - self.base).abs().argmax())
         summary = (
             f"{'Patching' if self.method == 'exact' else 'Attribution'} of {layers} x {columns} "
-            f"(layers x {self.axis}s) on {count} pairs. The "
+            f"(layers x {self.axis}s) on {pairs}. The "
             f"{self.measure.replace('_', ' ')} is\n  {self.base:.4g} on the bases and "
             f"{self.source:.4g} on the sources. It moves most, to "
             f"{self.values.flatten()[at]:.4g}, at\n  {self.sites[at // columns][at % columns]}"
