@@ -127,10 +127,14 @@ def ablated(audited: AuditSet) -> Scores:
         if name is not None and len(swapped := audited.test[audited.swaps[name]]):
             # The bases alone may all have one value of the variable, which their mean would keep.
             rows = np.stack([audited.bases[swapped], audited.data.sources[name][swapped]], 1)
-            natural = audited.executor.activations(site, rows.ravel()[:_MOST_ROWS])
-            subspace = audited.alignment[site][name]
-            features = natural.with_values(subspace.encode(natural.values)).averaged().values
-            means[Location(site, name)] = Set(site, features.mean((0, 1)), subspace=subspace)
+            rows, size = rows.ravel()[:_MOST_ROWS], audited.executor.config.batch_size
+            subspace, features = audited.alignment[site][name], []
+            for start in range(0, len(rows), size):
+                natural = audited.executor.activations(site, rows[start : start + size])
+                encoded = natural.with_values(subspace.encode(natural.values))
+                features.append(encoded.averaged().values)
+            mean = torch.cat(features).mean((0, 1))
+            means[Location(site, name)] = Set(site, mean, subspace=subspace)
     (scores,) = audited.measure({"ablated": _WhereSwapped(means)}, audited.task, metric)
     return Scores(scores, known, by_variable(audited.swaps, scores, known))
 

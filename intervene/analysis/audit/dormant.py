@@ -24,7 +24,7 @@ from intervene.execution.tolerance import mismatch
 from intervene.hooks.core import Hook, forward
 from intervene.indexing import resolve
 from intervene.interventions.bases import Coordinates
-from intervene.interventions.bases.coordinates import Projection
+from intervene.interventions.bases.coordinates import Projection, SoftMasked
 from intervene.interventions.bases.directions import leading
 from intervene.interventions.builtin import Apply
 from intervene.interventions.intervention import OnPrompts, swaps
@@ -54,7 +54,7 @@ def parts(audited: AuditSet) -> tuple[Scores, Scores, dict[Location, Coordinates
         if columns is not None and (rows := seen.get(location.site)) is not None:
             columns = columns.to(rows)
             visible = rows @ (rows.T @ columns)
-            row_spaces[location] = Projection(leading(visible, 1e-3))
+            row_spaces[location] = _by_length(visible)
             null_spaces[location] = Projection(leading(columns - visible, 1e-3))
             inside, total = inside + float(visible.square().sum()), total + columns.shape[1]
     row, null = audited.scores([swaps(whole | row_spaces), swaps(null_spaces)])
@@ -64,6 +64,19 @@ def parts(audited: AuditSet) -> tuple[Scores, Scores, dict[Location, Coordinates
         Scores(null, details={"share": 1 - share}),
         row_spaces,
     )
+
+
+def _by_length(part: Tensor) -> Coordinates:
+    """The directions of `part`, each swapped by its squared length over that of the longest.
+
+    A spare dimension may barely touch the row space. Swapping that direction in full would move
+    things that the subspace itself leaves alone.
+    """
+    directions = leading(part, 1e-3)
+    squares = (directions.T @ part).square().sum(1)
+    if len(squares) < 2:
+        return Projection(directions)
+    return SoftMasked(Projection(directions), squares / squares[0])
 
 
 def _row_space(audited: AuditSet, site: Site) -> Tensor:

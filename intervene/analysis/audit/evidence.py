@@ -69,7 +69,24 @@ class Evidence:
     def leads(self, first: Scores, second: Scores) -> bool:
         """Whether `first` is clearly better, example by example, on those that count for it."""
         gap = Scores(self.sign * (first.values - second.values), first.among)
-        return self.interval(gap)[0] > 0 and gap.mean >= self.limits.lead * self.is_binary
+        return self.interval(gap)[0] > 0 and gap.mean >= self._least_lead(first.among)
+
+    def is_ahead(self, first: Scores, second: Scores) -> bool:
+        """Whether `first` is better by enough to matter, though perhaps not clearly."""
+        gap = Scores(self.sign * (first.values - second.values), first.among).mean
+        if self.is_binary:
+            return gap >= self._least_lead(first.among)
+        # Other scores have no fixed scale. Their spread or the whole vector's effect gives one.
+        none, full = (self.controls[name].values.double() for name in ("none", "full"))
+        scale = max(float(none.std(correction=0)), abs(float((full - none).mean())))
+        return gap > self.limits.lead * scale
+
+    def _least_lead(self, among: Bools | None) -> float:
+        """The least gap that counts. If few labels change, a perfect swap can gain only little."""
+        if not self.is_binary:
+            return 0.0
+        share = float(np.mean(self.changes != 0 if among is None else self.changes[among] != 0))
+        return min(self.limits.lead, self.limits.cause * share) if share else self.limits.lead
 
     def within(self, examples: Bools) -> Self:
         """The same, with the learned score and the controls on `examples` only."""

@@ -48,7 +48,7 @@ def concerns(found: Evidence) -> Iterator[Flag]:
         )
     yield from filter(None, (_poor_task(found), _averaging(found)))
     several = list(found.swaps) if len(found.swaps) > 1 else []
-    if untested := [x for x in several if not (found.swaps[x] & (found.changes != 0)).any()]:
+    if untested := [x for x in found.swaps if not (found.swaps[x] & (found.changes != 0)).any()]:
         yield Flag(
             f"Untested: no test example has a swap of {' or '.join(untested)} that should change "
             f"the answer, so the {title} does not show that it is aligned. Add such examples.",
@@ -122,8 +122,20 @@ def _averaging(found: Evidence) -> Flag | None:
 
 def lacks_only_examples(found: Evidence) -> bool:
     """Whether the learned score would beat every control, if the intervals were narrower."""
-    best = max(found.controls[name].mean for name in _BASELINES if name in found.controls)
-    return found.is_binary and found.learned.mean - best >= found.limits.lead
+    baselines = (found.controls[name] for name in _BASELINES if name in found.controls)
+    return all(found.is_ahead(found.learned, control) for control in baselines)
+
+
+def needs_more_examples(found: Evidence, flag: Flag) -> bool:
+    """Whether `flag` says that a lead is not clear, where a larger test could make it so."""
+    if flag.name == "no_effect":
+        parts = [part for part in found.contributions if flag.startswith(_no_effect_of(part))]
+        return all(found.is_ahead(part.alone, found.controls["none"]) for part in parts)
+    if flag.name != "no_better":
+        return False
+    if flag.variable is not None:
+        found = found.within(swaps_only(found.swaps, flag.variable))
+    return lacks_only_examples(found)
 
 
 def _no_better(found: Evidence) -> Flag | None:
@@ -247,6 +259,10 @@ def _not_isolated(found: Evidence) -> Flag | None:
     )
 
 
+def _no_effect_of(part: Contribution) -> str:
+    return f"No clear effect of {part.variable} at {part.site}:"
+
+
 def _about_one_subspace(found: Evidence, part: Contribution) -> Iterator[Flag]:
     learned, none = (
         Scores(own.values, part.alone.among) for own in (found.learned, found.controls["none"])
@@ -254,7 +270,7 @@ def _about_one_subspace(found: Evidence, part: Contribution) -> Iterator[Flag]:
     # One test would not do: either of two copies is spare, and neither of two halves works alone.
     if not found.leads(part.alone, none) and not found.leads(learned, part.without):
         yield Flag(
-            f"No clear effect of {part.variable} at {part.site}: on its swaps that should change "
+            f"{_no_effect_of(part)} on its swaps that should change "
             f"the answer, it scores {part.alone.mean:.2f} alone, against {none.mean:.2f} with no "
             f"swap. The alignment scores {learned.mean:.2f} with it and {part.without.mean:.2f} "
             "without it.",

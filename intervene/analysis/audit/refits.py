@@ -85,6 +85,9 @@ class Refitter:
                 _require_values(self.executor, name, size)
             bases[site] = METHODS["mean"].build(self.executor, site, sizes, self.seed)[site]
         means, details = Alignment(bases).to(audited.network.collator.device), {}
+        # Between n values there are only n - 1 directions, which may be fewer than were learned.
+        if (rank := _rank(means)) != _rank(audited.alignment):
+            details["rank"] = float(rank)
         with contextlib.suppress(Unavailable):
             details["divergence"] = max(divergence(audited, *own) for own in means.items())
         return Scores(audited.scores([means])[0], details=details)
@@ -226,6 +229,10 @@ class Refitter:
         config = replace(self.config, cache=cache)
         metrics = [*self.run.config.scored, self.audited.metric]
         return Executor.open(network, splits, [self.locations], config, metrics)
+
+
+def _rank(alignment: Alignment) -> int:
+    return sum(sum(basis.sizes.values()) for _, basis in alignment.items())
 
 
 def _require_values(executor: Executor, variable: str, rank: int) -> None:

@@ -226,7 +226,12 @@ class Audit:
             if (of_task := title_of(self._task_metric)) != "IIA":
                 meaning = meaning.replace("task accuracy", f"the task's {of_task}")
             if name not in ("cause", "isolation", "ablated") or len(own.details) > 1:
-                meaning += "".join(f"; {key} {value:z.2f}" for key, value in own.details.items())
+                meaning += "".join(
+                    f"; rank {value:g}"
+                    if (name, key) == ("mean", "rank")
+                    else f"; {key} {value:z.2f}"
+                    for key, value in own.details.items()
+                )
             bounds = " to ".join(f"{end:z.3f}" for end in own.interval)
             rows.append([name, f"{own.iia:z.3f}", bounds, str(own.count), meaning])
         return rows

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
-from intervene.analysis.audit.flags import Flag, lacks_only_examples
+from intervene.analysis.audit.flags import Flag, needs_more_examples
 from intervene.analysis.scores import title_of
 
 if TYPE_CHECKING:
@@ -14,6 +14,10 @@ _MOST_ADVICE = 3
 _ELSEWHERE = "Sweep other layers, tokens and ranks, or reconsider the causal model."
 _SIMPLER = "Use a lower rank or more training examples, and keep to a linear basis."
 _LONGER = "Train for longer or on more examples, and report several seeds."
+_MORE_INPUTS = "Test on more distinct inputs."
+_CHOICES = "Give each example choices, or use the metric logit_difference."
+_HIGHER_RANK = ("incomplete", "not_necessary")
+_LOWER_RANK = {"random_model", "memorisation", "not_isolated"}
 _NATURAL = "natural=True (--natural on the command line)"
 # For each flag, the gravest first: what it means, and what to try. The advice for the two that have
 # none depends on how the alignment was found.
@@ -21,12 +25,13 @@ _DOUBTS = {
     "leakage": ("the test is not wholly held out", "Test on inputs that training never had."),
     "poor_task": (
         "the model itself often fails the task",
-        "Keep the examples that it gets right (iv.keep_correct), or give each example choices.",
+        "Use prompts or a model with which it does the task. If it is well above chance, keep the "
+        "examples that it gets right (iv.keep_correct).",
     ),
     "random_model": ("the same fit does well in an untrained model", _SIMPLER),
     "dormant": (
         "the swap may work by a path that the model leaves idle",
-        "Try a site that the model reads whole, such as block_output.",
+        "Compare with a difference of means, and try a site whose whole vector moves the answer.",
     ),
     "excess": ("the subspace moves the answer much further than the whole vector does", ""),
     "divergence": ("the swapped activations are unlike the model's own", ""),
@@ -55,10 +60,10 @@ _SHORTFALLS = {
         "the swap moves more than the variable",
         "Train with isolation=0.5 (--isolation on the command line), or lower the rank.",
     ),
-    "incomplete": ("the site may hold another copy of the variable", "Raise the rank."),
+    "incomplete": ("the site may hold another copy of the variable", "Try DAS at a higher rank."),
     "not_necessary": (
         "the model does its task without it",
-        "Look for another copy: raise the rank, or align several sites together.",
+        "Look for another copy: align several sites together, or try DAS at a higher rank.",
     ),
     "unstable_score": ("another seed does much worse", _LONGER),
     "unstable_direction": ("other seeds find other directions", _LONGER),
@@ -70,7 +75,7 @@ def verdict(report: "Audit") -> str:
     flags = [own if isinstance(own, Flag) else Flag(own) for own in report.flags]
     failed = any(flag.name == "no_better" and flag.variable is None for flag in flags)
     names = {flag.name for flag in flags}
-    advice = [*dict.fromkeys(_advice(report, names, failed=failed))][:_MOST_ADVICE]
+    advice = [*dict.fromkeys(_advice(report, flags, failed=failed))][:_MOST_ADVICE]
     return (
         f"Found: {_found(report)}\n"
         f"Trust: {_trust(report, names, failed=failed)}\n"
@@ -134,18 +139,21 @@ def _missing(report: "Audit") -> list[str]:
     return missing + ["the check for leakage, which needs the fit"] * (report.leakage is None)
 
 
-def _advice(report: "Audit", names: set[str], *, failed: bool) -> Iterator[str]:
+def _advice(report: "Audit", flags: Sequence[Flag], *, failed: bool) -> Iterator[str]:
+    names = {flag.name for flag in flags}
     if failed:
-        yield from (_DOUBTS[name][1] for name in ("poor_task", "random_model") if name in names)
-        if "random_model" not in names:
-            is_ahead = report._evidence is not None and lacks_only_examples(report._evidence)
-            yield "Test on more distinct inputs." if is_ahead else _ELSEWHERE
+        # Each of these explains the failure, so another site would do no better.
+        causes = [name for name in ("untested", "poor_task", "random_model") if name in names]
+        yield from (_advice_on(report, flag) for flag in flags if flag.name in causes)
+        if not causes:
+            yield next(_advice_on(report, flag) for flag in flags if flag.name == "no_better")
         return
     if names & {"excess", "divergence"}:
         yield _about_natural(report)
-    for name, (_, advice) in (_DOUBTS | _SHORTFALLS).items():
-        if name in names and advice:
-            yield advice
+    for name in _DOUBTS | _SHORTFALLS:
+        if name in _HIGHER_RANK and (names & _LOWER_RANK or _is_whole(report)):
+            continue  # a higher rank is impossible, or would make another fault worse
+        yield from filter(None, (_advice_on(report, flag) for flag in flags if flag.name == name))
     if _is_whole(report):
         yield "Look for a subspace at this site, with DAS or a difference of means."
     if "task" in report.skipped:
@@ -156,6 +164,18 @@ def _advice(report: "Audit", names: set[str], *, failed: bool) -> Iterator[str]:
         yield "Run the audit again, for advice on each flag."
     if not names:
         yield "Test on inputs of another kind, and against a rival causal model."
+
+
+def _advice_on(report: "Audit", flag: Flag) -> str:
+    """The usual advice for `flag`, unless the scores show that it would not help."""
+    if (evidence := report._evidence) is not None:
+        if needs_more_examples(evidence, flag):
+            return _MORE_INPUTS
+        # Such a model knows the answers, and keep_correct would drop most examples for nothing.
+        ranks_rightly = evidence.accuracy and (evidence.preference or 0) >= evidence.limits.task
+        if flag.name == "poor_task" and ranks_rightly:
+            return _CHOICES
+    return (_DOUBTS | _SHORTFALLS)[flag.name][1]
 
 
 def _about_natural(report: "Audit") -> str:
