@@ -112,7 +112,11 @@ def run(study: Study, weight: float, seed: int, shuffle: bool = False) -> Outcom
         if weight:
             rows = torch.cat([x[torch.randperm(len(x)), :1], x[:, 1:]], dim=1) if shuffle else x
             total += weight * iv.credo_penalty(
-                net, rows, priors, effect=study.effect, mediators=study.mediators
+                net,
+                rows,
+                priors,
+                effect=study.effect,
+                mediators=None if study.effect == "controlled" else study.mediators,
             )
         return total
 

@@ -1,6 +1,7 @@
 """How well an approximation agrees with exact patching, on a sample."""
 
 import math
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -12,6 +13,7 @@ from intervene.indexing import whole_number
 
 _EACH = 5  # the number of largest scores that are checked, and of random ones
 _LARGEST_ERROR = 0.5
+_EXAMPLES = 8
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -66,12 +68,25 @@ class Agreement:
         )
 
 
+def examples_to_check(check: int | None, seed: int, *, is_exact: bool = False) -> int:
+    """The number of examples that `check=` means. It warns of an option that has no effect."""
+    count = _EXAMPLES if check is None else whole_number(check, "check", minimum=0)
+    if is_exact and check:
+        warnings.warn(f"check={check} has no effect: method='exact' needs no check.", stacklevel=3)
+    if whole_number(seed, "seed", minimum=0) and (is_exact or not count):
+        warnings.warn(
+            f"seed={seed} has no effect: it chooses only what an estimate is checked on.",
+            stacklevel=3,
+        )
+    return 0 if is_exact else count
+
+
 class Check:
     """Chooses the examples and the scores on which an approximation is checked.
 
     Args:
         examples: All examples.
-        count: The user's `check=`: how many of them to use.
+        count: How many of them to use.
 
     Attributes:
         sample: The chosen examples.
@@ -79,8 +94,8 @@ class Check:
     """
 
     def __init__(self, examples: Ints, count: int, seed: int) -> None:
-        self._random = np.random.default_rng(whole_number(seed, "seed", minimum=0))
-        order, count = self._random.permutation(examples), whole_number(count, "check", minimum=0)
+        self._random = np.random.default_rng(seed)
+        order = self._random.permutation(examples)
         self.sample, self.others = np.sort(order[:count]), np.sort(order[count:])
 
     def choose(self, scores: NDArray[np.float64]) -> Ints:

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from intervene.activations import Activations, Ints, at_least_float32, on_device
+from intervene.analysis.memory import fit_batches
 from intervene.architectures import HookPoint
 from intervene.errors import error_context
 from intervene.execution.executor import Executor
@@ -39,6 +40,8 @@ def attribute(
     points = [executor.network.architecture.locate(site) for site in sites]
     effects = torch.zeros(len(metrics), len(sites), len(pairs))
     unpatched = torch.zeros(len(metrics), 2, len(pairs))
+    # A batch holds the base's activations, the source's, a zero beside each, and each gradient.
+    fit_batches(executor, (3 + len(metrics)) * _largest_size(executor, pairs, points))
     for places, base in executor.hooked_batches(pairs, "attribution"):
         here, there, gradients = _Copies(points), _Copies(points), Gradients(points)
         with torch.enable_grad():
@@ -61,6 +64,14 @@ def attribute(
             by_row.append((torch.stack(at_site) * change).sum((2, 3)).to(base.rows.device))
         effects[..., places] = base.per_example(torch.stack(by_row, 1)).cpu().float()
     return executor.data.require_finite(effects, pairs), unpatched
+
+
+def _largest_size(executor: Executor, pairs: Ints, points: Sequence[HookPoint]) -> int:
+    """The bytes of the longest example's activations at `points`."""
+    longest = executor.data.lengths[executor.data.bases[pairs]].argmax()
+    batch, copies = executor.hooked_batch(pairs[[longest]]), _Copies(points)
+    batch.read(copies.hooks, batch.base)
+    return sum(values.nbytes for values in copies.values.values())
 
 
 class _Copies:

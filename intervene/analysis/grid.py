@@ -1,5 +1,6 @@
 """The axes of a grid of sites, from a user's arguments."""
 
+import warnings
 from collections.abc import Iterable
 from typing import Any
 
@@ -35,6 +36,16 @@ def layers_of(
     for layer in layers:
         architecture.locate(Site(component, layer=layer, stack=stack))
     return listed([layer % count for layer in layers], "layers")
+
+
+def layers_of_one(
+    architecture: Architecture, component: str, given: Any, stack: str | None = None
+) -> list[int | None]:
+    """The same where `given` is meant for `component` alone, which should then have layers."""
+    layers = layers_of(architecture, component, given, stack)
+    if given is not None and layers == [None]:
+        warnings.warn(f"layers= has no effect: {component} is in no layer.", stacklevel=3)
+    return layers
 
 
 def label_of(selector: object) -> str:

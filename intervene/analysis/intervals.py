@@ -53,11 +53,16 @@ class Clusters:
             inputs = np.where(inputs < 0, -1, np.array(prompts)[inputs])
         return cls.of(inputs)
 
-    def among(self, kept: Bools | None) -> "Clusters":
-        """The clusters of the `kept` examples. `None` keeps all."""
-        if kept is None or kept.all():
+    def among(self, kept: Bools | Ints | None) -> "Clusters":
+        """The clusters of the `kept` examples, given by a mask or by places. `None` keeps all."""
+        if kept is None or (kept.dtype == bool and kept.all()):
             return self
-        return Clusters(self.inputs[:, kept], self.members[:, kept], self.twins[kept])
+        # The inputs are numbered again, so that a small group's interval costs little.
+        inputs = self.inputs[:, kept]
+        numbers = np.unique(inputs, return_inverse=True)[1].reshape(inputs.shape)
+        members = np.where(self.members[:, kept] < 0, -1, numbers)
+        twins = np.unique(self.twins[kept], return_inverse=True)[1]
+        return Clusters(np.where(inputs < 0, -1, numbers), members, twins)
 
     def interval(self, scores: Tensor, *, is_share: bool) -> tuple[float, float]:
         """A 95% interval for the mean of `scores`, over new bases and new sources.

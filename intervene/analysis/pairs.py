@@ -4,7 +4,9 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
+from intervene.activations import Bools, Ints
 from intervene.data import encoding
+from intervene.data.dataset import EncodedDataset
 from intervene.data.examples import Example
 from intervene.errors import Argument, InputError, suggest
 from intervene.metrics import Metric, MetricsLike, as_metrics
@@ -33,6 +35,36 @@ def as_pairs(examples: Iterable[Example]) -> tuple[list[Example], str]:
     return [
         replace(e, sources=dict.fromkeys([variable], *e.sources.values())) for e in given
     ], variable
+
+
+def counted_pairs(data: EncodedDataset, examples: Ints, *metrics: Metric) -> Bools:
+    """Which of `examples` belong in the mean of an effect.
+
+    One whose label equals its `base_label` has no effect to show, and would pull the mean towards
+    0. Such pairs count only if there are no others.
+    """
+    may_change: Bools = data.changes[examples] != 0
+    if may_change.any():
+        return may_change
+    for metric in metrics:
+        if compares_labels(data, metric):
+            raise InputError(
+                f"Every example's label equals its base_label, so {metric.name} is always 0. Give "
+                "examples whose two labels differ, or measure probability."
+            )
+    return ~may_change
+
+
+def compares_labels(data: EncodedDataset, metric: Metric) -> bool:
+    """Whether `metric` sets the label against `base_label`, and so is 0 where they are equal."""
+    return metric.readout.scores_base_labels and data.labels.are_classes
+
+
+def pairs_in_words(count: int, left_out: int) -> str:
+    """The pairs behind a mean, for a printed result."""
+    if left_out:
+        return f"the {count} of {count + left_out} pairs whose label changes"
+    return "1 pair" if count == 1 else f"{count} pairs"
 
 
 def measures(measure: MetricsLike | None, examples: Sequence[Example]) -> list[Metric]:
@@ -80,12 +112,16 @@ def nothing_to_restore(metric: Metric, on_bases: float, on_sources: float) -> It
     """A flag, if the sources do not give the label more than the bases do."""
     if is_distance_from_base(metric):
         return  # a distance from the base says nothing of the label
-    is_better = metric.sign * on_sources > metric.sign * on_bases
-    if not is_better or on_sources < _LEAST_ON_SOURCES.get(metric.name, -math.inf):
-        yield (
-            "The model does not clearly give the label on the sources, so a patch has little to "
-            "restore. The label should be the source's answer, and base_label the base's."
-        )
+    if metric.sign * on_sources < metric.sign * on_bases:
+        advice = "The label should be the source's answer, and base_label the base's."
+    elif on_sources == on_bases or on_sources < _LEAST_ON_SOURCES.get(metric.name, -math.inf):
+        advice = "Check that the label is the source's answer, and that the model can do the task."
+    else:
+        return
+    yield (
+        "The model does not clearly give the label on the sources, so a patch has little to "
+        f"restore. {advice}"
+    )
 
 
 def require_method(method: str, known: Sequence[str]) -> None:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from intervene.analysis.agreement import Agreement
+from intervene.analysis.pairs import pairs_in_words
 from intervene.analysis.scores import Groups, is_share
 from intervene.drawing import heatmap, panel
 from intervene.execution.planner import Plan
@@ -66,7 +67,7 @@ class PatchGrid:
 
     @property
     def values(self) -> Tensor:
-        """The mean over the examples: `[layers, columns]`."""
+        """The mean over the counted examples: `[layers, columns]`."""
         return self._of_counted(self.scores).mean(2)
 
     @property
@@ -129,7 +130,9 @@ class PatchGrid:
             if self.counted is not None and self.counted[kept].any():
                 counted = self.counted[kept]
             grid = replace(self, scores=self.scores[..., kept], metrics={}, counted=counted)
-            grids[value] = grid._on(Groups(groups.clusters.among(mask), infos), unpatched[:, kept])
+            grids[value] = grid._on(
+                Groups(groups.clusters.among(kept.numpy()), infos), unpatched[:, kept]
+            )
         return grids
 
     def _on(self, groups: Groups, unpatched: Tensor) -> "PatchGrid":
@@ -187,9 +190,7 @@ class PatchGrid:
 
     def __repr__(self) -> str:
         layers, columns, total = self.scores.shape
-        pairs = f"{total} pairs"
-        if self.count < total:
-            pairs = f"the {self.count} of {total} pairs whose label changes"
+        pairs = pairs_in_words(self.count, total - self.count)
         at = int((self.values - self.base).abs().argmax())
         summary = (
             f"{'Patching' if self.method == 'exact' else 'Attribution'} of {layers} x {columns} "

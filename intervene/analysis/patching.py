@@ -12,11 +12,12 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 from intervene.activations import Bools, Ints
-from intervene.analysis.agreement import Agreement, Check
+from intervene.analysis.agreement import Agreement, Check, examples_to_check
 from intervene.analysis.attribution import attribute
-from intervene.analysis.grid import label_of, layers_of, listed
+from intervene.analysis.grid import label_of, layers_of_one, listed
 from intervene.analysis.pairs import (
     as_pairs,
+    counted_pairs,
     differentiable,
     measures,
     nothing_to_restore,
@@ -50,7 +51,7 @@ def patch_tokens(
     stack: str | None = None,
     measure: MetricsLike | None = None,
     method: str = "exact",
-    check: int = 8,
+    check: int | None = None,
     seed: int = 0,
     batch_size: int = 32,
     replay: bool = True,
@@ -65,7 +66,8 @@ def patch_tokens(
     Args:
         model: The wrapped model.
         examples: Each has one source, under any name. Its `label` is the answer to watch, usually
-            the source's, and its `base_label` is the one to compare that with.
+            the source's, and its `base_label` is the one to compare that with. The means leave out
+            the pairs in which those two are equal.
         component: What to patch in each layer.
         layers: The default is all that have the component.
         tokens: Each entry is one column's `token`. The default is every position, for which all
@@ -76,11 +78,12 @@ def patch_tokens(
             if every example has a `base_label`, and else `"probability"`.
         method: `"exact"` runs each patch. `"attribution"` estimates all of them from the gradient
             at the base, in two forward passes and one backward pass.
-        check: On how many examples attribution compares itself with exact patching; 0 for none.
+        check: On how many examples attribution compares itself with exact patching. The default is
+            8, and 0 is none.
         seed: Chooses those examples, and the random cells that are compared.
         batch_size: The number of examples in one step.
         replay: Whether to use the shortcuts. `False` runs every input in full at every step.
-        budget: Limits the room that cached activations take.
+        budget: Limits the room that cached activations take, and attribution's batches.
         progress: Whether to show progress bars.
 
     Returns:
@@ -88,7 +91,7 @@ def patch_tokens(
     """
     config = ExecutionConfig(batch_size, replay, progress, None, budget)
     job = _Patching(model, examples, measure, method, check, seed, config)
-    every = layers_of(job.network.architecture, component, layers, stack)
+    every = layers_of_one(job.network.architecture, component, layers, stack)
     if tokens is None:
         first = Site(component, layer=every[0], stack=stack)
         tokens, names = zip(*enumerate(job.token_names(first)), strict=True)
@@ -113,7 +116,7 @@ def patch_heads(
     stack: str | None = None,
     measure: MetricsLike | None = None,
     method: str = "exact",
-    check: int = 8,
+    check: int | None = None,
     seed: int = 0,
     batch_size: int = 32,
     replay: bool = True,
@@ -128,7 +131,8 @@ def patch_heads(
     Args:
         model: The wrapped model.
         examples: Each has one source, under any name. Its `label` is the answer to watch, usually
-            the source's, and its `base_label` is the one to compare that with.
+            the source's, and its `base_label` is the one to compare that with. The means leave out
+            the pairs in which those two are equal.
         component: What to patch in each layer.
         layers: The default is all that have the component.
         heads: Each entry is one column's `head`. The default is every head.
@@ -139,11 +143,12 @@ def patch_heads(
             if every example has a `base_label`, and else `"probability"`.
         method: `"exact"` runs each patch. `"attribution"` estimates all of them from the gradient
             at the base, in two forward passes and one backward pass.
-        check: On how many examples attribution compares itself with exact patching; 0 for none.
+        check: On how many examples attribution compares itself with exact patching. The default is
+            8, and 0 is none.
         seed: Chooses those examples, and the random cells that are compared.
         batch_size: The number of examples in one step.
         replay: Whether to use the shortcuts. `False` runs every input in full at every step.
-        budget: Limits the room that cached activations take.
+        budget: Limits the room that cached activations take, and attribution's batches.
         progress: Whether to show progress bars.
 
     Returns:
@@ -151,7 +156,7 @@ def patch_heads(
     """
     config = ExecutionConfig(batch_size, replay, progress, None, budget)
     job = _Patching(model, examples, measure, method, check, seed, config)
-    every = layers_of(job.network.architecture, component, layers, stack)
+    every = layers_of_one(job.network.architecture, component, layers, stack)
     site = Site(component, layer=every[0], token=token, across=across, stack=stack)
     heads = listed(range(model.heads(site)) if heads is None else heads, "heads")
     sites = [[replace(site, layer=n, head=head) for head in heads] for n in every]
@@ -167,7 +172,7 @@ class _Patching:
         examples: Iterable[Example],
         measure: MetricsLike | None,
         method: str,
-        check: int,
+        check: int | None,
         seed: int,
         config: ExecutionConfig,
     ) -> None:
@@ -175,7 +180,8 @@ class _Patching:
         self.network, self.config, self.method = network_of(model), config, method
         self.examples, self.variable = as_pairs(examples)
         self.metrics = measures(measure, self.examples)
-        self.check = Check(np.arange(len(self.examples)), check, seed)
+        self.checked = examples_to_check(check, seed, is_exact=method == "exact")
+        self.seed = seed
         if method == "attribution":
             self.metrics = [differentiable(metric, at_base=True) for metric in self.metrics]
 
@@ -215,20 +221,21 @@ class _Patching:
         cells, agreements = [site for row in sites for site in row], dict[str, Agreement]()
         with self._executor(cells, self.examples, self.config) as executor:
             data, (pairs, sources) = executor.data, executor.data.splits.values()
+            counted = counted_pairs(data, pairs, *self.metrics)
             if self.method == "exact":
                 scores, unpatched = self._exact(executor, cells)
             else:
                 executor.restrict([()], together=False)  # nothing is swapped, so nothing is cached
                 effects, unpatched = attribute(executor, cells, pairs, sources, self.metrics)
                 scores = unpatched[:, :1] + effects
-                agreements = self._agreements(cells, effects, axis, names)
+                agreements = self._agreements(cells, effects, pairs[counted], axis, names)
         flags = list(self._misleading(data, pairs, sites[0]))
         for flag in flags:
             warnings.warn(flag, stacklevel=3)
         examples, grids = Groups.of(data, pairs), {}
         for metric, own, before in zip(self.metrics, scores, unpatched, strict=True):
             agreement = agreements.get(metric.name)
-            own_flags = [*nothing_to_restore(metric, *before.double().mean(1).tolist())]
+            own_flags = nothing_to_restore(metric, *before[:, counted].double().mean(1).tolist())
             grids[metric.name] = PatchGrid(
                 sites=sites,
                 axis=axis,
@@ -241,6 +248,7 @@ class _Patching:
                 flags=[*flags, *own_flags, *(agreement.flags if agreement else ())],
                 method=self.method,
                 agreement=agreement,
+                counted=None if counted.all() else torch.from_numpy(counted),
             )._on(examples, before)
         return replace(grids[self.metrics[0].name], metrics=grids)._on(examples, unpatched[0])
 
@@ -279,12 +287,13 @@ class _Patching:
         return scores, unpatched
 
     def _agreements(
-        self, cells: Sequence[Site], effects: Tensor, axis: str, names: Sequence[str]
+        self, cells: Sequence[Site], effects: Tensor, counted: Ints, axis: str, names: Sequence[str]
     ) -> dict[str, Agreement]:
         """For each metric, the check of `effects`. The first metric chooses the cells."""
-        if not len(sample := self.check.sample):
+        check = Check(counted, self.checked, self.seed)
+        if not len(sample := check.sample):
             return {}
-        places = self.check.choose(effects[0].double().mean(1).numpy())
+        places = check.choose(effects[0][:, counted].double().mean(1).numpy())
         chosen, examples = [cells[at] for at in places], [self.examples[at] for at in sample]
         with self._executor(chosen, examples, replace(self.config, progress=False)) as executor:
             scores, unpatched = self._exact(executor, chosen)
@@ -294,23 +303,14 @@ class _Patching:
         ]
         approximate, exact = effects[:, places][..., sample], scores - unpatched[:, :1]
         return {
-            metric.name: self.check.agreement(titles, own.mean(1).tolist(), true.mean(1).tolist())
+            metric.name: check.agreement(titles, own.mean(1).tolist(), true.mean(1).tolist())
             for metric, own, true in zip(self.metrics, approximate, exact, strict=True)
         }
 
     def _misleading(
         self, data: dataset.EncodedDataset, pairs: Ints, sites: list[Site]
     ) -> Iterator[str]:
-        """What in the examples or the sites makes the grid's figures other than they seem."""
-        same = pairs[data.changes[pairs] == 0]
-        is_difference = self.metrics[0].name == "logit_difference"
-        if len(same) and (is_difference or len(same) < len(pairs)):
-            effect = "logit difference is always 0" if is_difference else "answer should not move"
-            yield (
-                f"Patching is diluted: the label equals the base_label in {len(same)} of the "
-                f"{len(pairs)} pairs, first in {data.name(same[0])}. Their {effect}, which pulls "
-                "every effect towards 0. Leave those pairs out."
-            )
+        """What in the sites makes the grid's figures other than they seem."""
         if any(self._averages(data, pairs, site) for site in sites):
             yield (
                 "Patching across='mean' gives every selected token the same value, which changes "

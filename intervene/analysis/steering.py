@@ -1,5 +1,6 @@
 """Steering vectors from contrast pairs, and a sweep of their effect and their damage."""
 
+import contextlib
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -9,24 +10,29 @@ import torch
 from torch import Tensor, nn
 
 from intervene.analysis.collect import collect
-from intervene.analysis.grid import layers_of, listed
+from intervene.analysis.grid import layers_of_one, listed
 from intervene.analysis.intervals import Clusters
-from intervene.analysis.pairs import measures
-from intervene.analysis.scores import Score, score_of
+from intervene.analysis.memory import fit_batches
+from intervene.analysis.pairs import counted_pairs, measures
+from intervene.analysis.scores import score_of
 from intervene.analysis.steering_result import SteeringSweep
 from intervene.data.encoding import checked_examples
 from intervene.data.examples import Example
-from intervene.errors import InputError, error_context
+from intervene.errors import InputError, SiteError, error_context
 from intervene.execution.budget import Budget
 from intervene.execution.config import ExecutionConfig
 from intervene.execution.executor import Executor
 from intervene.indexing import whole_number
+from intervene.inputs.layout import is_open_ended, positions
 from intervene.interventions.intervention import Intervention
 from intervene.interventions.learned import SteeringVector
-from intervene.metrics import METRICS, Metric, MetricLike
+from intervene.metrics import METRICS, MetricLike
 from intervene.model import IntervenableModel
 from intervene.network import Network, network_of
 from intervene.sites import Site, require_site
+
+# The edited and the unedited logits, their log-probabilities, and the terms of the divergence.
+_COPIES_OF_LOGITS = 12
 
 
 def steer(
@@ -60,7 +66,8 @@ def steer(
         [2.0, 0.0]
     """
     site = require_site(site, "site")
-    (vector,) = _differences(model, pairs, [site], read_at, batch_size, progress)
+    config = ExecutionConfig(batch_size, progress=progress)
+    (vector,) = _differences(model, pairs, [site], read_at, config)
     return _adding(site, vector, model)
 
 
@@ -89,9 +96,11 @@ def sweep_steering(
         model: The wrapped model.
         pairs: As for `steer`.
         examples: Prompts whose `label` is an answer that shows the behaviour, and whose
-            `base_label`, if they have one, is an answer that does not. They need no sources.
+            `base_label`, if they have one, is an answer that does not. They need no sources. One
+            whose two labels are equal is left out.
         neutral: Texts that steering should leave alone. The first half of each is the prompt, and
             the damage is the KL divergence from the unedited model, per token of the second half.
+            If `token` ends within the prompt, it is that of the next token alone.
         component: What to steer in each layer.
         layers: The default is all that have the component.
         strengths: What the vector is multiplied by.
@@ -101,7 +110,7 @@ def sweep_steering(
             has a `base_label`, and else `"probability"`.
         seed: Draws the random directions.
         batch_size: The number of examples in one step.
-        budget: Limits the room that cached activations take.
+        budget: Limits the room that cached activations take, and the logits of a batch of texts.
         progress: Whether to show progress bars.
 
     Returns:
@@ -112,11 +121,12 @@ def sweep_steering(
     measure, *others = measures(metric, examples)
     if others:
         raise InputError("metric must be one metric here, not a list.")
-    texts, strengths = _continuations(network, neutral), listed(strengths, "strengths")
-    every = layers_of(network.architecture, component, layers)
+    strengths = listed(strengths, "strengths")
+    every = layers_of_one(network.architecture, component, layers)
     sites = [Site(component, layer=layer, token=token) for layer in every]
+    texts = _continuations(network, neutral, sites[0].token)
     seed = whole_number(seed, "seed", minimum=0)
-    vectors = _differences(model, pairs, sites, read_at, batch_size, progress)
+    vectors = _differences(model, pairs, sites, read_at, config)
     steering, cells = {}, [Intervention()]
     for site, vector in zip(sites, vectors, strict=True):
         rng = np.random.default_rng([seed, site.layer or 0])  # the same in any sweep of this layer
@@ -125,28 +135,39 @@ def sweep_steering(
         control = _adding(site, noise * vector.norm() / noise.norm(), model)
         cells += [kind.scaled(strength) for strength in strengths for kind in (own, control)]
 
-    def scores(name: str, given: list[Example], metric: Metric, *, per_token: bool) -> list[Score]:
-        groups = [own.locations for own in steering.values()]
-        with Executor.open(network, {name: given}, groups, config, [metric], together=True) as run:
-            indices = run.data.splits[name]
-            values = run.score(cells, indices, metric)[0]
-        values = values / torch.from_numpy(run.data.labels.counts[indices]) if per_token else values
-        clusters = Clusters.in_dataset(run.data, indices)
-        return [score_of(own, metric.name, clusters) for own in values]
-
-    unedited, *effects = scores("examples", examples, measure, per_token=False)
-    _, *damages = scores("neutral", texts, METRICS["kl"], per_token=True)
+    groups = [own.locations for own in steering.values()]
+    splits = {"examples": examples}
+    with Executor.open(network, splits, groups, config, [measure], together=True) as run:
+        indices = run.data.splits["examples"]
+        counted = indices[counted_pairs(run.data, indices, measure)]
+        clusters = Clusters.in_dataset(run.data, counted)
+        values = run.score(cells, counted, measure)[0]
+        unedited, *effects = (score_of(scores, measure.name, clusters) for scores in values)
+    with Executor.open(network, {"neutral": texts}, groups, config, [METRICS["kl"]]) as run:
+        damages = _damages(run, cells[1:])
     places = [(layer, float(strength)) for layer in every for strength in strengths]
     rows = [
         {
             **{"layer": layer, "strength": strength, "effect": effects[2 * at].value},
             **dict(zip(("low", "high"), effects[2 * at].interval, strict=True)),
-            **{"kl": damages[2 * at].value, "no_intervention": unedited.value},
-            **{"random_effect": effects[2 * at + 1].value, "random_kl": damages[2 * at + 1].value},
+            **{"kl": damages[2 * at], "no_intervention": unedited.value},
+            **{"random_effect": effects[2 * at + 1].value, "random_kl": damages[2 * at + 1]},
         }
         for at, (layer, strength) in enumerate(places)
     ]
-    return SteeringSweep(rows=rows, metric=measure.name, vectors=steering)
+    left_out = len(examples) - len(counted)
+    return SteeringSweep(rows=rows, metric=measure.name, vectors=steering, left_out=left_out)
+
+
+def _damages(run: Executor, cells: Sequence[Intervention]) -> list[float]:
+    """Each cell's KL divergence on the neutral texts, for each token that is predicted."""
+    texts = run.data.splits["neutral"]
+    tokens = run.data.labels.counts[texts]
+    run.restrict(run.groups, together=False)  # a shared pass would hold every cell's logits
+    classes = run.runner.logits(texts[[tokens.argmin()]]).shape[-1]
+    fit_batches(run, _COPIES_OF_LOGITS * int(tokens.max()) * classes * torch.float32.itemsize)
+    per_token = run.score(cells, texts, METRICS["kl"])[0].double() / torch.from_numpy(tokens)
+    return per_token.mean(1).tolist()
 
 
 def _differences(
@@ -154,8 +175,7 @@ def _differences(
     pairs: Iterable[Sequence[Any]],
     sites: Sequence[Site],
     read_at: Any,
-    batch_size: int,
-    progress: bool,
+    config: ExecutionConfig,
 ) -> list[Tensor]:
     """At each site, the mean activation of the positive inputs less that of the negative ones."""
     given = list(pairs) if isinstance(pairs, Iterable) and not isinstance(pairs, str) else []
@@ -166,7 +186,14 @@ def _differences(
     read = {str(site): replace(site, token=read_at, across="mean") for site in sites}
     inputs = [item for pair in given for item in pair]
     with error_context("The pairs, whose inputs count from 0 in turn"):
-        found = collect(model, inputs, read, batch_size=batch_size, progress=progress)
+        found = collect(
+            model,
+            inputs,
+            read,
+            batch_size=config.batch_size,
+            budget=config.budget,
+            progress=config.progress,
+        )
     vectors = [
         (x[0::2].double() - x[1::2].double()).mean(0).flatten().float() for x in found.values()
     ]
@@ -184,7 +211,7 @@ def _adding(site: Site, vector: Tensor, model: IntervenableModel) -> Interventio
     return Intervention([edit]).to(model._network.collator.device)._tied_to(model._identity, None)
 
 
-def _continuations(network: Network, neutral: Sequence[Any]) -> list[Example]:
+def _continuations(network: Network, neutral: Sequence[Any], token: Any) -> list[Example]:
     """Each text as a prompt with its continuation. Another kind of model takes the text whole."""
     if not isinstance(neutral, list | tuple) or not neutral:
         raise InputError("neutral must be a non-empty list of texts.")
@@ -200,5 +227,19 @@ def _continuations(network: Network, neutral: Sequence[Any]) -> list[Example]:
             )
         if len(ids) < 2:
             raise InputError(f"neutral[{index}] has one token, which leaves none to predict.")
-        examples.append(Example(ids[: len(ids) // 2], {}, ids[len(ids) // 2 :].tolist()))
+        start, stop = len(ids) // 2, len(ids)
+        if not is_open_ended(token):
+            # Later tokens are not steered, and would make the damage shrink with the text's length.
+            start = _prompt_length(token, start, f"The first half of neutral[{index}]")
+            stop = start + 1
+        examples.append(Example(ids[:start], {}, ids[start:stop].tolist()))
     return examples
+
+
+def _prompt_length(token: Any, length: int, name: str) -> int:
+    """The length of a prompt that is cut after its last steered token, unless that moves them."""
+    steered = list(positions(token, length, {}, name))
+    with contextlib.suppress(SiteError):
+        if list(positions(token, max(steered) + 1, {}, name)) == steered:
+            return max(steered) + 1
+    return length

@@ -21,15 +21,17 @@ class SteeringSweep:
     Attributes:
         rows: A dict for each `layer` and `strength`. `effect` is the metric's mean, with its 95%
             interval from `low` to `high`, and `no_intervention` is that of the unedited model. `kl`
-            is the damage to neutral text, in nats for each token. `random_effect` and `random_kl`
-            are those of a random direction of the same length.
+            is the damage to neutral text, in nats for each steered token. `random_effect` and
+            `random_kl` are those of a random direction of the same length.
         metric: The name of the metric.
         vectors: Each layer's intervention, at strength 1. `vectors[15].scaled(2)` is that of a row.
+        left_out: The number of examples that do not count, because their two labels are equal.
     """
 
     rows: list[dict[str, Any]]
     metric: str
     vectors: dict[int | None, Intervention]
+    left_out: int = 0
 
     def to_csv(self, path: str | os.PathLike[str]) -> None:
         """Write the rows as a table.
@@ -83,4 +85,6 @@ class SteeringSweep:
         for row in self.rows:
             values = "".join(f"{row[name]:z14.3f}" for name in _COLUMNS)
             lines.append(f"{row['layer']!s:>5}  {row['strength']:8g}{values}")
+        if self.left_out:
+            lines.append(f"Examples left out, as their label is their base_label: {self.left_out}.")
         return "\n".join(lines)

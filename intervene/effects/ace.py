@@ -1,5 +1,6 @@
 """The average and the individual causal effect of a model's inputs."""
 
+import warnings
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -73,7 +74,13 @@ def ace(
             raise InputError("feature is an empty list.")
         indices = [column_index(item, width, labels) for item in listed]
         targets = list(dict.fromkeys(groups.get(index, (index,)) for index in indices))
-        if all(target[0] in groups for target in targets) and _takes_integers(f, data):
+        are_categorical = all(target[0] in groups for target in targets)
+        if are_categorical and bounds is not None:
+            warnings.warn(
+                "bounds= has no effect: a categorical feature's baseline is over its categories.",
+                stacklevel=2,
+            )
+        if are_categorical and _takes_integers(f, data):
             rows = torch.as_tensor(data).to(rows.device)
 
         flat = rows.flatten(1)

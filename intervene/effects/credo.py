@@ -1,5 +1,6 @@
 """The CREDO regulariser."""
 
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -52,6 +53,14 @@ def credo_penalty(
     """
     require_function(f)
     require_kind(effect, has_mediators=mediators is not None)
+    if effect == "controlled" and mediators:
+        warnings.warn(
+            "mediators= has no effect on the controlled effect, which holds every other input "
+            "fixed. Did you mean effect='natural' or effect='total'?",
+            stacklevel=2,
+        )
+    if effect != "natural" and (isinstance(reference, Mapping) or reference != 0):
+        warnings.warn("reference= has no effect: only effect='natural' uses it.", stacklevel=2)
     if not margin >= 0:
         raise InputError(f"margin must not be negative, but is {margin}.")
     if not (isinstance(priors, Mapping) and priors) or not all(

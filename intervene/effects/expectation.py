@@ -41,7 +41,9 @@ _NONSMOOTH_OPS = {
 class Expectation:
     """The mean output of `f` over `rows` under interventions. Use it within `measuring(f)`."""
 
-    def __init__(self, f: Function, rows: Tensor, method: Method, memory: int) -> None:
+    def __init__(
+        self, f: Function, rows: Tensor, method: Method, memory: int, batch_size: int | None = None
+    ) -> None:
         if method not in _MEMORY_FACTOR:
             raise InputError(f"method={method!r} is unknown. {suggest(method, _MEMORY_FACTOR)}")
         if method == "hessian_free" and rows.device.type == "mps":
@@ -64,6 +66,7 @@ class Expectation:
         self._shape, self._rows = rows.shape[1:], rows.flatten(1)
         budget = whole_number(memory, "memory", minimum=1)
         self._batch = max(1, budget // (_MEMORY_FACTOR[method] * measured.row_bytes))
+        self._batch = min(self._batch, batch_size or self._batch)
         if method == "hessian_free":
             self._require_smooth_code()
 

@@ -129,7 +129,7 @@ def measure_effects(
         mediators: For each column that other inputs cause, a function from the rows to its mean.
         reference: The untreated value, at which every effect is zero, or one for each feature.
         names: A name for each feature. The default is a data frame's columns.
-        batch_size: How many rows' slopes are computed at once.
+        batch_size: The most rows in one call of `f`.
 
     Returns:
         Each effect as a curve over `values`, and its slope in each row.
@@ -144,7 +144,7 @@ def measure_effects(
         points = torch.cat([grid.new_tensor([untreated]), grid])[:, None]
 
         def means(x: Tensor, settings: Tensor) -> Tensor:
-            return Expectation(f, x, "exact", DEFAULT_MEMORY)([index], settings)
+            return Expectation(f, x, "exact", DEFAULT_MEMORY, batch_size)([index], settings)
 
         graph = Mediators(mediators, rows, smooth=True)
         mean_outputs: dict[EffectKind, Tensor] = {"controlled": means(rows, points)}

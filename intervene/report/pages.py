@@ -83,9 +83,7 @@ def patch_page(
     maps = {name: heatmaps.of_patches(grid) for name, grid in grids.items()}
     first, *_ = grids.values()
     values = {"grids": grids, "flags": flags, "tokens": tokens, "heatmaps": maps}
-    groups = [
-        (*key, own.scores.shape[2], heatmaps.of_patches(own)) for key, own in by_group.items()
-    ]
+    groups = [(*key, own.count, heatmaps.of_patches(own)) for key, own in by_group.items()]
     return _render("patch.html", provenance, first.plan, first=first, by_group=groups, **values)
 
 

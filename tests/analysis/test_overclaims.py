@@ -84,15 +84,6 @@ def test_the_colours_of_a_sweep_span_scores_that_are_not_shares():
     assert sweep(examples(20, 1)).plot().axes[0].images[0].get_clim() == (0, 1)
 
 
-@pytest.mark.parametrize("measure", ["logit_difference", "probability"])
-def test_patching_names_the_pairs_whose_labels_are_equal(measure):
-    pairs = [iv.Example("the cat", {"X": "a dog"}, 5, base_label=own) for own in (6, 5, 5)]
-    with pytest.warns(UserWarning, match=r"in 2 of the 3 pairs, first in examples\[1\]"):
-        grid = iv.patch_tokens(wrap("gpt2"), pairs, measure=measure, **QUIET)
-    assert "! Patching is diluted" in repr(grid)
-    assert "diluted" not in repr(iv.patch_tokens(wrap("gpt2"), pairs[:1], measure=measure, **QUIET))
-
-
 def test_patching_a_mean_warns_exactly_where_a_base_can_change_itself():
     text = iv.Batch("the cat sat", spans={"one": [2], "two": [1, 2]})
     pairs, options = [iv.Example(text, {"X": text}, 5, base_label=6)], {"across": "mean", **QUIET}

@@ -10,6 +10,9 @@ from torch.testing import assert_close
 
 import intervene as iv
 
+# These tests give the same mediators to every kind of effect.
+pytestmark = pytest.mark.filterwarnings("ignore:mediators= has no effect")
+
 # (t, z) with z = 2t + u, for (t, u) = (0, -1), (0, 1), (2, -1), (2, 1)
 ROWS = torch.tensor([[0.0, -1], [0, 1], [2, 3], [2, 5]])
 MEDIATORS = {1: lambda x: 2 * x[:, 0]}

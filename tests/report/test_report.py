@@ -218,7 +218,7 @@ def test_patching_prints_each_flag_of_its_page_once(run, tmp_path, capsys):
     assert main([*map(str, argv), "--measure", "probability", "--quiet"]) == 0
     printed = " ".join("".join(capsys.readouterr()).split())
     page = (tmp_path / "out" / "report.html").read_text()
-    for words in ("Patching is diluted", "little to restore"):
+    for words in ("the 1 of 2 pairs whose label changes", "little to restore"):
         assert printed.count(words) == page.count(words) == 1
 
 

@@ -17,7 +17,7 @@ from intervene.analysis.circuits import diagram, faithfulness
 from intervene.analysis.circuits.edge_runs import EdgeRuns
 from intervene.analysis.circuits.faithfulness import Faithfulness, FaithfulnessCurve
 from intervene.analysis.circuits.graph import Edge
-from intervene.analysis.pairs import as_pairs, one_measure
+from intervene.analysis.pairs import as_pairs, one_measure, pairs_in_words
 from intervene.data.examples import Example
 from intervene.errors import InputError
 from intervene.execution.budget import Budget
@@ -51,11 +51,13 @@ class Circuit:
 
     Attributes:
         scores: The score of each edge, the largest in size first. Empty if they have none.
-        method: How `patch_edges` got the scores. This and the next four are otherwise `None`.
+        method: How `patch_edges` got the scores. This and the next five are otherwise `None`.
         measure: The name of what it measured.
         base: That measure's mean on the bases, with no patch.
         source: Its mean on the sources.
+        count: The number of pairs behind those means and the scores.
         agreement: For EAP and EAP-IG, how well some scores agree with exact patching.
+        left_out: The number of pairs that do not count, because their label stays.
         flags: Reasons to doubt the scores, in plain words.
 
     Example:
@@ -82,6 +84,8 @@ class Circuit:
         self.measure: str | None = None
         self.base: float | None = None
         self.source: float | None = None
+        self.count: int | None = None
+        self.left_out = 0
         self.agreement: Agreement | None = None
         self.flags: list[str] = []
         self._metric: Metric | None = None
@@ -109,13 +113,21 @@ class Circuit:
             count: How many.
             signed: Whether to rank by how far an edge's patch moves the measure from `base` towards
                 `source`, so that edges that work against the behaviour come last. By default, only
-                the size counts.
+                the size counts. For scores from elsewhere, first set `base` and `source`.
 
         Returns:
             A circuit of those edges.
         """
         count = whole_number(count, "count", minimum=0)
-        return self._only(self._ranked(signed)[:count])
+        self._require_scores()
+        direction = self._direction() if signed else 0
+        if direction is None:
+            raise InputError(
+                "These scores did not come from patch_edges, so it is not known which sign helps "
+                "the behaviour. Set the circuit's base and source to the measure's means on the "
+                "bases and on the sources, or leave out signed=True."
+            )
+        return self._only(self._ranked(direction)[:count])
 
     def pruned(self) -> Self:
         """Drop the edges that lie on no path from the input to the logits. They change nothing.
@@ -179,6 +191,8 @@ class Circuit:
     ) -> FaithfulnessCurve:
         """Evaluate the top 0.1% to 100% of the edges, as MIB does. Every edge needs a score.
 
+        For scores from elsewhere, exact patching of the largest shows which sign helps.
+
         Args:
             model: The wrapped model.
             examples: As for `evaluate`.
@@ -191,16 +205,19 @@ class Circuit:
         Returns:
             The faithfulness at each size, with the areas `cpr` and `cmd`.
         """
-        rankings = self._ranked(signed=False), self._ranked(signed=True)
+        self._require_scores()
         seed = whole_number(seed, "seed", minimum=0)
         config = ExecutionConfig(batch_size, True, progress, None, budget)
         with self._runs(model, examples, measure, config) as runs:
-            by_size, signed = map(runs.graph.places, rankings)
+            by_size = runs.graph.places(self)
             if len(self) != (total := runs.graph.exists.sum()):
                 raise InputError(
                     f"The curve ranks all {total:,} edges of the model, and this circuit has "
                     f"{len(self):,}. Call it on what patch_edges gives, before top()."
                 )
+            if (direction := self._direction()) is None:
+                direction = faithfulness.helpful_sign(runs, by_size, [*self.scores.values()])
+            signed = runs.graph.places(self._ranked(direction))
             return faithfulness.curve(runs, by_size, signed, seed)
 
     def plot(self, *, edges: int = 50, ax: "Axes | None" = None) -> "Figure":
@@ -245,6 +262,7 @@ class Circuit:
         identity = self._made_for if model is None else identity_of(model)
         content = {name: getattr(self, name) for name in _SAVED}
         content |= {"edges": list(self), "agreement": self.agreement and asdict(self.agreement)}
+        content |= {"count": self.count, "left_out": self.left_out}
         content["is_built_in_measure"] = METRICS.get(self.measure or "") is self._metric
         scores = torch.tensor([*self.scores.values()], dtype=torch.float64)
         archive.write(path, archive.Archive("circuit", content, {"scores": scores}, identity))
@@ -268,6 +286,7 @@ class Circuit:
             circuit = cls(dict(zip(names, scores, strict=True)) if scores else names)
             for name in _SAVED:
                 setattr(circuit, name, content[name])
+            circuit.count, circuit.left_out = content.get("count"), content.get("left_out", 0)
             circuit.agreement = content["agreement"] and Agreement(**content["agreement"])
             if content["is_built_in_measure"]:
                 circuit._metric = METRICS.get(content["measure"])
@@ -276,13 +295,20 @@ class Circuit:
             saved.model.require(identity_of(model), "This circuit")
         return circuit
 
-    def _ranked(self, signed: bool) -> list[str]:
+    def _require_scores(self) -> None:
         if len(self.scores) < len(self):
             raise InputError("These edges have no scores to rank. iv.patch_edges gives them some.")
-        if not signed:
-            return list(self)
-        sign = -1 if (self.source or 0) < (self.base or 0) else 1
-        return sorted(self, key=lambda name: -sign * self.scores[name])
+
+    def _direction(self) -> int | None:
+        """The sign of the scores that help the behaviour: 0 if only size counts, or `None`."""
+        if self.base is not None and self.source is not None:
+            return -1 if self.source < self.base else 1
+        scores = self.scores.values()
+        return None if min(scores, default=0) < 0 < max(scores, default=0) else 0
+
+    def _ranked(self, direction: int) -> list[str]:
+        """The edges by score times `direction`, the highest first. With 0 they stay by size."""
+        return sorted(self, key=lambda name: -direction * self.scores[name])
 
     def _only(self, names: Iterable[str]) -> Self:
         kept, other = set(names), copy.copy(self)
@@ -311,8 +337,9 @@ class Circuit:
     def __repr__(self) -> str:
         lines = [f"A circuit of {len(self):,} edges."]
         if self.measure:
+            start = f"On {pairs_in_words(self.count, self.left_out)}, the" if self.count else "The"
             lines[0] += (
-                f" The {self.measure.replace('_', ' ')} is {self.base:.4g} on the bases and "
+                f" {start} {self.measure.replace('_', ' ')} is {self.base:.4g} on the bases and "
                 f"{self.source:.4g} on the sources. Its change when an edge is patched, by "
                 f"{self.method}:"
             )

@@ -14,6 +14,7 @@ from intervene.activations import Bools, Ints, at_least_float32, length_mask, on
 from intervene.analysis.circuits.readers import ReaderGradients, patched_logits
 from intervene.analysis.circuits.stream import NotASum, ResidualStream, require_one_stream
 from intervene.analysis.circuits.traces import Tokens, Trace, head_changes
+from intervene.analysis.pairs import counted_pairs
 from intervene.data.examples import Example
 from intervene.errors import InputError
 from intervene.execution.config import ExecutionConfig
@@ -35,12 +36,14 @@ class EdgeRuns:
 
     Attributes:
         examples: The place of every example in the executor's dataset.
+        counted: For each, whether it belongs in the mean of an effect.
     """
 
     def __init__(self, executor: Executor, variable: str, metric: Metric) -> None:
         self.executor, self.variable, self.metric = executor, variable, metric
         data = executor.data
         self.examples = data.splits["examples"]
+        self.counted = counted_pairs(data, self.examples, metric)
         if isinstance(table := data.table, TokenTable):
             for at in self.examples.tolist():
                 here, there = (

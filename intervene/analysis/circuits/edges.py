@@ -1,14 +1,14 @@
 """Edge patching: the effect of each edge, exactly or by attribution."""
 
+import warnings
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from intervene.activations import Bools, Ints
-from intervene.analysis.agreement import Check
+from intervene.analysis.agreement import Check, examples_to_check
 from intervene.analysis.circuits.circuit import Circuit
 from intervene.analysis.circuits.edge_runs import EdgeRuns
 from intervene.analysis.circuits.faithfulness import doubts
@@ -31,8 +31,8 @@ def patch_edges(
     method: str = "eap-ig",
     edges: Iterable[str] | None = None,
     measure: MetricLike | None = None,
-    steps: int = 5,
-    check: int = 8,
+    steps: int | None = None,
+    check: int | None = None,
     seed: int = 0,
     batch_size: int = 32,
     replay: bool = True,
@@ -49,15 +49,16 @@ def patch_edges(
     Args:
         model: The wrapped model.
         examples: Each has one source, with as many tokens as its base. Labels are as for
-            `patch_heads`.
+            `patch_heads`, and a pair whose two labels are equal is left out.
         method: `"exact"` runs the model once for each edge (path patching). `"eap"` estimates all
             edges from the gradient at the base. `"eap-ig"` averages that gradient over `steps`
             inputs between the source and the base, which gives more faithful circuits.
         edges: The names of the edges to score, or a `Circuit`. The default is all.
         measure: One metric, as for `evaluate`. The default is `"logit_difference"` if every example
             has a `base_label`, and else `"probability"`.
-        steps: For `"eap-ig"`, the number of gradients.
-        check: On how many examples an estimate compares itself with exact patching; 0 for none.
+        steps: For `"eap-ig"`, the number of gradients. The default is 5.
+        check: On how many examples an estimate compares itself with exact patching. The default is
+            8, and 0 is none.
         seed: Chooses those examples, and the random edges that are compared.
         batch_size: The most examples in one pass.
         replay: Whether to use the shortcuts. `False` runs the model's layers as they are.
@@ -68,7 +69,10 @@ def patch_edges(
         The edges with their scores, largest first. `.top(200)` is a circuit to test.
     """
     require_method(method, ("eap-ig", "eap", "exact"))
-    steps, network = whole_number(steps, "steps", minimum=1), network_of(model)
+    gradients = 5 if steps is None else whole_number(steps, "steps", minimum=1)
+    if steps is not None and method != "eap-ig":
+        warnings.warn(f"steps={steps} has no effect: only method='eap-ig' has steps.", stacklevel=2)
+    checked, network = examples_to_check(check, seed, is_exact=method == "exact"), network_of(model)
     names = None if edges is None else list(Circuit(edges))
     if names == []:
         raise InputError("edges is empty. Leave it out to score every edge.")
@@ -77,16 +81,17 @@ def patch_edges(
     if method != "exact":
         metric = differentiable(metric, at_base=method == "eap")
     config = ExecutionConfig(batch_size, replay, progress, None, budget)
-    checker, agreement = Check(np.arange(len(pairs)), check, seed), None
+    agreement = None
     with EdgeRuns.open(network, pairs, variable, metric, config) as runs:
-        graph = runs.graph
+        graph, counted = runs.graph, runs.examples[runs.counted]
         readers, writers = graph.exists.nonzero() if names is None else graph.places(names)
         if method == "exact":
-            scores, unpatched = _exact(runs, readers, writers, runs.examples)
+            scores, unpatched = _exact(runs, readers, writers, counted)
         else:
+            checker, steps = Check(counted, checked, seed), gradients if method == "eap-ig" else 0
             parts = checker.sample, checker.others
-            (few, a), (rest, b) = (runs.estimated(x, steps * (method == "eap-ig")) for x in parts)
-            scores, unpatched = (few + rest)[readers, writers] / len(pairs), torch.cat([a, b], 1)
+            (few, a), (rest, b) = (runs.estimated(part, steps) for part in parts)
+            scores, unpatched = (few + rest)[readers, writers] / len(counted), torch.cat([a, b], 1)
             if len(checker.sample):
                 at = checker.choose(scores.numpy())
                 chosen = readers[at], writers[at]
@@ -95,6 +100,7 @@ def patch_edges(
                 agreement = checker.agreement(graph.names(*chosen), estimates, exact.tolist())
     circuit = Circuit(dict(zip(graph.names(readers, writers), scores.tolist(), strict=True)))
     circuit.base, circuit.source = unpatched.mean(1).tolist()
+    circuit.count, circuit.left_out = len(counted), len(pairs) - len(counted)
     circuit.method, circuit.measure, circuit.agreement = method, metric.name, agreement
     circuit.flags = [
         *doubts(metric, *unpatched.mean(1).tolist()),

@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 
 from intervene.activations import Ints
-from intervene.analysis.agreement import Check
+from intervene.analysis.agreement import Check, examples_to_check
 from intervene.analysis.circuits.explanation import Ends, Explanation
 from intervene.analysis.circuits.stream import ResidualStream
 from intervene.analysis.circuits.subspace_runs import Entry, SwappedBatch
 from intervene.analysis.circuits.traces import Tokens, Trace
-from intervene.analysis.pairs import differentiable, one_measure
+from intervene.analysis.pairs import compares_labels, counted_pairs, differentiable, one_measure
 from intervene.data import encoding
 from intervene.data.examples import Example
 from intervene.data.labels import class_names
@@ -40,7 +40,7 @@ def explain(
     examples: Iterable[Example],
     *,
     measure: MetricLike | None = None,
-    check: int = 8,
+    check: int | None = None,
     seed: int = 0,
     batch_size: int = 32,
     budget: Budget | None = None,
@@ -56,10 +56,12 @@ def explain(
         model: The wrapped model.
         alignment: The alignment, such as `fit.alignment`. A variable at several sites is swapped at
             each on its own, and the results are added.
-        examples: As for `evaluate`. Each variable uses those that swap it and nothing else.
+        examples: As for `evaluate`. Each variable uses those that swap it and nothing else, less
+            those whose label equals their `base_label`.
         measure: One differentiable metric, for the readers. The default is `"logit_difference"` if
             every example has a `base_label`, and else `"probability"`.
-        check: On how many examples the readers are compared with exact patching; 0 for none.
+        check: On how many examples the readers are compared with exact patching. The default is 8,
+            and 0 is none.
         seed: Chooses those examples, and the random readers that are compared.
         batch_size: The most examples in one pass.
         budget: Limits the memory of a batch, which shrinks to fit.
@@ -74,6 +76,7 @@ def explain(
             f"{type(alignment).__name__}."
         )
     alignment._require_compatible(model)
+    checked = examples_to_check(check, seed)
     given = encoding.checked_examples(examples, "examples")
     metric = differentiable(one_measure(measure, given), at_base=False)
     config, result = (
@@ -96,11 +99,17 @@ def explain(
             coordinates = variable.coordinates(swapping)
             result.examples[name] = variable.extremes(coordinates)
             alone = np.array([at for at in swapping if len(given[at].sources) == 1], dtype=np.int64)
-            checker = Check(alone, check, seed)
             if stream is None or not len(alone):
                 result.skipped[name] = problem or "No example swaps it alone."
-            elif reason := variable.trace(stream, checker, coordinates, result):
+                continue
+            if compares_labels(executor.data, metric) and not executor.data.changes[alone].any():
+                result.skipped[name] = "No example that swaps it alone has a label that changes."
+                continue
+            counted = alone[counted_pairs(executor.data, alone)]
+            if reason := variable.trace(stream, Check(counted, checked, seed), coordinates, result):
                 result.skipped[name] = reason
+            else:
+                result.count[name], result.left_out[name] = len(counted), len(alone) - len(counted)
     return result
 
 
@@ -125,30 +134,36 @@ class _Variable:
     def coordinates(self, examples: Ints) -> dict[int, float]:
         """The place along the variable's axis of each input of `examples`, by its row."""
         rows = np.union1d(self._data.bases[examples], self._data.sources[self._name][examples])
-        parts = []
-        for swap, subspace in zip(self._swaps, self._subspaces, strict=True):
-            read = self._executor.activations(swap.site, rows)
-            values = subspace.encode(read.values) if subspace else read.values
-            parts.append(read.with_values(values).averaged().values[:, 0].cpu())
-        features = torch.cat(parts, 1).double()
+        size = self._executor.config.batch_size
+        batches = (rows[start : start + size] for start in range(0, len(rows), size))
+        features = torch.cat([self._features(batch) for batch in batches]).double()
         if not features.shape[1]:  # a learned mask or boundary may have kept no dimension
             return dict.fromkeys(rows.tolist(), 0.0)
         axis = torch.linalg.svd(features - features.mean(0), full_matrices=False).Vh[0]
         axis = axis * axis[axis.abs().argmax()].sign()  # so that one direction keeps its own sign
         return dict(zip(rows.tolist(), (features @ axis).tolist(), strict=True))
 
+    def _features(self, rows: Ints) -> Tensor:
+        """`[rows, features]`: those of all the variable's sites, averaged over their tokens."""
+        parts = []
+        for swap, subspace in zip(self._swaps, self._subspaces, strict=True):
+            read = self._executor.activations(swap.site, rows)
+            values = subspace.encode(read.values) if subspace else read.values
+            parts.append(read.with_values(values).averaged().values[:, 0].cpu())
+        return torch.cat(parts, 1)
+
     def extremes(self, coordinates: dict[int, float]) -> Ends:
         """The inputs at each end of the axis, as text where they are."""
         data, tokenizer, found = self._data, self._executor.network.collator.tokenizer, {}
+        as_base, as_source = _first_places(data.bases), _first_places(data.sources[self._name])
         for row, value in coordinates.items():
             if tokenizer and isinstance(data.table, TokenTable):
                 own = data.table.rows[row]
                 found[tokenizer.decode(own.fields["input_ids"][: own.length])] = value
-            elif (is_base := data.bases == row).any():
-                found[data.name(int(is_base.argmax()), "base")] = value
+            elif row in as_base:
+                found[data.name(as_base[row], "base")] = value
             else:
-                at = int((data.sources[self._name] == row).argmax())
-                found[data.name(at, variable=self._name)] = value
+                found[data.name(as_source[row], variable=self._name)] = value
         ranked, count = sorted(found.items(), key=lambda x: x[1]), min(_LISTED, -(-len(found) // 2))
         return {"high": ranked[::-1][:count], "low": ranked[:count]}
 
@@ -243,6 +258,11 @@ class _Variable:
             ]
 
         return {"high": largest(gains), "low": largest(-gains)}
+
+
+def _first_places(rows: Ints) -> dict[int, int]:
+    distinct, places = np.unique(rows, return_index=True)
+    return dict(zip(distinct.tolist(), places.tolist(), strict=True))
 
 
 def _ranked(names: Sequence[str], places: Ints, scores: Tensor) -> dict[str, float]:

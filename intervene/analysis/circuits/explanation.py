@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from intervene.analysis.agreement import Agreement
 from intervene.analysis.circuits.faithfulness import flag_lines
+from intervene.analysis.pairs import pairs_in_words
 from intervene.drawing import panels
 from intervene.errors import InputError, suggest
 
@@ -31,6 +32,8 @@ class Explanation:
         readers: For each later query, key, value and MLP, and the logits, the estimated change in
             the measure when it alone sees the swap. They add up to about `effect`.
         effect: The change in the measure when all of them see the swap.
+        count: The number of examples behind the writers, the readers and the effect.
+        left_out: The number of examples that do not count, because their label stays.
         agreement: How well some of the readers' scores agree with exact patching.
         tokens: The tokens, or classes, that the axis promotes directly at its `"high"` end and at
             its `"low"` end, each with the gain in its logit from a typical swap.
@@ -42,6 +45,8 @@ class Explanation:
     writers: dict[str, dict[str, float]] = field(default_factory=dict)
     readers: dict[str, dict[str, float]] = field(default_factory=dict)
     effect: dict[str, float] = field(default_factory=dict)
+    count: dict[str, int] = field(default_factory=dict)
+    left_out: dict[str, int] = field(default_factory=dict)
     agreement: dict[str, Agreement] = field(default_factory=dict)
     tokens: dict[str, Ends] = field(default_factory=dict)
     examples: dict[str, Ends] = field(default_factory=dict)
@@ -88,7 +93,8 @@ class Explanation:
                 rows["written by"] = _listed(self.writers[name], "+.0%")
                 rows["read by"] = (
                     f"{_listed(self.readers[name], '+.3g')}; of a change in "
-                    f"{self.measure.replace('_', ' ')} of {self.effect[name]:+.3g}"
+                    f"{self.measure.replace('_', ' ')} of {self.effect[name]:+.3g}, on "
+                    f"{pairs_in_words(self.count[name], self.left_out[name])}"
                 )
             if name in self.agreement:
                 rows["check"] = str(self.agreement[name])

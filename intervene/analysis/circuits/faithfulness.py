@@ -7,13 +7,14 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+import torch
 from scipy.integrate import trapezoid
 from torch import Tensor
 
 from intervene.activations import Bools, Ints
 from intervene.analysis.circuits.edge_runs import EdgeRuns
 from intervene.analysis.intervals import Clusters
-from intervene.analysis.pairs import nothing_to_restore
+from intervene.analysis.pairs import nothing_to_restore, pairs_in_words
 from intervene.drawing import legend, panel
 from intervene.metrics import METRICS, Metric
 
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
 # The sizes of circuit in the MIB benchmark (Mueller et al., 2025), as shares of all edges.
 SHARES = (0.001, 0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1.0)
 _RANKINGS = {"by_size": "by size", "signed": "signed", "random": "random"}
+_EDGES_FOR_SIGN = 10
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -34,7 +36,8 @@ class Faithfulness:
         edges: The number of edges in the circuit.
         measure: What was measured.
         scores: Its value for each example, with all other edges patched from the source.
-        value: The mean of those.
+        counted: For each example, whether it is in the means. One whose label stays is not.
+        value: The mean of the scores that count.
         base: Its mean for the whole model, on the bases.
         source: Its mean on the sources, which is that of a circuit with no edges.
         faithfulness: `value` on a scale from 0 at `source` to 1 at `base`; NaN if those two are the
@@ -47,6 +50,7 @@ class Faithfulness:
     edges: int
     measure: str
     scores: Tensor
+    counted: Tensor
     value: float
     base: float
     source: float
@@ -57,9 +61,10 @@ class Faithfulness:
 
     def __repr__(self) -> str:
         low, high = self.interval
+        pairs = pairs_in_words(int(self.counted.sum()), int((~self.counted).sum()))
         summary = (
             f"A circuit of {self.edges:,} edges has a faithfulness of {self.faithfulness:z.3f} "
-            f"[{low:z.3f}, {high:z.3f}] on {len(self.scores)} pairs, and as many random edges have "
+            f"[{low:z.3f}, {high:z.3f}] on {pairs}, and as many random edges have "
             f"{self.random:z.3f}. Its {self.measure.replace('_', ' ')} is {self.value:.4g}, beside "
             f"{self.base:.4g} for the whole model and {self.source:.4g} for no edges."
         )
@@ -73,10 +78,14 @@ class FaithfulnessCurve:
     Attributes:
         rows: A dict for each size: its `share` of the model's edges, their number `edges`, and the
             faithfulness of the top edges `by_size`, of the top `signed` ones, and of `random` ones.
+        count: The number of pairs behind them.
+        left_out: The number of pairs that do not count, because their label stays.
         flags: Reasons to doubt the result, in plain words.
     """
 
     rows: list[dict[str, Any]]
+    count: int
+    left_out: int
     flags: list[str]
 
     @property
@@ -133,6 +142,8 @@ class FaithfulnessCurve:
             f"CMD {self.cmd:.3f} and CPR {self.cpr:.3f}. Random edges have {self.random_cmd:.3f} "
             f"and {self.random_cpr:.3f}."
         )
+        if self.left_out:
+            lines.append(f"All are for {pairs_in_words(self.count, self.left_out)}.")
         return "\n".join([*lines, *flag_lines(self.flags)])
 
 
@@ -160,18 +171,20 @@ def of_circuit(runs: EdgeRuns, kept: tuple[Ints, Ints], seed: int) -> Faithfulne
     """The faithfulness of the edges `kept`, which are given by their readers and writers."""
     count = len(kept[0])
     masks = [_others(runs, edges, count) for edges in (kept, _shuffled(runs, seed))]
-    scores = runs.exact(masks, runs.examples, 2)
+    of_all, counted = runs.exact(masks, runs.examples, 2), torch.from_numpy(runs.counted)
+    scores = of_all[:, counted]
     (base, source, own, _), (share, random) = scores, _shares(scores)
     interval, gap = (math.nan, math.nan), base - source
     if not math.isnan(share):  # the delta method, for a ratio of two means
         linear = share + (own - source - share * gap) / gap.mean()
-        clusters = Clusters.in_dataset(runs.executor.data, runs.examples)
+        clusters = Clusters.in_dataset(runs.executor.data, runs.examples[runs.counted])
         interval = clusters.interval(linear, is_share=False)
     on_base, on_source, value, _ = scores.mean(1).tolist()
     return Faithfulness(
         edges=count,
         measure=runs.metric.name,
-        scores=own,
+        scores=of_all[2],
+        counted=counted,
         value=value,
         base=on_base,
         source=on_source,
@@ -189,13 +202,30 @@ def curve(
     counts = [int(share * len(by_size[0])) for share in SHARES]
     rankings = by_size, signed, _shuffled(runs, seed)
     masks = [_others(runs, edges, count) for count in counts for edges in rankings]
-    scores = runs.exact(masks, runs.examples, len(masks))
+    scores = runs.exact(masks, runs.examples[runs.counted], len(masks))
     found = np.reshape(_shares(scores), (len(counts), -1)).tolist()
     rows = [
         {"share": share, "edges": count, **dict(zip(_RANKINGS, own, strict=True))}
         for share, count, own in zip(SHARES, counts, found, strict=True)
     ]
-    return FaithfulnessCurve(rows=rows, flags=doubts(runs.metric, *scores[:2].mean(1).tolist()))
+    return FaithfulnessCurve(
+        rows=rows,
+        count=int(runs.counted.sum()),
+        left_out=int((~runs.counted).sum()),
+        flags=doubts(runs.metric, *scores[:2].mean(1).tolist()),
+    )
+
+
+def helpful_sign(runs: EdgeRuns, by_size: tuple[Ints, Ints], scores: Sequence[float]) -> int:
+    """The sign that `scores` give to an edge whose patch moves the measure towards the source's.
+
+    Tools and measures differ in that, so the largest edges are patched to see.
+    """
+    readers, writers = (places[:_EDGES_FOR_SIGN] for places in by_size)
+    masks = [*map(runs.graph.mask, readers, writers)]
+    base, source, *patched = runs.exact(masks, runs.examples[runs.counted], len(masks)).mean(1)
+    agreement = sum(score * (value - base) for score, value in zip(scores, patched, strict=False))
+    return -1 if agreement * (source - base) < 0 else 1
 
 
 def _others(runs: EdgeRuns, edges: tuple[Ints, Ints], count: int) -> Bools:

@@ -113,7 +113,19 @@ class Block:
         """The attention's `forward`, for projections whose outputs have been `ungrouped`."""
         attention: Any = copy.copy(self.attention)  # it shares the submodules and their hooks
         attention.num_key_value_groups, attention.num_key_value_heads = 1, len(self.writing)
+        if isinstance(getattr(attention, "k_norm", None), nn.Module):
+            vars(attention)["k_norm"] = self._normalise_ungrouped_keys
         return type(attention).forward(attention, *args, **kwargs)
+
+    def _normalise_ungrouped_keys(self, keys: Tensor) -> Tensor:
+        """The keys' norm. One that spans all heads, as in OLMo 2, has its weights ungrouped too."""
+        norm: Any = self.attention.k_norm
+        projection = next(x for x in self.projections if x.point == self.points["key_output"])
+        if keys.shape[-1] == projection.columns.size:
+            norm, weights = copy.copy(norm), norm.named_parameters(recurse=False)
+            norm._parameters = {name: projection.ungrouped(weight) for name, weight in weights}
+        normed: Tensor = norm(keys)
+        return normed
 
 
 class ResidualStream:

@@ -172,3 +172,23 @@ def test_a_folder_that_only_holds_a_save_points_to_it(tmp_path):
     iv.Circuit(["m0->logits"]).save_pretrained(tmp_path / "best")
     with pytest.raises(iv.StorageError, match="There is a save at .*best"):
         iv.Circuit.from_pretrained(tmp_path)
+
+
+@pytest.mark.parametrize("measure", ["cross_entropy", "logit_difference"])
+def test_scores_from_elsewhere_give_the_same_curve_whichever_sign_they_use(scored, measure):
+    model, options = scored[0], {"measure": measure, **QUIET}
+    edges = iv.patch_edges(model, pairs(4), check=0, **options)
+    expected = edges.curve(model, pairs(4), **options).cpr
+    for sign in (1, -1):
+        imported = iv.Circuit({name: sign * score for name, score in edges.scores.items()})
+        assert imported.curve(model, pairs(4), **options).cpr == pytest.approx(expected)
+
+
+def test_a_signed_ranking_of_scores_from_elsewhere_needs_their_direction():
+    circuit = iv.Circuit({"input->m0": 0.5, "m0->logits": -2.0})
+    with pytest.raises(iv.InputError, match="which sign helps"):
+        circuit.top(1, signed=True)
+    circuit.base, circuit.source = 0.0, 1.0
+    assert list(circuit.top(1, signed=True)) == ["input->m0"]
+    losses = iv.Circuit({"input->m0": -0.5, "m0->logits": -2.0})
+    assert list(losses.top(1, signed=True)) == ["m0->logits"]

@@ -243,3 +243,26 @@ def test_a_pair_needs_one_length():
             iv.IntervenableModel(by_hand.build("gpt2")),
             [first, replace(second, sources=first.sources)],
         )
+
+
+def test_grouped_keys_under_one_norm_give_the_edges_of_the_same_model_ungrouped():
+    def olmo(shared):
+        sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 2}
+        heads = {"num_attention_heads": 4, "num_key_value_heads": shared}
+        config = transformers.Olmo2Config(vocab_size=64, eos_token_id=2, **sizes, **heads)
+        return transformers.Olmo2ForCausalLM(config).eval()
+
+    torch.manual_seed(0)
+    grouped, ungrouped = olmo(2), olmo(4)
+    weights = {name: torch.randn_like(x) / 2 for name, x in grouped.state_dict().items()}
+    grouped.load_state_dict(weights)
+    for name, x in weights.items():
+        if name.split(".")[-2] in ("k_proj", "v_proj", "k_norm"):
+            weights[name] = x.unflatten(0, (2, -1)).repeat_interleave(2, 0).flatten(0, 1)
+    ungrouped.load_state_dict(weights)
+    found, expected = (
+        iv.patch_edges(iv.IntervenableModel(net), pairs(2), method="eap", **QUIET)
+        for net in (grouped, ungrouped)
+    )
+    assert found.scores == pytest.approx(expected.scores, abs=1e-4)
+    assert found.agreement.exact == pytest.approx(expected.agreement.exact, abs=1e-4)
