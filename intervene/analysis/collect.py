@@ -21,6 +21,8 @@ from intervene.model import IntervenableModel, as_read, checked_reads
 from intervene.network import network_of
 from intervene.sites import Location, Site
 
+_BYTES_AT_ONCE = 2**24
+
 
 def collect(
     model: IntervenableModel,
@@ -116,6 +118,17 @@ def _zeros(shape: list[int], dtype: torch.dtype, memory: MemoryTracker, name: st
             f"{name!r} would take {count * dtype.itemsize / 1e6:.4g} MB, which is over the budget "
             "in memory and on disk. Select fewer tokens or inputs, or raise the budget."
         ) from None
-    with tempfile.TemporaryFile(dir=memory.folder) as file:  # the mapping outlives it
-        raw = np.memmap(file, dtype=np.uint8, mode="w+", shape=count * dtype.itemsize)
+    size = count * dtype.itemsize
+    try:
+        with tempfile.TemporaryFile(dir=memory.folder) as file:  # the mapping outlives it
+            # Writing takes the room now. In a sparse file, a full disk would kill the process.
+            for start in range(0, size, _BYTES_AT_ONCE):
+                file.write(bytes(min(_BYTES_AT_ONCE, size - start)))
+            file.flush()
+            raw = np.memmap(file, dtype=np.uint8, mode="r+", shape=size)
+    except OSError as error:
+        raise InputError(
+            f"{name!r} needs {size / 1e6:.4g} MB in {memory.folder}: {error}. Free some room, or "
+            "choose another folder with budget=iv.Budget(folder=...)."
+        ) from None
     return torch.from_numpy(raw).view(dtype).view(shape)

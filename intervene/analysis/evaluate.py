@@ -19,7 +19,7 @@ from intervene.execution.planner import Plan
 from intervene.execution.shared_cache import Cache
 from intervene.hooks.freezing import evaluating
 from intervene.interventions.intervention import Edits, Intervention, for_a_dataset
-from intervene.metrics import MetricLike, MetricsLike, as_metric, as_metrics
+from intervene.metrics import AMONG_ANSWERS, MetricLike, MetricsLike, as_metric, as_metrics
 from intervene.metrics.readouts import Generated
 from intervene.model import IntervenableModel
 from intervene.network import network_of
@@ -37,7 +37,8 @@ class Evaluation(Score):
         scores: Each example's score.
         plan: The shortcuts that ran.
         metric: The name of the metric that all of these are for: the first, if there were several.
-        metrics: An evaluation like this one for each metric, by its name.
+        metrics: An evaluation like this one for each metric, by its name. Where the examples share
+            a few answers and the model mostly gives none, it also has `accuracy_among_answers`.
     """
 
     by_variable: dict[str, Score]
@@ -61,17 +62,24 @@ class Evaluation(Score):
         return (self._groups or Groups.of_nothing()).scores(self.scores, self.metric, key)
 
     def __str__(self) -> str:
-        rows = [(title_of(self.metric) if self.by_variable else self.metric, super().__str__())]
-        rows += [(f"  swaps of {name}", str(score)) for name, score in self.by_variable.items()]
-        rows += [("  label changed", str(self.changed or "no examples"))]
-        rows += [("no intervention", str(self.no_intervention))]
-        for name, other in list(self.metrics.items())[1:]:
-            rows += [
-                (name, Score.__str__(other)),
-                ("  no intervention", str(other.no_intervention)),
-            ]
+        first, *others = self.metrics.values() or [self]
+        rows = [
+            (title_of(first.metric) if first.by_variable else first.metric, Score.__str__(first))
+        ]
+        rows += [(f"  swaps of {name}", str(score)) for name, score in first.by_variable.items()]
+        rows += [("  label changed", str(first.changed or "no examples"))]
+        rows += [("no intervention", str(first.no_intervention))]
+        for other in others:
+            rows += [(other.metric, Score.__str__(other))]
+            rows += [("  no intervention", str(other.no_intervention))]
         width = max(len(name) for name, _ in rows)
-        return "\n".join(f"{name:{width}}  {text}" for name, text in rows)
+        lines = [f"{name:{width}}  {text}" for name, text in rows]
+        if {AMONG_ANSWERS, "accuracy"} <= self.metrics.keys():
+            lines.append(
+                f"accuracy is over the whole vocabulary. {AMONG_ANSWERS} takes the examples' "
+                "distinct answers as choices."
+            )
+        return "\n".join(lines)
 
 
 def evaluate(
@@ -130,7 +138,8 @@ def evaluate(
     config = ExecutionConfig(batch_size, replay, progress, cache, budget)
     with Executor.open(network_of(model), {"test": test}, locations, config, metrics) as executor:
         data, examples = executor.data, executor.data.splits["test"]
-        interventions = [Intervention(), intervention][alignment is None :]
+        interventions = [Intervention()] if alignment is None else [Intervention(), intervention]
+        asked_first, metrics = metrics[0], executor.leading(metrics)
         with evaluating(intervention):
             every = executor.score(interventions, examples, *metrics)
 
@@ -151,7 +160,7 @@ def evaluate(
             plan=executor.plan,
             metric=own.name,
         )
-    result = replace(results[metrics[0].name], metrics=results)
+    result = replace(results[asked_first.name], metrics=results)
     for evaluation in (result, *results.values()):
         object.__setattr__(evaluation, "_groups", groups)
     return result
@@ -173,6 +182,8 @@ def keep_correct(
         model: The wrapped model.
         examples: The right answer is each one's `base_label`, or with no sources its `label`.
         metric: One that gives 1 or 0: `"accuracy"` (the default), `"exact_match"`, or your own.
+            If the examples share a few answers and the model mostly gives none, the default is
+            refused, and asks for choices.
         batch_size: The number of examples in one step.
         progress: Whether to show progress bars.
 
@@ -190,10 +201,18 @@ def keep_correct(
         name = example.origin or f"examples[{index}]"
         if example.base_label is None and example.sources:
             raise InputError(f"{name} has no base_label, which is the right answer with no swap.")
-        label = example.label if example.base_label is None else example.base_label
-        tasks.append(replace(example, label=label, origin=name))
+        if example.base_label is not None:
+            example = replace(example, label=example.base_label, base_label=example.label)
+        tasks.append(replace(example, origin=name))
     scorer = as_metric(metric)
     result = evaluate(model, None, tasks, metric=scorer, batch_size=batch_size, progress=progress)
+    if metric is None and AMONG_ANSWERS in result.metrics:
+        raise InputError(
+            f"The model's top token is mostly none of the few answers, so only {result.value:.0%} "
+            f"of the examples would be kept, though it prefers the right answer in "
+            f"{result.metrics[AMONG_ANSWERS].value:.0%}. Give the examples choices=, or pass "
+            f"metric={AMONG_ANSWERS!r}. To ask for the top token, pass metric='accuracy'."
+        )
     if not is_binary(result.scores):
         raise InputError(f"keep_correct needs a metric that gives 1 or 0, not {scorer.name}.")
     return [example for example, score in zip(given, result.scores, strict=True) if score]

@@ -18,6 +18,7 @@ from intervene.errors import InputError
 from intervene.network import Network
 
 Tokens = tuple[int, ...]
+Forms = tuple[Tokens, ...]  # those of one answer
 LABEL, BASE_LABEL, FIRST_OTHER_CHOICE = 0, 1, 2
 
 
@@ -49,6 +50,8 @@ class Answers:
         extras: For each of those, its extra examples.
         parents: For each extra example, the one that it belongs to.
         has_choices: Whether any label is an `AnyOf`, or is judged among choices.
+        lists_choices: Whether any is judged among choices.
+        base_label_forms: For each example whose `base_label` has several forms, those forms.
     """
 
     labels: list[list[Any]] = field(default_factory=list)
@@ -59,6 +62,8 @@ class Answers:
     extras: list[list[int]] = field(default_factory=list)
     parents: list[int] = field(default_factory=list)
     has_choices: bool = False
+    lists_choices: bool = False
+    base_label_forms: dict[int, Forms] = field(default_factory=dict)
 
     def extras_of(self, examples: Ints) -> tuple[Ints, Ints]:
         """The extra examples of `examples`, and for each the place of its parent among them."""
@@ -108,6 +113,9 @@ def encode_answers(
         answers.base_labels.append(base_label[0] if _are_classes(base_label) else [-1])
         answers.changes.append(int(not _overlap(label, base_label)) if base_label else -1)
         answers.has_choices |= len(label_forms) > 1 or example.choices is not None
+        answers.lists_choices |= example.choices is not None
+        if len(base_label) > 1:
+            answers.base_label_forms[index] = tuple(map(tuple, base_label))
 
         who = name(index, "choices")
         choices = [_shortest(forms_of(choice, who)) for choice in example.choices or ()]
@@ -123,12 +131,15 @@ def encode_answers(
             for given, forms in (("label", label), ("base_label", base_label)):
                 if forms:
                     _require_among(forms, choices, name(index, given), getattr(example, given))
-            compared += [choice for choice in choices if not _overlap(label, choice)]
+            label_set = {*map(tuple, label)}
+            compared += [choice for choice in choices if label_set.isdisjoint(map(tuple, choice))]
         _add_candidates(answers, compared, len(examples), needs_runs=not at_masks)
     for parent, extras in enumerate(answers.extras):
+        longest = {
+            candidate.run: candidate.tokens for candidate in answers.candidates[parent][::-1]
+        }
         for extra in extras:
-            tokens = next(own.tokens for own in answers.candidates[parent] if own.run == extra)
-            answers.labels.append(list(tokens))
+            answers.labels.append(list(longest[extra]))
             answers.base_labels.append([-1])
             answers.changes.append(answers.changes[parent])
     return answers
@@ -138,17 +149,32 @@ def _add_candidates(
     answers: Answers, compared: list[list[list[Any]]], count: int, *, needs_runs: bool
 ) -> None:
     """Give each form of the latest of `count` examples a run whose appended tokens it begins."""
-    index, candidates = len(answers.extras), []
-    runs = {index: tuple(answers.labels[index][:-1])}
-    forms = [(at, tuple(x)) for at, own in enumerate(compared) if _are_classes(own) for x in own]
+    index, candidates, extras = len(answers.extras), [], []
+    forms = [
+        (answer, tuple(form))
+        for answer, answer_forms in enumerate(compared)
+        if _are_classes(answer_forms)
+        for form in answer_forms
+    ]
+    # A run predicts the token after each beginning of the tokens that are appended to its prompt.
+    counts = {len(tokens) - 1 for _, tokens in forms}
+    run_after = dict.fromkeys(_beginnings(answers.labels[index], counts), index)
     for answer, tokens in sorted(forms, key=lambda form: -len(form[1])):
-        fitting = (run for run, own in runs.items() if own[: len(tokens) - 1] == tokens[:-1])
-        if (run := next(fitting, None) if needs_runs else index) is None:
-            runs[run := count + len(answers.parents)] = tokens[:-1]
+        run = run_after.get(tokens[:-1]) if needs_runs else index
+        if run is None:
+            run = count + len(answers.parents)
             answers.parents.append(index)
+            extras.append(run)
+            for beginning in _beginnings(tokens, counts):
+                run_after.setdefault(beginning, run)
         candidates.append(Candidate(answer, tokens, run))
     answers.candidates.append(candidates)
-    answers.extras.append(list(runs)[1:])
+    answers.extras.append(extras)
+
+
+def _beginnings(tokens: Sequence[int], counts: set[int]) -> list[Tokens]:
+    """The first tokens of `tokens`, for each of `counts` that is less than all of them."""
+    return [tuple(tokens[:count]) for count in counts if count < len(tokens)]
 
 
 def _forms(network: Network, prompt: Any, at_masks: bool, answer: Any, who: str) -> list[list[Any]]:
@@ -169,44 +195,59 @@ def _forms(network: Network, prompt: Any, at_masks: bool, answer: Any, who: str)
 
 def _shortest(forms: list[list[Any]]) -> list[list[Any]]:
     """`forms`, less any that goes on from another: p(" New") includes p(" New York")."""
-    return [form for form in forms if not any(_extends(form, other) for other in forms)]
+    if len(forms) == 1:
+        return forms
+    distinct, counts = {*map(tuple, forms)}, {*map(len, forms)}
+    return [form for form in forms if distinct.isdisjoint(_beginnings(form, counts))]
 
 
 def _are_classes(forms: list[list[Any]]) -> bool:
     return bool(forms) and all(type(form[0]) is int for form in forms)
 
 
-def _extends(longer: list[int], shorter: list[int]) -> bool:
-    return len(longer) > len(shorter) and longer[: len(shorter)] == shorter
-
-
 def _overlap(first: list[list[Any]], second: list[list[Any]]) -> bool:
     """Whether two answers have a form in common."""
     if _are_classes(first) and _are_classes(second):
-        return any(form in second for form in first)
+        return not {*map(tuple, first)}.isdisjoint(map(tuple, second))
     return any(np.array_equal(a[0], b[0]) for a in first for b in second)
 
 
-def _require_distinct(choices: list[list[list[Any]]], who: str) -> None:
-    for at, choice in enumerate(choices):
-        for place, other in enumerate(choices):
-            if at < place and _overlap(choice, other):
-                raise InputError(f"In {who}, choices {at} and {place} have the same tokens.")
-            if any(_extends(a, b) for a in choice for b in other):
+def can_be_choices(answers: Sequence[Sequence[Sequence[int]]]) -> bool:
+    """Whether no form of any of `answers` equals or begins a form of another."""
+    try:
+        _require_distinct(answers, "")
+    except InputError:
+        return False
+    return True
+
+
+def _require_distinct(choices: Sequence[Sequence[Sequence[int]]], who: str) -> None:
+    place_of: dict[Tokens, int] = {}
+    for place, choice in enumerate(choices):
+        for form in choice:
+            if (earlier := place_of.setdefault(tuple(form), place)) != place:
+                raise InputError(f"In {who}, choices {earlier} and {place} have the same tokens.")
+    counts = {*map(len, place_of)}
+    for tokens, place in place_of.items():
+        for beginning in _beginnings(tokens, counts):
+            if beginning in place_of:
                 raise InputError(
-                    f"In {who}, the tokens of choice {at} begin with all those of choice {place}, "
-                    "so it can never be the likelier. End each with a mark, such as a full stop."
+                    f"In {who}, the tokens of choice {place} begin with all those of choice "
+                    f"{place_of[beginning]}, so it can never be the likelier. End each with a "
+                    "mark, such as a full stop."
                 )
 
 
 def _require_among(
     forms: list[list[Any]], choices: list[list[list[Any]]], who: str, given: Any
 ) -> None:
-    if not (own := [choice for choice in choices if _overlap(forms, choice)]):
+    given_forms = {*map(tuple, forms)} if _are_classes(forms) else set()
+    matching = [choice for choice in choices if not given_forms.isdisjoint(map(tuple, choice))]
+    if not matching:
         hint = f" Give the choice itself, or for a numeric target a float, as in {given}.0."
         raise InputError(
             f"{who}, {given!r}, is not among its choices.{hint if type(given) is int else ''}"
         )
-    if any(form not in forms for choice in own for form in choice):
+    if any(tuple(form) not in given_forms for choice in matching for form in choice):
         # One form would compete with the sum over all the forms of each other choice.
         raise InputError(f"{who}, {given!r}, is only part of a choice. Give that whole AnyOf.")

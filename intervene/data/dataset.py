@@ -10,7 +10,7 @@ import numpy as np
 from torch import Tensor
 
 from intervene.activations import Ints
-from intervene.data.answers import Answers
+from intervene.data.answers import LABEL, Answers, Forms
 from intervene.data.labels import Labels
 from intervene.errors import InputError
 from intervene.inputs.tables import (
@@ -39,6 +39,7 @@ class EncodedDataset:
         answers: All that each example compares, if that is more than one token with another. The
             arrays then also have an entry for each of its extra examples.
         mask_tokens: For a masked language model, the position that predicts each target.
+        base_label_forms: As in `Answers`.
     """
 
     splits: dict[str, Ints]
@@ -54,6 +55,7 @@ class EncodedDataset:
     infos: dict[int, Mapping[str, Any]] = field(default_factory=dict)
     answers: Answers | None = None
     mask_tokens: Labels | None = None
+    base_label_forms: Mapping[int, Forms] = field(default_factory=dict)
 
     def __len__(self) -> int:
         return len(self.bases)
@@ -62,6 +64,31 @@ class EncodedDataset:
     def lengths(self) -> Ints:
         """The number of tokens in each row of the table, or ones if it is not made of tokens."""
         return self.table.lengths(np.arange(len(self.table)))
+
+    @cached_property
+    def distinct_answers(self) -> list[Forms]:
+        """The answers that are some example's label or base label. These must be classes."""
+        distinct: dict[Forms, None] = {}
+        examples = np.concatenate([*self.splits.values()]).tolist()
+        for example in examples:
+            forms: Forms = (self.labels.tokens_of(example),)
+            if self.answers:
+                candidates = self.answers.candidates[example]
+                forms = tuple(x.tokens for x in candidates if x.answer == LABEL)
+            distinct[tuple(sorted(forms))] = None
+        seen = {form for forms in distinct for form in forms}
+        for example in examples:
+            forms = self.base_label_forms.get(example) or (self.base_labels.tokens_of(example),)
+            if forms != ((-1,),) and seen.isdisjoint(forms):
+                distinct[forms] = None
+                seen.update(forms)
+        return list(distinct)
+
+    def rows_of(self, examples: Ints) -> Ints:
+        """How many rows each of `examples` runs as: itself, and its extra examples."""
+        if not (self.answers and self.answers.parents):
+            return np.ones_like(examples)
+        return np.array([1 + len(self.answers.extras[at]) for at in examples.tolist()])
 
     def not_in(self, split: str) -> Ints:
         """The examples of all other parts."""

@@ -125,6 +125,7 @@ def build(
         infos={i: example.info for i, example in enumerate(examples) if example.info},
         answers=None if is_simple else answers,
         mask_tokens=mask_tokens,
+        base_label_forms=answers.base_label_forms,
     )
     if isinstance(table, TokenTable):
         data.ends[:] = [table.rows[row].length - 1 for row in bases]
@@ -248,6 +249,13 @@ def checked_examples(given: Iterable[Example], part: str) -> list[Example]:
                 "iv.Example(base, {'X': source}, label), with {} if there is no source."
             )
     return examples
+
+
+def rereadable(examples: Iterable[Example], name: str) -> Counterfactuals | list[Example]:
+    """`examples` as a sequence of their own."""
+    if isinstance(examples, Counterfactuals) and len(examples):
+        return examples
+    return checked_examples(examples, name)
 
 
 def _gather(parts: Mapping[str, Iterable[Example]]) -> tuple[list[Example], dict[str, Ints]]:

@@ -1,7 +1,7 @@
 """One interchange intervention and its expected result."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass, field
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import Any
 
 from intervene.errors import InputError
@@ -40,7 +40,8 @@ class Example:
     Args:
         base: One unbatched input: a string, a pair of strings, a tensor, or a tuple or mapping of
             tensors. Wrap it in `iv.Batch` to name spans.
-        sources: An input of the same form for each variable that this example swaps.
+        sources: An input of the same form for each variable that this example swaps. Leave it out
+            if there is none, as in `iv.Example(prompt, label=answer)`.
         label: The causal model's output after the swap: a class index, a token id, a class name,
             answer text, or an `AnyOf` of those. For `squared_error` or a custom metric, it may be
             any number or tensor.
@@ -59,8 +60,8 @@ class Example:
     """
 
     base: Any
-    sources: Mapping[str, Any]
-    label: Any
+    sources: Mapping[str, Any] = field(default_factory=dict)
+    label: Any = None
     _: KW_ONLY
     base_label: Any = None
     choices: Sequence[Any] | None = field(default=None, repr=False)
@@ -69,9 +70,45 @@ class Example:
 
     def __post_init__(self) -> None:
         if not isinstance(self.sources, Mapping):
-            raise InputError("sources must map variables to inputs, as in sources={'X': source}.")
+            raise InputError(
+                "sources must map variables to inputs, as in sources={'X': source}. With no "
+                "source, write iv.Example(prompt, label=answer) or iv.Example(prompt, {}, answer)."
+            )
         if not isinstance(self.info, Mapping):
             raise InputError(f"info must be a dict, as in {{'kind': 'pp'}}, not {self.info!r:.60}.")
         choices = self.choices
         if choices is not None and not (isinstance(choices, list | tuple | range) and choices[1:]):
             raise InputError(f"choices must list two answers or more, not {choices!r:.60}.")
+
+
+def forms_of(answer: Any) -> tuple[Any, ...]:
+    """The forms of an `AnyOf`, or else the answer itself."""
+    return answer.answers if isinstance(answer, AnyOf) else (answer,)
+
+
+def labels_of(example: Example) -> list[Any]:
+    """Each form of the label, and of the base label if there is one."""
+    labels = [label for label in (example.label, example.base_label) if label is not None]
+    return [form for label in labels for form in forms_of(label)]
+
+
+def answers_of(example: Example) -> list[Any]:
+    """Each form of the labels and of the choices."""
+    choices = [form for choice in example.choices or () for form in forms_of(choice)]
+    return labels_of(example) + choices
+
+
+def with_answers(example: Example, change: Callable[[Any], Any]) -> Example:
+    """`example` with `change` applied to each form of its labels and its choices."""
+
+    def changed(answer: Any) -> Any:
+        if isinstance(answer, AnyOf):
+            return AnyOf(*map(change, answer.answers))
+        return None if answer is None else change(answer)
+
+    return replace(
+        example,
+        label=changed(example.label),
+        base_label=changed(example.base_label),
+        choices=example.choices and [*map(changed, example.choices)],
+    )

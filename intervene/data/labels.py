@@ -1,7 +1,5 @@
 """Turning a user's labels into targets."""
 
-import re
-import warnings
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -13,6 +11,10 @@ from torch import Tensor
 from intervene.activations import Ints
 from intervene.errors import InputError, suggest
 from intervene.network import Network
+
+
+class AsWritten(str):
+    """An answer whose spacing is settled, so that the model is not asked whether it lacks one."""
 
 
 @dataclass(frozen=True)
@@ -60,6 +62,15 @@ class Labels:
         place = int(((self.values < 0) | (self.values >= classes)).nonzero()[0])
         return int(self.offsets.searchsorted(place, "right")) - 1, int(self.values[place])
 
+    def tokens_of(self, example: int) -> tuple[int, ...]:
+        """The classes or token ids of one example."""
+        start = self.offsets[example]
+        return tuple(self._as_list[start : start + self.counts[example]])
+
+    @cached_property
+    def _as_list(self) -> list[int]:
+        return self.values.tolist()
+
     def take(self, examples: Ints) -> tuple[Tensor, Ints, Ints]:
         """The targets of `examples`; for each, its place in `examples` and in its answer."""
         counts = self.counts[examples]
@@ -70,14 +81,16 @@ class Labels:
 
 def encode(network: Network, label: Any, prompt: Any, who: str) -> list[Any]:
     """The targets for one label. `prompt` is the base input that an answer continues."""
+    if type(label) is int:
+        return [label]
     if label is None:
-        raise InputError(f"{who} is None.")
+        raise InputError(f"{who} is None. Give the answer, as in iv.Example(prompt, label=answer).")
     architecture, tokenizer = network.architecture, network.collator.tokenizer
     is_language_model = architecture.language_head is not None
     if isinstance(label, str):
         if architecture.is_masked_lm:  # the answer stands for the mask, and continues nothing
             return _answer_ids(tokenizer, label, None, who, False)
-        if is_language_model or (tokenizer is not None and not class_names(network)):
+        if is_language_model or takes_answer_text(network):
             return _answer_ids(tokenizer, label, prompt, who, architecture.is_encoder_decoder)
         return [_class_index(network, label, who)]
     if is_language_model:
@@ -89,6 +102,13 @@ def encode(network: Network, label: Any, prompt: Any, who: str) -> list[Any]:
     if getattr(label, "ndim", None) == 0:
         label = label.item()
     return [int(label) if isinstance(label, int) else label]
+
+
+def takes_answer_text(network: Network) -> bool:
+    """Whether a label that is text gets tokenised, as opposed to naming a class."""
+    architecture = network.architecture
+    predicts_tokens = architecture.language_head is not None or architecture.is_masked_lm
+    return network.collator.tokenizer is not None and (predicts_tokens or not class_names(network))
 
 
 def class_names(network: Network) -> dict[int, str]:
@@ -108,26 +128,30 @@ def _class_index(network: Network, name: str, who: str) -> int:
 def _answer_ids(tokenizer: Any, answer: str, prompt: Any, who: str, is_target: bool) -> list[int]:
     if tokenizer is None:
         raise InputError(f"{who} is text, which needs iv.IntervenableModel(net, tokenizer=tok).")
-    # Tokenised after its prompt, since many tokenizers treat the start of a text differently.
-    prompt = prompt if isinstance(prompt, str) and not is_target else ""
-    texts = [prompt, prompt + answer]
+    # An answer is tokenised after its prompt, since many tokenizers treat the start of a text
+    # differently. Where the two merge, as "17" and "32" do, the prompt keeps the tokens that the
+    # model is given, and the answer gets those that it has after a line break, or else alone.
+    contexts = [prompt, "\n", ""] if isinstance(prompt, str) and not is_target else [""]
+    for context in contexts:
+        before, after = _token_ids(tokenizer, [context, context + answer], is_target)
+        ids = after[len(before) :]
+        if ids and after[: len(before)] == before:
+            break
+    if not ids:
+        raise InputError(f"{who}, {answer!r}, has no tokens.")
+    unknown = getattr(tokenizer, "unk_token_id", None)
+    if unknown in ids and str(tokenizer.unk_token) not in answer:
+        raise InputError(
+            f"{who}, {answer!r}, has a part that the tokenizer does not know. It would become "
+            f"{tokenizer.unk_token}, and so count as right for any unknown word."
+        )
+    return ids
+
+
+def _token_ids(tokenizer: Any, texts: list[str], is_target: bool) -> list[list[int]]:
     # A decoder may have a vocabulary of its own, as in Marian. A multilingual tokenizer has one
     # vocabulary, and takes no text_target until it has a target language.
-    if is_target and getattr(tokenizer, "tgt_lang", "") is not None:
-        before, after = tokenizer(text_target=texts, add_special_tokens=False)["input_ids"]
-    else:
-        before, after = tokenizer(texts, add_special_tokens=False)["input_ids"]
-    if after[: len(before)] != before:
-        raise InputError(
-            f"{who}, {answer!r}, merges with the end of its prompt, {prompt[-20:]!r}, into other "
-            "tokens. End the prompt with no space, and start the answer with one."
-        )
-    if len(after) == len(before):
-        raise InputError(f"{who}, {answer!r}, has no tokens.")
-    if re.fullmatch("[A-Za-z]{2}", prompt[-1:] + answer[:1]):
-        warnings.warn(
-            "An answer has no leading space, so it continues the last word of its prompt. "
-            "For a new word, write ' Mary', not 'Mary'.",
-            stacklevel=2,
-        )
-    return list(after[len(before) :])
+    argument = (
+        "text_target" if is_target and getattr(tokenizer, "tgt_lang", "") is not None else "text"
+    )
+    return [*map(list, tokenizer(**{argument: texts}, add_special_tokens=False)["input_ids"])]

@@ -10,9 +10,9 @@ from torch import Tensor, nn
 
 from intervene.effects.torch_modes import CallRecorder
 from intervene.errors import InputError, InterveneError
-from intervene.execution.tolerance import mismatch
 from intervene.hooks.freezing import frozen
 from intervene.model import IntervenableModel
+from intervene.tolerance import mismatch
 
 Function = Callable[[Tensor], Any]
 

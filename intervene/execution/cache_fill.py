@@ -13,7 +13,8 @@ from tqdm.auto import tqdm
 from intervene.activations import Bools, Ints
 from intervene.architectures import HookPoint
 from intervene.execution.cache import ActivationCache
-from intervene.execution.length_groups import by_length, pass_cost
+from intervene.execution.config import BATCHES_AT_ONCE
+from intervene.execution.length_groups import by_length, pass_cost, sees_padding, with_equal
 from intervene.execution.plan import ExecutionPlan, PassInfo
 from intervene.execution.prefix_kv import PrefixKeysValues
 from intervene.execution.resume import ResumePoint
@@ -57,6 +58,7 @@ class _Filler:
         self.cache, self.batch_size = cache, batch_size
         self.device = cache.workload.network.collator.device
         self.workload, self.plan, self.network = cache.workload, cache.plan, cache.workload.network
+        self.sees_padding = sees_padding(self.network, self.workload.data)
         self.lengths, prefixes = self.workload.data.lengths, self.plan.prefixes
         self.starts = prefixes.lengths if prefixes else np.zeros_like(self.lengths)
         self.rows = self.workload.tokens.rows if self.workload.tokens else []
@@ -77,13 +79,19 @@ class _Filler:
         """Like lengths share a batch. The longest go first, so a lack of memory shows early."""
         order = np.argsort(starts - lengths, kind="stable")
         rows, lengths = rows[order], (lengths - starts)[order]
-        if not (len(rows) and self.rows and self.network.architecture.is_padding_invariant):
-            size = self.batch_size
-            yield from (rows[at : at + size] for at in range(0, len(rows), size))
+        if not len(rows):
+            return
+        if self.sees_padding or not (self.rows and self.network.architecture.is_padding_invariant):
+            groups, size = [np.arange(len(rows))], self.batch_size
+            if self.sees_padding:
+                groups = with_equal(-lengths, starts[order])
+            for group in groups:
+                yield from (rows[group[at : at + size]] for at in range(0, len(group), size))
             return
         tokens = _TOKENS_ON_CPU if self.device.type == "cpu" else _TOKENS_ELSEWHERE
         for group in by_length(lengths, pass_cost(self.device)):
             size = max(1, tokens // (int(lengths[group[0]]) + int(starts.max()) // 8))
+            size = min(size, BATCHES_AT_ONCE * self.batch_size)
             yield from np.array_split(rows[group], -(-len(group) // size))
 
     def run_shared_prefixes(self, prefixes: PrefixKeysValues) -> None:

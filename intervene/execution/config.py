@@ -7,6 +7,9 @@ from intervene.execution.budget import Budget
 from intervene.execution.shared_cache import Cache
 from intervene.indexing import whole_number
 
+# Work that takes no gradient holds far less than a training step, so it may take this many batches.
+BATCHES_AT_ONCE = 8
+
 
 @dataclass
 class ExecutionConfig:

@@ -7,6 +7,7 @@ import numpy as np
 from intervene.activations import Bools
 from intervene.data.example_batch import ExampleBatch
 from intervene.errors import InputError
+from intervene.inputs.layout import is_open_ended
 from intervene.interventions.edit import Edit
 from intervene.interventions.intervention import Intervention, variable_of
 from intervene.sites import Location
@@ -36,6 +37,10 @@ def edits_in(intervention: Intervention, batch: ExampleBatch) -> list[EditRows]:
             rows = asked & batch.has_source(variable)
         elif edit._source() is not None:
             raise InputError(f"The edit at {edit.site} must take its source from the examples.")
+        if edit._runs_users_code:
+            has_answers = len(batch.owners) > len(batch)
+            meets_answers = has_answers and edit._edits_answers and is_open_ended(edit.site.token)
+            edit = edit._with(_setting="answers" if meets_answers else "dataset")
         if rows.any():
             found.append(EditRows(edit, Location(edit.site, variable), asked, rows))
     return found

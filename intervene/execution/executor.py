@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import weakref
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import Self
 
@@ -18,25 +19,28 @@ from intervene.data import dataset, encoding
 from intervene.data.example_batch import ExampleBatch
 from intervene.data.examples import Example
 from intervene.errors import InputError
+from intervene.execution import few_answers
+from intervene.execution.answer_spacing import with_spaces
 from intervene.execution.attention_backend import without_cudnn
 from intervene.execution.budget import Budget, MemoryTracker
-from intervene.execution.config import ExecutionConfig
+from intervene.execution.config import BATCHES_AT_ONCE, ExecutionConfig
 from intervene.execution.distributed import SplitBatches
 from intervene.execution.fingerprint import ModelSnapshot
 from intervene.execution.generation import generate_texts
 from intervene.execution.hooked_batch import HookedBatch
-from intervene.execution.plan import ExecutionPlan
+from intervene.execution.length_groups import with_equal
 from intervene.execution.planner import Plan, choose_runner
 from intervene.execution.runner import Outputs, PreparedStep, Runner
 from intervene.execution.unedited import UneditedOutputs
 from intervene.hooks.core import forward
 from intervene.hooks.freezing import evaluating, frozen
+from intervene.hooks.monkeypatch import overridden
 from intervene.hooks.run import Capture, run
 from intervene.hooks.selection import joined
 from intervene.interventions.bases.basis import BoundBases
 from intervene.interventions.intervention import Intervention
-from intervene.metrics import Metric
-from intervene.metrics.readouts import Generated, Readout, WithUnedited
+from intervene.metrics import AMONG_ANSWERS, METRICS, Metric
+from intervene.metrics.readouts import AmongAnswers, Generated, LabelScores, Readout, WithUnedited
 from intervene.network import Network
 from intervene.sites import Locations, Site
 
@@ -71,12 +75,13 @@ class Executor:
         self.network, self.data, self.config = network, data, config
         self.groups, self.together = groups, together or len(groups) > 1
         self.split: SplitBatches | None = None
-        self.plain = Runner(network, data)
+        self.plain = Runner(network, data, batch_size=config.batch_size)
         self.splits: Mapping[str, Iterable[Example]] = {}
         self.references: Ints | None = None
         self._unedited = UneditedOutputs(len(data))
         self._chosen: tuple[Runner, Plan] | None = None
         self._snapshot: ModelSnapshot | None = None
+        self._with_choices: Executor | None = None
 
     @classmethod
     @contextlib.contextmanager
@@ -105,6 +110,8 @@ class Executor:
             network.architecture.locate(site)
         mode = frozen if freeze else evaluating
         with torch.inference_mode(False), torch.no_grad(), mode(network.net), without_cudnn():
+            splits = {name: encoding.rereadable(part, name) for name, part in splits.items()}
+            splits = with_spaces(network, splits, config.batch_size)
             data = encoding.build(
                 network,
                 locations,
@@ -131,13 +138,33 @@ class Executor:
 
     def restrict(self, groups: Sequence[Locations], *, together: bool) -> None:
         """Say that only `groups` will run, so that the cache need not serve the others."""
-        self.groups, self.together, self._chosen = groups, together, None
+        self.groups, self.together = groups, together
+        self._chosen = self._with_choices = None
 
     def with_data(self, data: dataset.EncodedDataset, config: ExecutionConfig) -> "Executor":
         """An executor with this one's cache, for the same inputs with perhaps other labels."""
         other = Executor(self.network, data, self.groups, config, self.together)
-        other._chosen = Runner(self.network, data, self.runner.cache), self.plan
+        runner = Runner(self.network, data, self.runner.cache, batch_size=config.batch_size)
+        other._chosen = runner, self.plan
         return other
+
+    def leading(self, metrics: Sequence[Metric], *, fill_cache: bool = True) -> list[Metric]:
+        """`metrics`, with the accuracy among the task's answers in front of `accuracy`.
+
+        That is added only where the examples share a few answers, and the unedited model mostly
+        gives none of them, so that `accuracy` is near 0 whatever an edit does.
+
+        Args:
+            fill_cache: Whether the few examples that decide this may run from the cache.
+        """
+        metrics, names = list(metrics), [metric.name for metric in metrics]
+        if METRICS["accuracy"] not in metrics or AMONG_ANSWERS in names:
+            return metrics
+        if few_answers.has_few_answers(self.network, self.data):
+            runner = self.runner if fill_cache and not self.split else self.plain
+            if few_answers.mostly_gives_none(runner):
+                metrics.insert(names.index("accuracy"), METRICS[AMONG_ANSWERS])
+        return metrics
 
     def prepare(self, batch: ExampleBatch, interventions: Sequence[Intervention]) -> PreparedStep:
         """The host's half of a step: all indices and inputs, and what the cache has for them.
@@ -156,7 +183,11 @@ class Executor:
         readouts, batch = list(dict.fromkeys(readouts)), step.batch
         inner = [own.inner if isinstance(own, WithUnedited) else own for own in readouts]
         outputs: list[Outputs] = [{} for _ in step.interventions]
-        if from_logits := [own for own in inner if not isinstance(own, Generated)]:
+        from_logits = [own for own in inner if not isinstance(own, Generated)]
+        runs_choices = AmongAnswers() in readouts and AmongAnswers.needs_choices(self.data)
+        if runs_choices:
+            from_logits.remove(AmongAnswers())
+        if from_logits:
             outputs = self.runner.forward(step, from_logits, bound)
             outputs = self.split.gather(batch, outputs) if self.split else outputs
         for readout in readouts:
@@ -167,8 +198,12 @@ class Executor:
             elif isinstance(readout, Generated):
                 count = readout.new_tokens(batch)
                 for own, output in zip(step.interventions, outputs, strict=True):
-                    texts = generate_texts(self.network, batch, own, count, self._selected)
+                    with overridden(self.plain.float32_head):
+                        texts = generate_texts(self.network, batch, own, count, self._selected)
                     output[readout] = readout.from_texts(texts, batch)
+        if runs_choices:
+            for output, margins in zip(outputs, self._among_answers(step, bound), strict=True):
+                output[AmongAnswers()] = margins
         return outputs
 
     def outputs(
@@ -181,7 +216,9 @@ class Executor:
     ) -> Iterator[tuple[int, ExampleBatch, Outputs]]:
         """Run `examples` with each intervention. Yields its place, a batch, and the readouts."""
         size, bound = self.config.batch_size, BoundBases()
-        groups = self.runner.groups(interventions, min(size, len(examples)))
+        rows = self.data.rows_of(examples)
+        groups = self.runner.groups(interventions, min(size, int(rows.sum())))
+        size = min(size, max(1, BATCHES_AT_ONCE * size // int(rows.max())))
         steps = list(itertools.product(range(0, len(examples), size), groups))
         show = progress and self.config.progress
         for start, group in tqdm(steps, desc="evaluating", leave=False, disable=not show):
@@ -214,9 +251,7 @@ class Executor:
 
     def hooked_batch(self, examples: Ints) -> HookedBatch:
         """`examples` as one batch that takes an analysis's own hooks."""
-        cache = self.runner.cache
-        plan = cache.plan if cache else ExecutionPlan()
-        return HookedBatch(self.network, self.runner.batch(examples), plan)
+        return HookedBatch(self.runner, self.runner.batch(examples))
 
     def hooked_batches(
         self, examples: Ints, title: str, bytes_per_token: int = 0
@@ -227,11 +262,12 @@ class Executor:
             title: For the progress bar.
             bytes_per_token: What the analysis keeps of a batch. Batches shrink to fit the budget.
         """
-        lengths = self.data.lengths[self.data.bases[examples]]
-        order, size = np.argsort(-lengths, kind="stable"), self.config.batch_size
-        if len(examples) and (per_example := bytes_per_token * int(lengths.max())):
-            answers = self.data.answers
-            per_example *= 1 + (max(len(answers.extras[at]) for at in examples) if answers else 0)
+        if not len(examples):
+            return
+        data = self.data
+        lengths, rows = data.lengths[data.bases[examples]], int(data.rows_of(examples).max())
+        size = min(self.config.batch_size, max(1, BATCHES_AT_ONCE * self.config.batch_size // rows))
+        if per_example := bytes_per_token * int(lengths.max()) * rows:
             limit = MemoryTracker(self.config.budget or Budget()).limit(
                 self.network.collator.device
             )
@@ -241,9 +277,14 @@ class Executor:
                     f"{limit / 1e6:.4g} MB. Raise it with budget=, or use shorter inputs."
                 )
             size = int(min(size, limit / per_example))
-        show = self.config.progress and len(order) > size
-        for start in tqdm(range(0, len(order), size), desc=title, leave=False, disable=not show):
-            yield (places := order[start : start + size]), self.hooked_batch(examples[places])
+        groups = [np.argsort(-lengths, kind="stable")]
+        if self.plain.sees_padding:
+            sources = [data.lengths[rows[examples]] for rows in data.sources.values()]
+            groups = with_equal(-lengths, *sources)
+        batches = [group[at : at + size] for group in groups for at in range(0, len(group), size)]
+        show = self.config.progress and len(batches) > 1
+        for places in tqdm(batches, desc=title, leave=False, disable=not show):
+            yield places, self.hooked_batch(examples[places])
 
     def activations(self, site: Site, rows: Ints) -> Activations:
         """The model's own activations at `site`, as a basis there meets them.
@@ -262,8 +303,12 @@ class Executor:
         """Run `rows` of the table as far as the last of `sites`. Yields rows and values."""
         size, locate = self.config.batch_size, self.network.architecture.locate
         show = bool(title) and self.config.progress
-        for start in tqdm(range(0, len(rows), size), desc=title, leave=False, disable=not show):
-            inputs = self.data.table.batch(batch := rows[start : start + size])
+        groups = [rows]
+        if self.plain.sees_padding:
+            groups = [rows[places] for places in with_equal(-self.data.lengths[rows])]
+        batches = [group[at : at + size] for group in groups for at in range(0, len(group), size)]
+        for batch in tqdm(batches, desc=title, leave=False, disable=not show):
+            inputs = self.data.table.batch(batch)
             captures = [Capture(site, locate(site), inputs.layout) for site in sites]
             forward(self.network.net, inputs, [own.hook for own in captures], stop_early=True)
             yield batch, [capture.activations for capture in captures]
@@ -295,13 +340,14 @@ class Executor:
     def training(self) -> Iterator[None]:
         """Fill the cache for a fit. A small one stays for an audit, until the model's next fit."""
         if (earlier := _LATEST_KEPT.pop(id(self.network), None)) is not None:
-            earlier._chosen = earlier._snapshot = None
+            earlier._chosen = earlier._snapshot = earlier._with_choices = None
         cache = None if self.split else self.runner.cache
         if cache and cache.workload.memory.uses_at_most(_KEPT_SHARE_OF_BUDGET):
             shared, table = cache.workload.shared, self.data.table
             self._snapshot = shared.snapshot if shared else ModelSnapshot(self.network, table)
             _LATEST_KEPT[id(self.network)] = self
         yield
+        self._with_choices = None
         if self._snapshot is None:
             self._chosen = None
 
@@ -323,9 +369,26 @@ class Executor:
     def _selected(self, site: Site, rows: Ints) -> Activations:
         if (cache := self.runner.cache) and cache.holds(site, rows):
             return cache.source(site, rows)
-        parts = [only for _, (only,) in self.read([site], rows)]
-        values = pad_sequence([row for part in parts for row in part.values], batch_first=True)
-        return Activations(values, np.concatenate([x.counts for x in parts]), parts[0].has_tokens)
+        values: dict[int, Tensor] = {}
+        counts: dict[int, int] = {}
+        for batch, (read,) in self.read([site], np.unique(rows)):
+            values.update(zip(batch.tolist(), read.values, strict=True))
+            counts.update(zip(batch.tolist(), read.counts.tolist(), strict=True))
+        padded = pad_sequence([values[row] for row in rows.tolist()], batch_first=True)
+        return Activations(padded, np.array([counts[x] for x in rows.tolist()]), read.has_tokens)
+
+    def _among_answers(self, step: PreparedStep, bound: BoundBases | None) -> list[Tensor]:
+        """`AmongAnswers` for each intervention, where the answers need runs of their own."""
+        if self._with_choices is None:
+            locations = tuple(dict.fromkeys(itertools.chain(*self.groups)))
+            data = few_answers.with_answers_as_choices(self.network, self.data, locations)
+            self._with_choices = Executor(self.network, data, self.groups, self.config)
+        other, readout = self._with_choices, LabelScores("metric")
+        batch = replace(step.batch, data=other.data)
+        with torch.no_grad():
+            steps = [other.prepare(batch, [intervention]) for intervention in step.interventions]
+            bound = dict(bound or {})  # a basis that is first bound here would have no gradient
+            return [other.forward(one, [readout], bound)[0][readout][:, 1] for one in steps]
 
     def _without_edits(
         self, readout: Readout, step: PreparedStep, outputs: list[Outputs]

@@ -15,12 +15,12 @@ from torch import Tensor, nn
 from intervene.architectures.modifications import custom_classes, modifications
 from intervene.data.dataset import EncodedDataset
 from intervene.execution.model_settings import settings_of
-from intervene.execution.tolerance import mismatch
 from intervene.hooks.containers import logits_of
 from intervene.hooks.core import forward
 from intervene.inputs.tables import Table, TokenTable
 from intervene.inputs.tokens import spans_key
 from intervene.network import Network
+from intervene.tolerance import mismatch
 
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _SUMMED_AT_ONCE = 1 << 20

@@ -9,25 +9,21 @@ import numpy as np
 from intervene.activations import Activations, Ints
 from intervene.data.example_batch import ExampleBatch
 from intervene.errors import InputError
+from intervene.execution.edit_rows import edits_in
 from intervene.hooks.generation.context import generate
 from intervene.inputs.layout import is_open_ended, positions
 from intervene.inputs.tables import TokenTable
 from intervene.inputs.text import continuation
 from intervene.inputs.tokens import TokenRow
-from intervene.interventions.intervention import Intervention, variable_of
+from intervene.interventions.intervention import Intervention
 from intervene.network import Network
 from intervene.sites import Site
 
-# A checkpoint's generation_config may ask for otherwise.
-_GREEDY = {
-    "do_sample": False,
-    "num_beams": 1,
-    "num_return_sequences": 1,
-    "repetition_penalty": 1.0,
-    "no_repeat_ngram_size": 0,
-    "min_length": 0,
-    "min_new_tokens": None,
-}
+# All that greedy generation takes from a checkpoint's generation_config.
+_KEPT_SETTINGS = (
+    "bos_token_id eos_token_id pad_token_id decoder_start_token_id forced_bos_token_id use_cache "
+    "cache_implementation cache_config transformers_version _from_model_config"
+).split()
 
 
 def generate_texts(
@@ -43,12 +39,7 @@ def generate_texts(
         raise InputError("A metric of generated text needs prompts of tokens, and a tokenizer.")
     bases = [data.table.rows[row] for row in data.bases[batch.indices]]
     spans, edits = [dict(row.spans) for row in bases], []
-    for number, edit in enumerate(intervention._for_batch(batch)):
-        site, rows, variable = edit.site, edit._row_mask(len(batch)), variable_of(edit)
-        rows = np.ones(len(batch), dtype=bool) if rows is None else rows
-        rows = rows if variable is None else rows & batch.has_source(variable)
-        if not rows.any():
-            continue
+    for number, (edit, (site, variable), _, rows) in enumerate(edits_in(intervention, batch)):
         changes: dict[str, Any] = {"rows": rows}
         if variable is not None:
             sources = data.sources[variable][batch.indices]
@@ -70,9 +61,20 @@ def generate_texts(
         for row, own in zip(bases, spans, strict=True)
     ]
     inputs = collator._padded(prompts, network.collator.device, left=not collator.decoder_start)
-    options = _GREEDY | {"max_new_tokens": count, "pad_token_id": collator._pad_id()}
+    options = _greedy(network) | {"max_new_tokens": count, "pad_token_id": collator.pad_id}
     _, generated = generate(
         network, replace(inputs, kwargs={**inputs.kwargs, **options}), edits, [], {}
     )
     pairs = zip(generated.prompts, generated.new_tokens, strict=True)
     return [continuation(collator.tokenizer, prompt, new) for prompt, new in pairs]
+
+
+def _greedy(network: Network) -> dict[str, Any]:
+    """Options that undo whatever else the checkpoint asks for, such as sampling or banned words."""
+    config: Any = getattr(network.architecture.core, "generation_config", None)
+    if config is None:
+        return {}
+    defaults = vars(type(config)())
+    changed = config.to_diff_dict().keys() & defaults.keys()
+    options = {name: defaults[name] for name in changed if name not in _KEPT_SETTINGS}
+    return options | {"do_sample": False, "num_beams": 1, "num_return_sequences": 1}

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from intervene.execution.tolerance import mismatch
 from intervene.execution.uploads import Uploads
+from intervene.tolerance import mismatch
 
 Forward = Callable[[Sequence[Tensor]], Tensor]
 NOT_ON_CUDA = "the model is not on a CUDA device"

@@ -16,6 +16,7 @@ from intervene.data.example_batch import ExampleBatch
 from intervene.errors import InputError
 from intervene.execution.label_positions import LabelPositions
 from intervene.execution.plan import ExecutionPlan
+from intervene.execution.runner import Runner
 from intervene.execution.shortcuts.trim_blocks import only_on
 from intervene.execution.uploads import Uploads
 from intervene.hooks.containers import logits_of
@@ -25,7 +26,6 @@ from intervene.inputs import Inputs
 from intervene.inputs.tables import TokenTable
 from intervene.metrics import Metric
 from intervene.metrics.readouts import Readout, WithUnedited
-from intervene.network import Network
 
 
 class HookedBatch:
@@ -40,8 +40,9 @@ class HookedBatch:
             call of `score` sets them, so that call must change nothing.
     """
 
-    def __init__(self, network: Network, examples: ExampleBatch, plan: ExecutionPlan) -> None:
-        self._network, self._plan = network, plan
+    def __init__(self, runner: Runner, examples: ExampleBatch) -> None:
+        self._runner, self._network = runner, runner.network
+        self._plan = runner.cache.plan if runner.cache else ExecutionPlan()
         self.examples, self.rows = examples, examples.with_extras()
         self.owners: Ints = self.rows.positions
         self.base = examples.data.table.batch(examples.data.bases[self.rows.indices])
@@ -66,6 +67,7 @@ class HookedBatch:
 
     def read(self, hooks: Sequence[Hook], inputs: Inputs) -> None:
         """Run `inputs` as far as the last of `hooks`."""
+        self._require_unpadded(inputs)
         with overridden(self._plan.overrides):
             forward(self._network.net, inputs, hooks, stop_early=True)
 
@@ -88,7 +90,12 @@ class HookedBatch:
 
         head = architecture.language_head if self._plan.trims_head else None
         trimming = [] if head is None else [Hook(HookPoint(head, "input"), trim)]
-        with overridden(self._plan.overrides), overridden(overrides or {}):
+        self._require_unpadded(inputs)
+        with (
+            overridden(self._plan.overrides),
+            overridden(self._runner.float32_head),
+            overridden(overrides or {}),
+        ):
             logits = logits_of(forward(self._network.net, inputs, [*hooks, *trimming]))
         return logits[0] if trimming else labels.select(logits)
 
@@ -123,6 +130,17 @@ class HookedBatch:
         """Each example's sum of `values` `[..., rows]`."""
         totals = values.new_zeros(*values.shape[:-1], len(self.examples))
         return totals.index_add_(-1, on_device(self.owners, values.device), values)
+
+    def _require_unpadded(self, inputs: Inputs) -> None:
+        """Raise for the one case that batches of equal length leave: an example's own answers."""
+        layout = inputs.layout
+        if self._runner.sees_padding and layout.columns and layout.answers:
+            pairs = zip(layout.columns, layout.answers, strict=True)
+            if len({len(columns) + answer for columns, answer in pairs}) > 1:
+                raise InputError(
+                    "Padding changes this model's output, and this analysis runs the answers of an "
+                    "example together. Give each example answers with equal numbers of tokens."
+                )
 
 
 class Gradients:

@@ -1,9 +1,26 @@
-"""How far to pad a batch: on a CPU as little as possible, and on a GPU to few distinct lengths."""
+"""How far to pad a batch: on a CPU as little as possible, and on a GPU to few distinct lengths.
+
+For a model whose output padding would change, there is none.
+"""
 
 import numpy as np
 import torch
 
 from intervene.activations import Ints
+from intervene.data.dataset import EncodedDataset
+from intervene.network import Network
+
+
+def sees_padding(network: Network, data: EncodedDataset) -> bool:
+    """Whether a row of `data` could give another result beside a longer one than alone."""
+    return bool(np.ptp(data.lengths)) and not network.ignores_padding(int(data.lengths.max()))
+
+
+def with_equal(*measures: Ints) -> list[Ints]:
+    """The places, in groups within which each of `measures` has one value."""
+    _, groups = np.unique(np.stack(measures), axis=1, return_inverse=True)
+    groups = groups.ravel()
+    return np.split(groups.argsort(kind="stable"), np.bincount(groups).cumsum()[:-1])
 
 
 def pass_cost(device: torch.device) -> int:

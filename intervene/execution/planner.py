@@ -17,7 +17,7 @@ from intervene.execution.plan import ExecutionPlan
 from intervene.execution.runner import Runner
 from intervene.execution.shortcuts import SHORTCUTS
 from intervene.execution.shortcuts.base import Shortcut
-from intervene.execution.verify import SelfCheck, check_padding, check_rounding
+from intervene.execution.verify import SelfCheck
 from intervene.execution.workload import Needs, Workload
 from intervene.sites import Locations
 
@@ -68,9 +68,6 @@ def choose_runner(
     together: bool,
 ) -> tuple[Runner, Plan]:
     """The fastest runner that agrees with `plain`, with its cache filled for `examples`."""
-    if config.batch_size > 1:
-        check_padding(plain)
-    check_rounding(plain)
     runner, fallbacks = plain, {}
     if config.replay:
         planner = _Planner(plain, groups, examples, config, together)
@@ -231,7 +228,7 @@ class _Planner:
         try:
             show = config.progress and not on_sample
             cache = fill(workload, _plan(workload, choice), config.batch_size, show)
-            runner = Runner(workload.network, workload.data, cache)
+            runner = Runner(workload.network, workload.data, cache, batch_size=config.batch_size)
             problem = self.check.problem(runner) if check else None
         except Exception as error:  # the model runs without shortcuts, so they are the cause
             return _Failure(_describe(error), isinstance(error, OverBudget))

@@ -12,15 +12,18 @@ from functools import cached_property
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
 from intervene.activations import Ints, on_device
 from intervene.data.dataset import EncodedDataset
 from intervene.data.example_batch import ExampleBatch
 from intervene.errors import InputError
 from intervene.execution.cache import ActivationCache
+from intervene.execution.float32_head import float32_head, float32_linear
 from intervene.execution.graph_capture import GraphedPasses
-from intervene.execution.length_groups import by_length, pass_cost
+from intervene.execution.length_groups import by_length, pass_cost, sees_padding, with_equal
 from intervene.execution.passes import CachedPass, PlainPass
+from intervene.hooks.monkeypatch import Override, overridden
 from intervene.interventions.bases.basis import BoundBases, bind_all
 from intervene.interventions.intervention import Intervention
 from intervene.metrics.readouts import Readout
@@ -50,11 +53,16 @@ class PreparedStep:
 
 @dataclass(frozen=True)
 class Runner:
-    """Runs steps: from `cache` as its plan says, or with no cache every input in full."""
+    """Runs steps: from `cache` as its plan says, or with no cache every input in full.
+
+    Attributes:
+        batch_size: The most rows in a pass, unless a step is given more examples than that.
+    """
 
     network: Network
     data: EncodedDataset
     cache: ActivationCache | None = None
+    batch_size: int = field(kw_only=True)
     _longest_by_group: dict[Locations, int] = field(default_factory=dict, init=False)
 
     @property
@@ -114,15 +122,14 @@ class Runner:
         """The host's half of a step. `interventions` are one of `groups`, or a part in order."""
         batch = given.with_extras() if extras else given
         planned = [self.planned(intervention.locations) for intervention in interventions]
-        starts, parts = self._starts(planned, batch.indices), [np.arange(len(batch))]
-        if self._groups_by_length:
-            lengths = self.data.lengths[self.data.bases[batch.indices]] - starts
-            copies_in_a_block = -(-len(planned) // 2)  # on average
-            parts = by_length(lengths * copies_in_a_block, pass_cost(self._device))
+        starts = self._starts(planned, batch.indices)
+        parts = self._parts(batch.indices, starts, len(planned))
+        if len(batch) > (most := max(self.batch_size, len(given))):
+            parts = [part[at : at + most] for part in parts for at in range(0, len(part), most)]
         passes = [
             CachedPass(self.cache, batch.select(part), starts[part], interventions, planned)
             if self.cache
-            else PlainPass(self.network, batch, *interventions)
+            else PlainPass(self.network, batch.select(part), *interventions)
             for part in parts
         ]
         order = None
@@ -148,24 +155,54 @@ class Runner:
         if head is not None and all(readout.fuses_with(head, step.copies) for readout in readouts):
             reduced = {own: own.from_hidden(head, results, step.copies) for own in readouts}
         else:
-            logits = results if head is None else head(results)
+            logits = self._logits_of(results)
             reduced = {own: own.from_logits(logits, step.copies) for own in readouts}
         parts = {own: x.to(self._device).chunk(count) for own, x in reduced.items()}
         return [{own: x[index] for own, x in parts.items()} for index in range(count)]
 
     def logits(self, indices: Ints, *interventions: Intervention) -> Tensor:
-        """The logits at the labels, in the model's own type, for one intervention after another."""
+        """The logits at the labels, for one intervention after another."""
         step = self.prepare(self.batch(indices), interventions or [Intervention()], extras=False)
-        results = self.run(step, {})
-        return results if (head := self._head()) is None else head(results)
+        return self._logits_of(self.run(step, {}))
 
     def run(self, step: PreparedStep, bound: BoundBases) -> Tensor:
         """The logits at the labels, or the head's input if the plan ends passes there."""
         bind_all((own.edit.subspace for one in step.passes for own in one.edits), bound)
-        results = [one.run(bound) for one in step.passes]
+        with overridden(self.float32_head):
+            results = [one.run(bound) for one in step.passes]
         if step.order is not None:
+            if results[0].ndim == 4:  # an output for each token, which is 0 at padding
+                longest = max(result.shape[2] for result in results)
+                results = [functional.pad(x, (0, 0, 0, longest - x.shape[2])) for x in results]
             results = [torch.cat(results, 1).index_select(1, step.order.to(results[0].device))]
         return results[0].flatten(0, 1)
+
+    @cached_property
+    def float32_head(self) -> dict[nn.Module, Override]:
+        """What makes a 16-bit model give its logits in float32."""
+        return float32_head(self.network, self.data.table)
+
+    @cached_property
+    def sees_padding(self) -> bool:
+        """Whether only inputs of one length may share a pass."""
+        return sees_padding(self.network, self.data)
+
+    def _parts(self, examples: Ints, starts: Ints, copies: int) -> list[Ints]:
+        """The places of the `examples` that run in each pass."""
+        data = self.data
+        if self.sees_padding:
+            inputs = [data.bases] if self.cache else [data.bases, *data.sources.values()]
+            return with_equal(starts, *(data.lengths[rows[examples]] for rows in inputs))
+        if not self._groups_by_length:
+            return [np.arange(len(examples))]
+        lengths = data.lengths[data.bases[examples]] - starts
+        copies_in_a_block = -(-copies // 2)  # on average
+        return by_length(lengths * copies_in_a_block, pass_cost(self._device))
+
+    def _logits_of(self, results: Tensor) -> Tensor:
+        if (head := self._head()) is None:
+            return results
+        return float32_linear(results, head.weight, head.bias)
 
     def _head(self) -> nn.Linear | None:
         return self.cache.plan.head if self.cache else None

@@ -1,7 +1,5 @@
 """The self-check: comparing a tuned runner with the plain one, on a few examples."""
 
-import math
-import warnings
 from collections.abc import Hashable
 from dataclasses import dataclass
 from functools import cached_property
@@ -12,17 +10,14 @@ from torch import Tensor
 
 from intervene.activations import Activations, Ints
 from intervene.execution.runner import Runner
-from intervene.execution.tolerance import mismatch, rounding
 from intervene.execution.workload import Needs, Workload
 from intervene.inputs.tables import TokenTable
 from intervene.interventions.builtin import Apply, SourceOf, Swap
 from intervene.interventions.intervention import Intervention, PerExample
 from intervene.sites import Locations
+from intervene.tolerance import mismatch
 
 _PLAIN_TOKENS = 512  # the most in one plain pass, which forms the logits of every token
-# bfloat16 logits of a usual size, up to 32, have steps of at most 0.125. Those of GPT-2, near -100,
-# have steps of 0.5, and pythia's, over 1,000, have steps of 1 in float16.
-_COARSE_STEP = 0.5
 
 
 @dataclass(frozen=True, eq=False)
@@ -120,35 +115,3 @@ class SelfCheck:
                 picks += [np.lexsort((swaps, sign * measure))[-1] for sign in (1, -1)]
         picks += [int(np.where(rows >= 0, lengths[rows], -1).argmax()) for rows in sources]
         return np.unique(picks or [0])
-
-
-def check_padding(plain: Runner) -> None:
-    """Warn if the padding that the library adds changes a row's logits."""
-    lengths = plain.data.lengths[plain.data.bases]
-    if plain.network.architecture.is_padding_invariant or not np.ptp(lengths):
-        return
-    pair = np.array([lengths.argmin(), lengths.argmax()])
-    alone, padded = plain.logits(pair[:1]), plain.logits(pair)
-    is_comparable = alone.shape[1:] == padded.shape[1:]
-    if is_comparable and mismatch(padded[: len(alone)], alone, plain.network.net):
-        warnings.warn(
-            f"{plain.data.name(pair[0])} gives other logits beside a longer input than alone, so "
-            "results will depend on the batch. Does the model ignore attention_mask? Use inputs "
-            "of one length, or batch_size=1.",
-            stacklevel=4,
-        )
-
-
-def check_rounding(plain: Runner) -> None:
-    """Warn if a 16-bit model rounds its top logit so coarsely that answers tie."""
-    net, device = plain.network.net, plain.network.collator.device
-    if (eps := rounding(net, torch.empty(0, device=device))) <= torch.finfo(torch.float32).eps:
-        return
-    top = abs(plain.logits(np.array([0])).max().item())
-    if math.isfinite(top) and (step := math.ldexp(eps, math.frexp(top)[1] - 1)) >= _COARSE_STEP:
-        warnings.warn(
-            "The model computes in 16 bits, and its logits are so large that they are rounded to "
-            f"steps of {step:g}. Answers will tie, and scores can differ much from the exact ones. "
-            'Load the model with dtype="float32", and run it without autocast or TF32.',
-            stacklevel=4,
-        )

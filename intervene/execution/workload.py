@@ -11,6 +11,7 @@ from intervene.activations import Bools, Ints
 from intervene.architectures import HookPoint
 from intervene.data.dataset import EncodedDataset
 from intervene.execution.budget import Budget, MemoryTracker
+from intervene.execution.length_groups import sees_padding
 from intervene.execution.shared_cache import SharedActivations
 from intervene.inputs import Inputs
 from intervene.inputs.tables import TokenTable
@@ -126,6 +127,8 @@ class Workload:
     def pads_freely(self) -> bool:
         """Whether more or less padding leaves the model's output at the labels as it is."""
         architecture = self.network.architecture
+        if sees_padding(self.network, self.data):
+            return False
         if architecture.classifies:  # it may find a row's end by that token
             can_pad = self.network.collator._config_pad_id() is not None
             return architecture.is_padding_invariant and can_pad

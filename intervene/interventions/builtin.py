@@ -284,7 +284,9 @@ class Apply(Edit):
         site: Where to edit.
         function: Takes and returns `[batch, tokens, size]`, or `[batch, size]` where there is no
             token axis. It sees every row. Rows outside `rows`, and the positions past the end of a
-            shorter row, hold padding, and what it returns there is dropped.
+            shorter row, hold padding, and what it returns there is dropped. It is refused if it
+            mixes padding into a result, or on a dataset other rows or the answer. To check that,
+            a part of such a batch runs through it again.
         subspace: The coordinates to edit in, such as `basis[name]`. The default is the neurons.
         rows: The rows to edit: a boolean mask `[batch]` or a list of indices. The default is all.
     """
@@ -296,13 +298,12 @@ class Apply(Edit):
         if not callable(self.function):
             raise InputError(f"function must be callable, not {type(self.function).__name__}.")
 
+    @property
+    def _runs_users_code(self) -> bool:
+        return not self._is_tokenwise
+
     def _features(self, current: Activations, source: Activations | None) -> Tensor:
-        features = current.values if current.has_tokens else current.values[:, 0]
-        result: object = self.function(features.clone())  # it may work in place
-        if not isinstance(result, Tensor) or result.shape != features.shape:
-            got = list(result.shape) if isinstance(result, Tensor) else type(result).__name__
-            raise InputError(f"the function must return a tensor {[*features.shape]}, not {got}.")
-        result = result.reshape(current.values.shape)
+        result = self._by_function(self.function, "the function", [current.values], current)
         return _if_finite(self, result, current, "the function's result")
 
 

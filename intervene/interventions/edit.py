@@ -2,7 +2,7 @@
 
 import copy
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from functools import partial
 from typing import Any, ClassVar, Self, cast
@@ -15,6 +15,7 @@ from intervene.errors import InputError, StorageError
 from intervene.indexing import normalise, resolve
 from intervene.interventions.bases import Basis, Coordinates, records
 from intervene.interventions.bases.basis import split
+from intervene.interventions.independence import Setting, require_independent
 from intervene.io import archive, hub
 from intervene.io.identity import Identified, Identity, identity_of
 from intervene.sites import Site, require_site, site_from_record, site_to_record
@@ -63,6 +64,7 @@ class Edit:
     _is_in_intervention: bool = field(default=False, init=False, repr=False)
     # Whether on a dataset, tokens with no end run on into the teacher-forced answer.
     _edits_answers: bool = field(default=False, init=False, repr=False)
+    _setting: Setting = field(default="call", init=False, repr=False)
 
     # The edits that can be saved: for each saved name, the class and the fields to save.
     _SAVABLE: ClassVar[dict[str, tuple[type["Edit"], tuple[str, ...]]]] = {}
@@ -79,7 +81,8 @@ class Edit:
         """Compute the new features. Override it for an edit of your own.
 
         It must treat each row and each token on its own: in `generate` it meets the prompt's tokens
-        and then each new one. To mix tokens, give the site `across="concat"`.
+        and then each new one. To mix tokens, give the site `across="concat"`. To check that, a part
+        of a padded batch, or of a dataset's, runs through it again.
 
         Args:
             features: `[batch, tokens, size]`, or `[batch, size]` where there is no token axis. They
@@ -218,6 +221,10 @@ class Edit:
         return type(self).forward is not Edit.forward
 
     @property
+    def _runs_users_code(self) -> bool:
+        return self._has_own_forward and not self._is_tokenwise
+
+    @property
     def _is_alike_in_all_rows(self) -> bool:
         """Whether equal tokens are known to stay equal under it, in any row and in training."""
         if self.site.across != "each" or self.subspace is not None:
@@ -246,9 +253,9 @@ class Edit:
         """The saved name of its class, and the values to save."""
         kind = next((k for k, (cls, _) in self._SAVABLE.items() if cls is type(self)), None)
         if kind is None or self._source() is not None:
-            fix = "Read the values that it writes, and save a Set of those."
-            if self._has_own_forward:
-                fix = "Keep the state_dict() of its iv.Intervention."
+            fix = "Keep the state_dict() of its iv.Intervention, and make the edit again in code."
+            if self._source() is not None and not self._has_own_forward:
+                fix = "Read the values that it writes, and save a Set of those."
             raise StorageError(
                 f"This {type(self).__name__} cannot be saved, because it needs a source or code. "
                 + fix
@@ -278,14 +285,27 @@ class Edit:
             x for own in parts for x in (own.parameters() if isinstance(own, nn.Module) else [own])
         )
         like = next((x for x in weights if x.is_floating_point()), current.values)
-        # They are copies, because `forward` may work in place.
-        given = [x.to(like, copy=True) for x in (current.values, *others)]
-        given = given if current.has_tokens else [x[:, 0] for x in given]
-        result: object = self.forward(*given)
-        if not isinstance(result, Tensor) or result.shape != given[0].shape:
-            got = list(result.shape) if isinstance(result, Tensor) else type(result).__name__
-            raise InputError(f"forward must return a tensor {[*given[0].shape]}, not {got}.")
-        return result.reshape(current.values.shape).to(current.values.device)
+        given = [x.to(like) for x in (current.values, *others)]
+        return self._by_function(self.forward, "forward", given, current).to(current.values.device)
+
+    def _by_function(
+        self, function: Callable[..., object], name: str, given: list[Tensor], current: Activations
+    ) -> Tensor:
+        """What a user's `function` gives for tensors like `current.values`, once it is checked."""
+
+        def checked(*tensors: Tensor) -> Tensor:
+            # They are copies, because the function may work in place.
+            copies = [(x if current.has_tokens else x[:, 0]).clone() for x in tensors]
+            result = function(*copies)
+            if not isinstance(result, Tensor) or result.shape != copies[0].shape:
+                got = list(result.shape) if isinstance(result, Tensor) else type(result).__name__
+                raise InputError(f"{name} must return a tensor {[*copies[0].shape]}, not {got}.")
+            return result.reshape(tensors[0].shape)
+
+        result = checked(*given)
+        if self._runs_users_code:
+            require_independent(checked, given, result, current, self._setting)
+        return result
 
     def _for_part(self, token_indices: Ints, step: int) -> Self:
         """This edit for one forward pass of `generate`: the prompt at step 0, then one new token.

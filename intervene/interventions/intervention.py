@@ -224,7 +224,13 @@ class Intervention(nn.Module):
 
     def _for_batch(self, batch: ExampleBatch) -> Sequence[Edit]:
         """The edits for some examples of a dataset. A subclass may make others for each batch."""
-        return [x if variable_of(x) else x._with(_edits_answers=True) for x in self._edits]
+        # Joined tokens are edited as one vector, which must not hold the answer that is scored.
+        return [
+            edit
+            if variable_of(edit) or edit.site.across == "concat"
+            else edit._with(_edits_answers=True)
+            for edit in self._edits
+        ]
 
     @property
     def _has_soft_form(self) -> bool:

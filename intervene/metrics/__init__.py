@@ -13,6 +13,7 @@ METRICS: dict[str, Metric] = {
     metric.name: metric
     for metric in (
         builtin.Accuracy(),
+        builtin.AccuracyAmongAnswers(),
         builtin.Probability(),
         builtin.LogitDifference(),
         builtin.ProbabilityDifference(),
@@ -23,6 +24,7 @@ METRICS: dict[str, Metric] = {
         ExactMatch(),
     )
 }
+AMONG_ANSWERS = builtin.AccuracyAmongAnswers.name
 MetricLike = str | Metric | LogitsFunction
 MetricsLike = MetricLike | Sequence[MetricLike]
 
@@ -59,4 +61,12 @@ def as_metrics(given: MetricsLike | None, argument: str = "metric") -> list[Metr
     return metrics
 
 
-__all__ = ["METRICS", "Metric", "MetricLike", "MetricsLike", "as_metric", "as_metrics"]
+__all__ = [
+    "AMONG_ANSWERS",
+    "METRICS",
+    "Metric",
+    "MetricLike",
+    "MetricsLike",
+    "as_metric",
+    "as_metrics",
+]

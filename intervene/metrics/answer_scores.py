@@ -1,5 +1,7 @@
 """The log-probabilities of answers that have several forms or several tokens."""
 
+from collections import Counter
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -26,11 +28,14 @@ def score_answers(logits: Tensor, batch: ExampleBatch, answers: Answers) -> tupl
     by_form: list[tuple[int, int, int]] = []  # example, answer, place in the answer
     for at, example in enumerate(batch.indices.tolist()):
         runs = [example, *answers.extras[example]]
-        places = [at, *range(extra, extra := extra + len(runs) - 1)]
-        for place, (answer, tokens, run) in enumerate(answers.candidates[example]):
-            start = first_rows[places[runs.index(run)]]
+        place_of = dict(zip(runs, [at, *range(extra, extra + len(runs) - 1)], strict=True))
+        extra += len(runs) - 1
+        forms_so_far: Counter[int] = Counter()
+        for answer, tokens, run in answers.candidates[example]:
+            start = first_rows[place_of[run]]
             by_token += [(start + step, token, len(by_form)) for step, token in enumerate(tokens)]
-            by_form.append((at, answer, place))
+            by_form.append((at, answer, forms_so_far[answer]))
+            forms_so_far[answer] += 1
     token_table, form_table = np.array(by_token).T, np.array(by_form).T
     examples = batch.indices[form_table[0, token_table[2]]]
     require_known(token_table[1], examples, batch, logits.shape[1])

@@ -8,7 +8,16 @@ from torch import Tensor
 from intervene.data.example_batch import ExampleBatch
 from intervene.errors import InputError
 from intervene.metrics.base import Metric
-from intervene.metrics.readouts import LabelPair, LabelScores, Logits, Prediction, WithUnedited
+from intervene.metrics.readouts import (
+    AmongAnswers,
+    LabelPair,
+    LabelScores,
+    Logits,
+    Prediction,
+    WithUnedited,
+)
+
+_TOKENS_AT_ONCE = 32  # a divergence makes several copies of their logits
 
 
 class _BuiltIn(Metric):
@@ -23,6 +32,15 @@ class Accuracy(_BuiltIn):
     def __call__(self, output: Tensor, batch: ExampleBatch) -> Tensor:
         margins = output[:, 1].detach()
         return (margins > 0).float().masked_fill(margins.isnan(), torch.nan)
+
+
+class AccuracyAmongAnswers(_BuiltIn):
+    """1 if the label is the likeliest of all the examples' distinct labels and base labels."""
+
+    name, readout, is_differentiable = "accuracy_among_answers", AmongAnswers(), False
+
+    def __call__(self, output: Tensor, batch: ExampleBatch) -> Tensor:
+        return (output > 0).float().masked_fill(output.isnan(), torch.nan)
 
 
 class CrossEntropy(_BuiltIn):
@@ -91,9 +109,12 @@ class KL(_BuiltIn):
                 "kl needs logits [batch, classes] for two classes or more, not "
                 f"{list(output[:, 0].shape)}."
             )
-        edited, unedited = output.log_softmax(-1).unbind(1)
-        terms = unedited.exp() * (unedited - edited).masked_fill(unedited.isneginf(), 0)
-        return batch.per_example(terms.sum(-1))
+        divergences = []
+        for piece in output.split(_TOKENS_AT_ONCE):
+            edited, unedited = piece.log_softmax(-1).unbind(1)
+            terms = unedited.exp() * (unedited - edited).masked_fill(unedited.isneginf(), 0)
+            divergences.append(terms.sum(-1))
+        return batch.per_example(torch.cat(divergences))
 
 
 class SquaredError(_BuiltIn):

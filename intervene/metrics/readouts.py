@@ -9,6 +9,7 @@ from torch.nn import functional
 
 from intervene.activations import Ints, at_least_float32, on_device
 from intervene.data.answers import BASE_LABEL, LABEL
+from intervene.data.dataset import EncodedDataset
 from intervene.data.example_batch import ExampleBatch
 from intervene.errors import InputError
 from intervene.metrics.answer_scores import require_known, score_answers
@@ -147,6 +148,55 @@ class LabelPair(Readout):
                     "classes, counted from 0."
                 )
         return torch.stack([batch.labels, batch.base_labels], dim=1)
+
+
+@dataclass(frozen=True)
+class AmongAnswers(Readout):
+    """`[examples]`: positive if the label is the likeliest of the dataset's distinct answers.
+
+    Where some answer has several tokens or forms, the executor runs the answers as choices instead.
+    """
+
+    @staticmethod
+    def needs_choices(data: EncodedDataset) -> bool:
+        """Whether the logits at one position are too little to compare the answers."""
+        if not data.labels.are_classes or len(data.distinct_answers) < 2:
+            raise InputError(
+                "accuracy_among_answers needs labels and base labels that are two different "
+                "answers or more. Give the examples choices, and use accuracy."
+            )
+        return any(len(forms) > 1 or len(forms[0]) > 1 for forms in data.distinct_answers)
+
+    def from_logits(self, logits: Tensor, batch: ExampleBatch) -> Tensor:
+        _require_classes(batch, logits.shape, "metric")
+        tokens = self._tokens(batch, logits.shape[1]).to(logits.device)
+        return self._margins(at_least_float32(logits[: len(batch), tokens]), tokens, batch)
+
+    def fuses_with(self, head: nn.Linear, batch: ExampleBatch) -> bool:
+        return True
+
+    def from_hidden(self, head: nn.Linear, hidden: Tensor, batch: ExampleBatch) -> Tensor:
+        tokens, hidden = (
+            self._tokens(batch, len(head.weight)).to(hidden.device),
+            hidden[: len(batch)],
+        )
+        logits = [selected_logits(head, hidden, token[None]) for token in tokens]
+        return self._margins(torch.stack(logits, 1), tokens, batch)
+
+    def _tokens(self, batch: ExampleBatch, classes: int) -> Tensor:
+        if self.needs_choices(batch.data):
+            raise InputError(
+                "Here accuracy_among_answers needs answers of one token. Give the examples "
+                "choices, and use accuracy."
+            )
+        tokens = np.array([forms[0][0] for forms in batch.data.distinct_answers])
+        require_known(tokens, batch.indices[:1].repeat(len(tokens)), batch, classes)
+        return on_device(tokens, batch.device)
+
+    def _margins(self, logits: Tensor, tokens: Tensor, batch: ExampleBatch) -> Tensor:
+        is_label = batch.labels.to(tokens.device)[:, None] == tokens
+        best_other = logits.detach().masked_fill(is_label, -torch.inf).amax(1)
+        return logits.detach().masked_fill(~is_label, -torch.inf).amax(1) - best_other
 
 
 @dataclass(frozen=True)

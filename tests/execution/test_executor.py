@@ -75,23 +75,3 @@ def test_an_intervention_that_was_not_planned_for_is_refused():
     other = Intervention([iv.Zero(iv.Site("block_output", layer=0, token=0))])
     with opened(wrap("gpt2"), Steering()) as executor, pytest.raises(iv.InputError, match="opened"):
         executor.prepare(executor.runner.batch(np.arange(6)), [other])
-
-
-@pytest.mark.parametrize(
-    ("dtype", "offset", "step"),
-    [
-        (torch.float16, 1100, "1"),
-        (torch.bfloat16, -100, "0.5"),
-        (torch.bfloat16, 40, None),
-        (torch.float32, 1100, None),
-    ],
-)
-def test_logits_that_16_bits_round_coarsely_get_a_warning(dtype, offset, step, recwarn):
-    torch.manual_seed(0)
-    net = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.Linear(4, 3))
-    torch.nn.init.constant_(net[1].bias, offset)
-    examples = [iv.Example(x, {}, 1) for x in torch.randn(4, 4, dtype=dtype)]
-    edits = iv.Intervention([iv.Add(iv.Site.module("0"), torch.ones(4))])
-    iv.evaluate(iv.IntervenableModel(net.to(dtype)), edits, examples, progress=False)
-    told = {str(own.message).split("steps of ")[-1].split(". ")[0] for own in recwarn}
-    assert told == ({step} if step else set())

@@ -239,7 +239,6 @@ def test_progress_is_shown(capsys):
         ("gpt2", {"label": -100}, r"train\[4\].label is -100"),
         ("gpt2", {"label": None}, r"train\[4\].label is None"),
         ("gpt2", {"label": ""}, "has no tokens"),
-        ("gpt2", {"base": "the cat", "label": "s"}, "merges with the end of its prompt"),
         ("bert", {"label": "yess"}, "Did you mean 'yes'"),
     ],
 )
@@ -248,11 +247,6 @@ def test_a_bad_example_is_named(family, change, message):
     examples[4] = dataclasses.replace(examples[4], **change)
     with pytest.raises(iv.InterveneError, match=message):
         train(wrap(family), align(dataclasses.replace(LAST, token=-2)), examples)
-
-
-def test_an_answer_without_its_leading_space_warns():
-    with pytest.warns(UserWarning, match="no leading space"):
-        evaluate(wrap("gpt2"), align(LAST), [iv.Example("the play", {"X": "a cat"}, "ing")])
 
 
 @pytest.mark.parametrize(

@@ -114,7 +114,6 @@ def says():
         (" yes", " yes</s>", True),
         (" yes or", " yes</s>", False),
         ("<x> yes", "<x> yes", True),
-        (" caf", " café", False),
     ],
 )
 def test_the_text_must_begin_with_the_label_as_whole_words(says, text, label, is_match):
@@ -141,3 +140,24 @@ def test_it_needs_a_tokenizer():
     model, example = iv.IntervenableModel(setup("gpt2").net), iv.Example(torch.arange(4, 8), {}, 5)
     with pytest.raises(iv.InputError, match="and a tokenizer"):
         iv.evaluate(model, None, [example], metric="exact_match", replay=False, progress=False)
+
+
+@pytest.mark.parametrize(
+    "setting",
+    ["suppress_tokens", "begin_suppress_tokens", "bad_words_ids", "sequence_bias", "penalties"],
+)
+def test_nothing_else_in_a_checkpoint_changes_the_text(setting):
+    net, prompt = zoo.build("llama"), torch.tensor([4, 6, 9])
+    net.lm_head.weight.data[:4] = net.lm_head.weight.data[24:] = 0
+    tokens = net.generate(prompt[None], max_new_tokens=3, do_sample=False)[0, 3:].tolist()
+    settings = {
+        "suppress_tokens": {setting: tokens},
+        "begin_suppress_tokens": {setting: tokens},
+        "bad_words_ids": {setting: [tokens[:1]]},
+        "sequence_bias": {setting: [[tokens[:1], -99.0]]},
+        "penalties": {"repetition_penalty": 99.0, "forced_eos_token_id": 3, "max_time": 1e-9},
+    }
+    vars(net.generation_config).update(settings[setting])
+    model = iv.IntervenableModel(net, tokenizer=zoo.tokenizer())
+    examples = [iv.Example(prompt, label=tokens)]
+    assert iv.evaluate(model, None, examples, metric="exact_match", progress=False).value == 1

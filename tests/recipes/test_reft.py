@@ -2,8 +2,6 @@
 
 import re
 
-import pytest
-
 import intervene as iv
 from benchmarks import reft as benchmark
 from recipes.reft import task
@@ -23,7 +21,6 @@ def test_the_parts_share_nothing_and_the_rule_is_strict():
         assert not request.is_answered_by(reply)
 
 
-@pytest.mark.filterwarnings("ignore:An answer has no leading space")
 def test_it_runs(tmp_path):
     tokenizer = zoo.tokenizer(eos_token="[SEP]", unk_token="[UNK]")
     tokenizer.chat_template = "{{ messages[0].content }} and "

@@ -20,7 +20,6 @@ from intervene.analysis.audit.audit_set import (
     Unavailable,
     subspaces_of,
 )
-from intervene.execution.tolerance import mismatch
 from intervene.hooks.core import Hook, forward
 from intervene.indexing import resolve
 from intervene.interventions.bases import Coordinates
@@ -29,6 +28,7 @@ from intervene.interventions.bases.directions import leading
 from intervene.interventions.builtin import Apply
 from intervene.interventions.intervention import OnPrompts, swaps
 from intervene.sites import Location, Site
+from intervene.tolerance import mismatch
 
 _NOTHING = 1e-5  # of the largest singular value
 

@@ -20,12 +20,12 @@ from intervene.errors import InputError
 from intervene.execution.config import ExecutionConfig
 from intervene.execution.executor import Executor
 from intervene.execution.hooked_batch import HookedBatch
-from intervene.execution.tolerance import mismatch
 from intervene.hooks.core import Hook
 from intervene.inputs.tables import TokenTable
 from intervene.metrics import Metric
 from intervene.network import Network
 from intervene.sites import Location, Site
+from intervene.tolerance import mismatch
 
 # On a CPU, the products for this many tokens stay in the cache. A GPU wants more work at a time.
 _TOKENS_AT_ONCE = {"cpu": 48}

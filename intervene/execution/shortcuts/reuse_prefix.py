@@ -42,7 +42,7 @@ class ReusePrefix(Shortcut):
             return "the model counts positions by their column, which padding would shift"
         if architecture.classifies and (table := workload.tokens):
             ends = {table.rows[row].fields["input_ids"][-1] for row in workload.data.bases}
-            if collator._pad_id() in ends:
+            if collator.pad_id in ends:
                 return (
                     "a prompt ends in the padding token, so the classifier reads an earlier token"
                 )
