@@ -1,6 +1,6 @@
 """Mean scores with their intervals, for all of a result's examples or for groups of them."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,6 +11,7 @@ from torch import Tensor
 from intervene.activations import Bools, Ints
 from intervene.analysis.intervals import Clusters
 from intervene.data.dataset import EncodedDataset
+from intervene.data.values import numbered
 from intervene.errors import InputError, suggest
 from intervene.metrics import METRICS
 
@@ -40,41 +41,67 @@ class Score:
         return f"{self.iia:.3f}  [{low:.3f}, {high:.3f}]  n={self.count}"
 
 
+@dataclass(frozen=True, eq=False)
+class _Infos(Sequence[Mapping[str, Any]]):
+    """The `info` of some examples of a dataset. Those of drawn examples are made only if read."""
+
+    by_example: Mapping[int, Mapping[str, Any]]
+    examples: Ints
+
+    def __getitem__(self, at: Any) -> Any:
+        return self.by_example.get(int(self.examples[at]), {})
+
+    def __len__(self) -> int:
+        return len(self.examples)
+
+
 @dataclass(frozen=True)
 class Groups:
     """What a result keeps of its examples: which share an input, and their `info`."""
 
     clusters: Clusters
-    infos: list[Mapping[str, Any]]
+    infos: Sequence[Mapping[str, Any]]
 
     @staticmethod
     def of(data: EncodedDataset, examples: Ints) -> "Groups":
         """Those of some `examples` of `data`."""
-        infos = [data.infos.get(at, {}) for at in examples.tolist()] if data.infos else []
-        return Groups(Clusters.in_dataset(data, examples), infos)
+        return Groups(Clusters.in_dataset(data, examples), _Infos(data.infos, examples))
 
     @staticmethod
     def of_nothing(count: int = 0) -> "Groups":
         """Those of `count` examples of which nothing is known."""
-        return Groups(Clusters.of(np.arange(count)[None]), [])
+        return Groups(Clusters.of(np.arange(count)[None]), _Infos({}, np.arange(count)))
+
+    def among(self, members: Ints) -> "Groups":
+        """Those of the examples at these places, at a cost that depends only on their number."""
+        inputs = self.clusters.inputs[:, members]
+        renumbered = np.unique(inputs, return_inverse=True)[1].reshape(inputs.shape)
+        clusters = Clusters.of(np.where(inputs < 0, -1, renumbered))
+        return Groups(clusters, [self.infos[at] for at in members.tolist()])
+
+    def members(self, key: str) -> dict[Any, Ints]:
+        """For each value of `key`, the places of its examples. Those that lack it are `None`'s."""
+        infos = list(self.infos)
+        if key not in (keys := dict.fromkeys(name for info in infos for name in info)):
+            raise InputError(f"No example has {key!r} in its info. {suggest(key, keys)}")
+        values, numbers = numbered(info.get(key) for info in infos)
+        ends = np.bincount(numbers).cumsum()[:-1]
+        return dict(zip(values, np.split(numbers.argsort(kind="stable"), ends), strict=True))
 
     def masks(self, key: str) -> dict[Any, Bools]:
-        """For each value of `key`, the examples that have it. Those that lack it are `None`'s."""
-        if key not in (keys := dict.fromkeys(name for info in self.infos for name in info)):
-            raise InputError(f"No example has {key!r} in its info. {suggest(key, keys)}")
-        values: list[Any] = [info.get(key) for info in self.infos]
-        values = [x.tolist() if hasattr(x, "tolist") else x for x in values]
-        try:
-            numbers = {value: number for number, value in enumerate(dict.fromkeys(values))}
-        except TypeError:
-            raise InputError(f"The values of {key!r} must be text, numbers or tuples.") from None
-        members = np.array([numbers[value] for value in values])
-        return {value: members == number for value, number in numbers.items()}
+        """The same as a mask for each value."""
+        every = np.arange(len(self.infos))
+        return {value: np.isin(every, members) for value, members in self.members(key).items()}
 
     def scores(self, scores: Tensor, metric: str, key: str) -> dict[Any, Score]:
         """The mean of `scores` for each value of `key`."""
-        masks = self.masks(key)
-        return {value: score_of(scores, metric, self.clusters, x) for value, x in masks.items()}
+        shares, found = is_share(scores, metric), {}
+        for value, members in self.members(key).items():
+            kept = scores[torch.from_numpy(members)]
+            interval = self.among(members).clusters.interval(kept, is_share=shares)
+            mean = kept.double().mean().item()
+            found[value] = Score(iia=mean, interval=interval, count=len(kept))
+        return found
 
 
 def title_of(metric: str) -> str:

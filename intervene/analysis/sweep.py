@@ -3,6 +3,7 @@
 import hashlib
 import itertools
 import json
+import logging
 import os
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
@@ -16,6 +17,7 @@ from intervene.analysis.sweep_cell import Cell
 from intervene.analysis.sweep_result import Sweep, rank_of, require_free_names, summarise
 from intervene.data.causal.data import Counterfactuals
 from intervene.data.examples import Example
+from intervene.data.values import value_key
 from intervene.errors import Argument, InputError, suggest
 from intervene.execution.budget import Budget
 from intervene.execution.config import ExecutionConfig
@@ -26,6 +28,8 @@ from intervene.indexing import whole_number
 from intervene.interventions.intervention import Intervention
 from intervene.io import archive
 from intervene.methods import METHODS
+from intervene.methods.supervised import Supervised
+from intervene.methods.training_values import training_values
 from intervene.metrics import MetricLike, MetricsLike
 from intervene.model import IntervenableModel
 from intervene.network import Network, network_of
@@ -91,7 +95,7 @@ def sweep_das(
         heads: Each entry is one site's `head`, and `"all"` takes every head in turn. The default
             component is then `"head_output"`.
         ranks: The numbers of dimensions to give each variable. An entry such as `{"X": 1, "Y": 4}`
-            gives each its own.
+            gives each its own. `"mean"` and `"probe"` may find fewer, and `"full"` takes all.
         seeds: Each fixes a cell's random start and the order of its examples.
         across: That of every site.
         sites: Any sites, in place of `components`, `layers`, `tokens`, `heads` and `across`. An
@@ -199,6 +203,7 @@ def sweep_das(
         for site, sizes in itertools.product(executor.widths, all_sizes):
             if names != ["full"]:
                 _require_room(site, executor.widths[site], sizes)
+        _check_values(executor, names)
         if directory or processes.size > 1:
             facts = json.loads(json.dumps(axes | config.describe(executor.data)))
             if values := [own for name in names if (own := METHODS[name].facts(executor))]:
@@ -223,6 +228,17 @@ def sweep_das(
     if directory and processes.rank == 0:
         result.to_csv(directory.path / "results.csv")
     return result
+
+
+def _check_values(executor: Executor, methods: Sequence[str]) -> None:
+    """Raise before any training if a method lacks its values, and say where labels stand in."""
+    if supervised := [name for name in methods if isinstance(METHODS[name], Supervised)]:
+        for variable in executor.data.sources:
+            if training_values(executor, variable).are_labels:
+                logging.getLogger("intervene").warning(
+                    f"For {' and '.join(supervised)}, the labels are taken for the values of "
+                    f"{variable!r}, since the examples give no others."
+                )
 
 
 def _claim(
@@ -267,10 +283,10 @@ def _train_and_test(
     trainer.train(list(states), f"training {len(cells)} cells", save)
     if rescore:
         trainer.score_as_kept([state for state, at in states.items() if cells[at].method.trains])
-    # Cells that differ only in their method have the same random control.
-    keys = [(cell.sites, *cell.sizes.items(), cell.seed) for cell in cells.values()]
+    # Cells that found subspaces of the same sizes have the same random control.
+    keys = [(cell.sites, value_key(cell.found_sizes), cell.seed) for cell in cells.values()]
     distinct = dict(zip(keys, cells.values(), strict=True))
-    controls = [cell.build(METHODS["random"], executor) for cell in distinct.values()]
+    controls = [cell.random_control(executor) for cell in distinct.values()]
     control_at = {key: at for at, key in enumerate(distinct, start=1 + len(cells))}
     interventions = [Intervention(), *(state.intervention for state in states), *controls]
     scores = executor.score(interventions, executor.data.splits["test"], *trainer.metrics)

@@ -11,6 +11,7 @@ from intervene.execution.planner import Plan
 from intervene.interventions import saved_alignment
 from intervene.interventions.alignment import Alignment
 from intervene.interventions.bases.basis import Basis
+from intervene.interventions.bases.rotation import Rotation
 from intervene.io import archive
 from intervene.methods.base import Method
 from intervene.sites import Location, Locations, Site
@@ -64,6 +65,22 @@ class Cell:
             bases |= dict(method.build(executor, site, dict(self.sizes), seed).items())
         return Alignment(bases)
 
+    @property
+    def found_sizes(self) -> list[dict[str, int]]:
+        """The sizes of the subspaces at each site. A method may give others than `sizes`."""
+        alignment = cast(Alignment, cast(TrainState, self.state).intervention)
+        return [dict(alignment[site].sizes) for site in self.sites]
+
+    def random_control(self, executor: Executor) -> Alignment:
+        """Random subspaces of the sizes that were found."""
+        alignment = cast(Alignment, cast(TrainState, self.state).intervention)
+        bases: dict[Site, Basis] = {}
+        for number, (site, basis) in enumerate(alignment.items()):
+            seed = self.seed + _SEEDS_APART * number
+            random = basis._random_control(seed) if basis._overlaps else None
+            bases[site] = random or Rotation(executor.widths[site], basis.sizes, seed=seed)
+        return Alignment(bases)
+
     def dump(self) -> archive.Archive:
         """All that has been done so far."""
         state = cast(TrainState, self.state)
@@ -72,12 +89,16 @@ class Cell:
             saved = saved_alignment.to_archive(cast(Alignment, state.intervention).items(), None)
         content = dump_state(state, self.scores, saved.tensors) | saved.content
         content["plan"] = self.plan and asdict(self.plan)
+        content["control's sizes"] = self.found_sizes
         return replace(saved, kind="sweep cell", content=content)
 
     def load(self, trainer: Trainer, saved: archive.Archive) -> list[str]:
         """The inverse of `dump`. Gives the optimizer's options that have changed since."""
         alignment = None if self.method.trains else Alignment(saved_alignment.from_archive(saved))
         self.scores, changed = load_state(self.begin(trainer, alignment), saved)
+        # A cell that does not record them had a control of the sizes that were asked for.
+        if saved.content.get("control's sizes", [self.sizes] * len(self.sites)) != self.found_sizes:
+            self.scores = None
         plan = saved.content["plan"]
         self.plan = plan and Plan(**plan | {"shortcuts": tuple(plan["shortcuts"])})
         return changed

@@ -29,7 +29,7 @@ _MEASURES = {
 }
 _KEYS = (
     "component layer token head method rank seed site low high no_intervention epoch loss val_loss "
-    "trained"
+    "trained asked_rank"
 ).split()
 
 
@@ -40,11 +40,12 @@ class Sweep:
     Attributes:
         rows: One for each cell, with its `component`, `layer`, `token`, `head`, `method`, `rank`
             and `seed`; where the sites of a set differ, that is a tuple. `site` spells them out.
+            `rank` is what the method found, and `asked_rank` the entry of `ranks`.
             On the test examples: `iia` (the first metric), its 95% interval from `low` to `high`,
             `iia_X` for the swaps of each variable `X`, each metric by its name, and the controls
-            `random_iia` (random directions) and `no_intervention`. From the `epoch` that was kept:
-            `train_iia`, `loss`, `val_iia` and `val_loss`. `trained` is false if the loss had no
-            gradient there, and `None` for a method that does not train.
+            `random_iia` (as many random directions) and `no_intervention`. From the `epoch` that
+            was kept: `train_iia`, `loss`, `val_iia` and `val_loss`. `trained` is false if the
+            loss had no gradient there, and `None` for a method that does not train.
         fits: The fit of each row.
         best: The row with the best score on `chosen_on`, and then the lowest loss.
         chosen_on: `"validation"`, or `"train"` if there were no validation examples.
@@ -58,7 +59,10 @@ class Sweep:
     chosen_on: str
     metric: str = "accuracy"
     higher_is_better: bool = True
-    _test: tuple[Groups, list[Tensor]] | None = field(default=None, init=False, repr=False)
+    _test: tuple[Groups, list[dict[str, Tensor]]] | None = field(
+        default=None, init=False, repr=False
+    )
+    _falling: tuple[str, ...] = field(default=(), init=False, repr=False)  # lower is better
 
     def fit(self, row: Mapping[str, Any] | None = None, **wanted: Any) -> Fit:
         """Get the fit of one cell. With no arguments, it is the best one.
@@ -72,31 +76,47 @@ class Sweep:
         """
         return self.fits[self._index({**(row or {}), **wanted} or self.best)]
 
-    def by(self, key: str, /, **wanted: Any) -> dict[Any, Score]:
+    def by(self, key: str, /, *, metric: str | None = None, **wanted: Any) -> dict[Any, Score]:
         """Break one cell's test score down by what the examples say of themselves.
 
         Args:
             key: A key of the examples' `info`.
+            metric: The name of one of the sweep's metrics. The default is the first.
             wanted: Values that single out a row, as for `fit`. The default is the best.
 
         Returns:
             For each value of the key, the score of the examples that have it.
         """
-        groups, scores = self._test or (Groups.of_nothing(), [torch.zeros(0)] * len(self.rows))
-        return groups.scores(scores[self._index(wanted or self.best)], self.metric, key)
+        nothing = [{self.metric: torch.zeros(0)}] * len(self.rows)
+        groups, by_row = self._test or (Groups.of_nothing(), nothing)
+        scores, metric = by_row[self._index(wanted or self.best)], metric or self.metric
+        if not isinstance(metric, str) or metric not in scores:
+            raise InputError(
+                f"metric must be one of this sweep's, {[*scores]}, not {metric!r:.60}."
+            )
+        return groups.scores(scores[metric], metric, key)
 
     def _index(self, wanted: Mapping[str, Any]) -> int:
         for name in wanted:
             if name not in self.best:
                 raise InputError(f"A row has no {name!r}. {suggest(name, self.best)}")
         wanted = {k: tuple(v) if isinstance(v, list) else v for k, v in wanted.items()}
-        found = [
-            at for at, own in enumerate(self.rows) if all(own[k] == v for k, v in wanted.items())
-        ]
+
+        def having(values: Mapping[str, Any]) -> list[int]:
+            rows = enumerate(self.rows)
+            return [at for at, row in rows if all(row[k] == v for k, v in values.items())]
+
+        # Several entries of `ranks` can give one rank, so a rank first means such an entry.
+        found = []
+        if "asked_rank" in self.best and "asked_rank" not in wanted:
+            found = having({"asked_rank" if k == "rank" else k: v for k, v in wanted.items()})
+        found = found or having(wanted)
         if len(found) != 1:
             hint = " Rows count layers from 0." * (str(wanted.get("layer")).startswith("-"))
             keys = ("component", "layer", "token", "head", "method", "rank", "seed")
-            if differ := [k for k in keys if len({repr(self.rows[at][k]) for at in found}) > 1]:
+            rows = [self.rows[at] for at in found]
+            rows = [row | {"rank": row.get("asked_rank", row["rank"])} for row in rows]
+            if differ := [k for k in keys if any(row[k] != rows[0][k] for row in rows)]:
                 hint = f" They differ in {', '.join(differ)}."
             raise InputError(f"{len(found)} cells have {wanted}, and there must be one.{hint}")
         return found[0]
@@ -163,12 +183,13 @@ class Sweep:
             title_of(self.metric) + " (lower is better)" * (not self.higher_is_better),
         )
         method = f", method {best['method']}" * any(row["method"] != "das" for row in self.rows)
+        control = "" if best["method"] == "full" else f"random start {best['random_iia']:.3f}; "
         return (
             f"Sweep of {len(self.rows)} cell{'s' * (len(self.rows) > 1)}. "
             f"The best on the {self._choosers}:\n"
             f"  {best['site']}, {sweep_plots.size_of(best)}, seed {best['seed']}{method}\n"
             f"  test {title} {best['iia']:.3f}  [{best['low']:.3f}, {best['high']:.3f}]; "
-            f"random start {best['random_iia']:.3f}; no intervention {best['no_intervention']:.3f}"
+            f"{control}no intervention {best['no_intervention']:.3f}"
         )
 
 
@@ -206,13 +227,14 @@ def summarise(cells: Sequence[Cell], common: TrainingRun) -> Sweep:
         scores = data.require_finite(cell.scores, test).double()
         sites, score = cell.sites, score_of(scores[0], metrics[0].name, groups.clusters)
         fits.append(fit)
-        test_scores.append(scores[0])
+        by_metric = {m.name: x for m, x in zip(metrics, [scores[0], *scores[3:]], strict=True)}
+        test_scores.append(by_metric)
         rows.append(
             {
                 "component": shared([site.component for site in sites]),
                 "layer": shared([s.layer and s.layer % architecture.depth(s) for s in sites]),
                 "token": shared([site.token for site in sites]),
-                "rank": rank_of(cell.sizes),
+                "rank": shared([*map(rank_of, cell.found_sizes)]),
                 "seed": cell.seed,
                 "iia": score.iia,
                 "low": score.interval[0],
@@ -228,11 +250,9 @@ def summarise(cells: Sequence[Cell], common: TrainingRun) -> Sweep:
                 "site": ", ".join(map(repr, sites)),
                 "method": cell.method.name,
                 "head": shared([site.head for site in sites]),
+                "asked_rank": rank_of(cell.sizes),
             }
-            | {
-                m.name: x.mean().item()
-                for m, x in zip(metrics, [scores[0], *scores[3:]], strict=True)
-            }
+            | {name: x.mean().item() for name, x in by_metric.items()}
             | {
                 f"iia_{n}": scores[0][x].mean().item() if x.any() else None
                 for n, x in swapped.items()
@@ -248,4 +268,5 @@ def summarise(cells: Sequence[Cell], common: TrainingRun) -> Sweep:
     )
     object.__setattr__(sweep, "best", sweep._best_of(rows))
     object.__setattr__(sweep, "_test", (groups, test_scores))
+    object.__setattr__(sweep, "_falling", tuple(m.name for m in metrics if m.sign < 0))
     return sweep

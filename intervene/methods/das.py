@@ -16,7 +16,7 @@ from intervene.methods.random import Random
 from intervene.metrics import MetricLike, MetricsLike
 from intervene.model import IntervenableModel
 from intervene.network import network_of
-from intervene.training.config import Optimizer, TrainConfig
+from intervene.training.config import EPOCHS, Optimizer, TrainConfig
 from intervene.training.fit import Fit, fit_intervention, require_alignment, training_splits
 
 
@@ -31,7 +31,7 @@ def train_das(
     alignment: Alignment,
     train: Iterable[Example],
     *,
-    epochs: int = 10,
+    epochs: int | None = None,
     batch_size: int = 32,
     lr: float = 1e-2,
     schedule: str = "constant",
@@ -62,7 +62,8 @@ def train_das(
         model: The wrapped model.
         alignment: The sites, and the bases from which training starts. It is not changed.
         train: The examples to train on.
-        epochs: How many times to go through `train`.
+        epochs: How many times to go through `train`. The default is 10, or as many more as a
+            `Boundless` needs for its sizes to settle.
         batch_size: The number of examples in one step.
         lr: The optimizer's learning rate.
         schedule: How the learning rate falls after the warm-up: `"constant"`, or to 0 by `"linear"`
@@ -108,7 +109,7 @@ def train_das(
     """
     require_alignment(alignment, model)
     config = TrainConfig(
-        epochs,
+        EPOCHS if epochs is None else epochs,
         batch_size,
         lr,
         patience,
@@ -144,7 +145,15 @@ def train_das(
     execution.reads_bases = bool(natural)
     network, groups = network_of(model), [alignment.locations]
     with Executor.open(network, splits, groups, execution, config.scored) as executor:
-        return fit_intervention(executor, splits, alignment, seed, config, distributed=distributed)
+        return fit_intervention(
+            executor,
+            splits,
+            alignment,
+            seed,
+            config,
+            distributed=distributed,
+            may_add_epochs=epochs is None,
+        )
 
 
 def _spans_its_space(basis: Basis) -> bool:

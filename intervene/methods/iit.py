@@ -12,7 +12,7 @@ from intervene.interventions.alignment import Alignment
 from intervene.metrics import MetricLike, MetricsLike
 from intervene.model import IntervenableModel
 from intervene.network import network_of
-from intervene.training.config import Optimizer, TrainConfig
+from intervene.training.config import EPOCHS, Optimizer, TrainConfig
 from intervene.training.fit import Fit, fit_intervention, require_alignment, training_splits
 
 
@@ -21,7 +21,7 @@ def train_iit(
     alignment: Alignment,
     train: Iterable[Example],
     *,
-    epochs: int = 10,
+    epochs: int | None = None,
     batch_size: int = 32,
     lr: float = 1e-3,
     schedule: str = "constant",
@@ -45,7 +45,8 @@ def train_iit(
         model: The wrapped model.
         alignment: Where the model is to hold each variable. A copy of it trains too.
         train: The examples to train on.
-        epochs: How many times to go through `train`.
+        epochs: How many times to go through `train`. The default is 10, or as many more as a
+            `Boundless` needs for its sizes to settle.
         batch_size: The number of examples in one step.
         lr: The optimizer's learning rate.
         schedule: How the learning rate falls after the warm-up: `"constant"`, or to 0 by `"linear"`
@@ -70,7 +71,17 @@ def train_iit(
     """
     require_alignment(alignment, model)
     config = TrainConfig(
-        epochs, batch_size, lr, None, loss, metric, optimizer, isolation, schedule, warmup, shuffle
+        EPOCHS if epochs is None else epochs,
+        batch_size,
+        lr,
+        None,
+        loss,
+        metric,
+        optimizer,
+        isolation,
+        schedule,
+        warmup,
+        shuffle,
     )
     network = network_of(model)
     weights = [weight for weight in network.net.parameters() if weight.requires_grad]
@@ -90,7 +101,15 @@ def train_iit(
         with Executor.open(
             network, splits, [alignment.locations], execution, config.scored, freeze=False
         ) as executor:
-            fit = fit_intervention(executor, splits, alignment, seed, config, weights=weights)
+            fit = fit_intervention(
+                executor,
+                splits,
+                alignment,
+                seed,
+                config,
+                weights=weights,
+                may_add_epochs=epochs is None,
+            )
     finally:
         for weight, gradient in zip(weights, gradients, strict=True):
             weight.grad = gradient

@@ -16,7 +16,7 @@ from intervene.interventions.intervention import Edits, for_a_dataset
 from intervene.metrics import MetricLike, MetricsLike
 from intervene.model import IntervenableModel
 from intervene.network import network_of
-from intervene.training.config import Optimizer, TrainConfig
+from intervene.training.config import EPOCHS, Optimizer, TrainConfig
 from intervene.training.fit import Fit, fit_intervention, training_splits
 
 
@@ -25,7 +25,7 @@ def train(
     intervention: Edits,
     examples: Iterable[Example],
     *,
-    epochs: int = 10,
+    epochs: int | None = None,
     batch_size: int = 8,
     accumulation: int = 1,
     lr: float = 4e-3,
@@ -56,7 +56,8 @@ def train(
         intervention: An `iv.Intervention`, or its edits. It is not changed.
         examples: Those to train on, such as `iv.Example(prompt, {}, answer)`. They need sources
             only for edits that swap `iv.SourceOf` a variable.
-        epochs: How many times to go through `examples`.
+        epochs: How many times to go through `examples`. The default is 10, or as many more as a
+            `Boundless` needs for its sizes to settle.
         batch_size: The number of examples that run at once.
         accumulation: The number of such batches in one step. It gives what one large batch would.
         lr: The optimizer's learning rate.
@@ -106,7 +107,17 @@ def train(
     execution = ExecutionConfig(batch_size, replay, progress, cache, budget)
     step = execution.batch_size * whole_number(accumulation, "accumulation", minimum=1)
     config = TrainConfig(
-        epochs, step, lr, patience, loss, metric, optimizer, None, schedule, warmup, shuffle
+        EPOCHS if epochs is None else epochs,
+        step,
+        lr,
+        patience,
+        loss,
+        metric,
+        optimizer,
+        None,
+        schedule,
+        warmup,
+        shuffle,
     )
     splits = training_splits(examples, validation)
     network, groups = network_of(model), [start.locations]
@@ -120,4 +131,5 @@ def train(
             distributed=distributed,
             rows_at_once=execution.batch_size,
             out=out,
+            may_add_epochs=epochs is None,
         )

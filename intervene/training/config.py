@@ -17,6 +17,7 @@ from intervene.metrics import METRICS, Metric, MetricLike, MetricsLike, as_metri
 from intervene.metrics.isolation import IsolationLoss
 
 Optimizer = Callable[..., torch.optim.Optimizer]
+EPOCHS = 10  # the default, except for a Boundless
 NATURAL_WEIGHT = 0.005  # that of natural=True; docs/natural.md says how it was chosen
 # The share of the learning rate, from the share of the steps after the warm-up that have passed.
 _SCHEDULES: dict[str, Callable[[float], float]] = {

@@ -1,10 +1,12 @@
 """Training one intervention, and the result that it gives."""
 
 import copy
+import math
 import os
+import statistics
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Self, cast
 
 from torch import Tensor
@@ -106,14 +108,18 @@ def fit_intervention(
     distributed: bool = False,
     rows_at_once: int | None = None,
     out: str | os.PathLike[str] | None = None,
+    may_add_epochs: bool = False,
 ) -> Fit:
     """Train a copy of `start`, and with it any `weights` of the model.
 
     Args:
         rows_at_once: The most examples in one backward pass, if that is not a whole step.
         out: The folder to resume from.
+        may_add_epochs: Whether the user has left the number of epochs to the library.
     """
     network, data, seed = executor.network, executor.data, whole_number(seed, "seed")
+    if any(isinstance(basis, Boundless) for basis in start._distinct_bases):
+        config = _long_enough(config, len(data.splits["train"]), may_add_epochs)
     trainer = Trainer(executor, config, rows_at_once)
     trainer.require_sources()
     trained = copy.deepcopy(start).to(network.collator.device)
@@ -126,14 +132,6 @@ def fit_intervention(
         trained.load_state_dict(processes.gather(parameters)[0])
         executor.split = SplitBatches(processes, data)
         executor.config.progress &= processes.rank == 0
-    steps = config.epochs * trainer.steps
-    is_boundless = any(isinstance(basis, Boundless) for basis in start._distinct_bases)
-    if is_boundless and steps * config.lr < _LEAST_TRAVEL:
-        warnings.warn(
-            f"{steps} steps at lr={config.lr:g} are too few for the sizes of a Boundless to "
-            f"settle, so they may come out too large. Make steps x lr at least {_LEAST_TRAVEL}.",
-            stacklevel=3,
-        )
     again = copy.deepcopy(trained) if isinstance(trained, Alignment) and not weights else None
     run = TrainingRun(splits, executor, again, seed, config)
     state = TrainState(trained, seed, config, weights)
@@ -148,6 +146,24 @@ def fit_intervention(
     with executor.training():
         trainer.train([state], after_epoch=after_epoch)
         return Fit._of(state, executor.plan, run)
+
+
+def _long_enough(config: TrainConfig, examples: int, may_add_epochs: bool) -> TrainConfig:
+    """`config`, with enough epochs for the sizes of a Boundless to settle if it may have more."""
+    mean_rate = config.lr * statistics.fmean(config.lr_factor(at, 1000) for at in range(1000))
+    needed = math.ceil(
+        round(_LEAST_TRAVEL / mean_rate / math.ceil(examples / config.batch_size), 6)
+    )
+    if config.epochs >= needed:
+        return config
+    if may_add_epochs:
+        return replace(config, epochs=needed)
+    warnings.warn(
+        f"With epochs={config.epochs}, the sizes of a Boundless are only upper bounds: they need "
+        f"{needed} epochs to settle. Leave epochs out to train for that long.",
+        stacklevel=4,
+    )
+    return config
 
 
 def training_splits(
@@ -182,9 +198,14 @@ def _require_gradients(state: TrainState) -> None:
         return
     if not any(state.moved):
         raise SiteError(_no_gradient(state.intervention.edits))
-    stuck = {p for p, moved in zip(state.parameters, state.moved, strict=True) if moved is False}
-    if edits := [x for x in state.intervention.edits if stuck & {*Intervention([x]).parameters()}]:
-        warnings.warn(_no_gradient(edits), stacklevel=6)
+    # An edit with a layer that starts at zero has at first no gradient in the layers before it.
+    moved, stuck = dict(zip(state.parameters, state.moved, strict=True)), []
+    for edit in state.intervention.edits:
+        flags = {moved.get(parameter) for parameter in Intervention([edit]).parameters()}
+        if False in flags and True not in flags:
+            stuck.append(edit)
+    if stuck:
+        warnings.warn(_no_gradient(stuck), stacklevel=6)
 
 
 def _no_gradient(edits: Sequence[Edit]) -> str:

@@ -60,9 +60,18 @@ def test_boundless_das_recovers_a_planted_rank(rank, seed):
     assert torch.equal(scores, evaluate(model, hard, test).scores)
 
 
+@pytest.mark.parametrize(("schedule", "epochs"), [("constant", 43), ("cosine", 86)])
+def test_boundless_das_trains_until_it_settles_by_default(schedule, epochs):
+    model, data = planted(1)
+    start = iv.Alignment({SITE: iv.Boundless(WIDTH, {"X": WIDTH}, seed=0)})
+    fit = iv.train_das(model, start, data(200, 0), schedule=schedule, progress=False)
+    assert len(fit.history) == epochs  # of 7 steps, at a mean rate of 0.01 or half of that
+    assert fit.alignment[SITE].sizes == {"X": 1}
+
+
 def test_boundless_das_warns_when_it_cannot_settle():
     model, data = planted(1)
-    with pytest.warns(UserWarning, match="15 steps at lr=0.03 are too few"):
+    with pytest.warns(UserWarning, match="only upper bounds: they need 7 epochs"):
         fitted(model, iv.Boundless(WIDTH, {"X": WIDTH}, seed=0), data, epochs=1)
 
 
@@ -240,7 +249,7 @@ def test_every_edit_works_in_every_basis_and_after_saving(kind, tmp_path):
         assert not torch.equal(before, base)
 
 
-@pytest.mark.filterwarnings("ignore:.*too few for the sizes of a Boundless")
+@pytest.mark.filterwarnings("ignore:.*the sizes of a Boundless")
 @pytest.mark.parametrize("kind", bases(WIDTH))
 def test_each_trains_and_is_audited_in_a_transformer(kind):
     model, site = wrap("llama"), iv.Site("block_output", layer=1, token=None, across="mean")

@@ -83,9 +83,100 @@ def test_info_gives_the_values_where_the_labels_do_not():
         found("mean", [dataclasses.replace(e, info={}) for e in told])
 
 
-def test_labels_that_cannot_all_be_values_are_reported():
-    with pytest.warns(UserWarning, match="3 distinct labels"):
-        found("mean", task(values=3)[0])
+@pytest.mark.parametrize("method", ["mean", "probe"])
+@pytest.mark.parametrize(
+    "form",
+    [
+        lambda value, at: float(value) if at % 3 else value,
+        lambda value, at: torch.zeros(2000).index_fill(0, torch.tensor(500 + value), 1),
+        lambda value, at: float("nan") if value else 0,
+    ],
+)
+def test_equal_values_are_one_class_whatever_their_form(method, form):
+    examples = task()[0]
+    told = [
+        dataclasses.replace(e, info={"X": form(e.base_label, at), "source_X": form(e.label, at)})
+        for at, e in enumerate(examples)
+    ]
+    assert_same_span(found(method, told), found(method, examples))
+
+
+class Xor(nn.Module):
+    def forward(self, x):
+        odd = -x[:, 0] * x[:, 1]
+        return torch.stack([-odd, odd], 1)
+
+
+def xor(inputs=2000):
+    """A network that answers whether two signs differ, and examples that swap the first."""
+    mechanisms = {"p": lambda x: x[..., 0] > 0, "q": lambda x: x[..., 1] > 0}
+    causal = iv.CausalModel(["x"], mechanisms | {"odd": lambda p, q: (p != q).long()}, batched=True)
+    generator = torch.Generator().manual_seed(0)
+    x = (
+        torch.randn(inputs, 3, generator=generator).sign()
+        + torch.rand(inputs, 3, generator=generator) / 9
+    )
+    bases, sources = torch.randint(inputs, (2, 200), generator=generator)
+    drawn = iv.Counterfactuals(causal, {"x": x}, bases, {"p": sources})
+    return iv.IntervenableModel(nn.Sequential(nn.Identity(), Xor())), drawn
+
+
+def supervised(wrapped, examples, **options):
+    options = {"sites": [SITE], "methods": ["mean", "probe"], "progress": False} | options
+    return iv.sweep_das(wrapped, examples, examples, **options)
+
+
+def test_drawn_examples_keep_their_values_in_any_container():
+    wrapped, drawn = xor()
+    kept = iv.keep_correct(wrapped, drawn, progress=False)
+    for examples in (drawn, kept, drawn[:100] + drawn[100:], drawn[::2]):
+        result = supervised(wrapped, examples)
+        assert [row["iia"] for row in result.rows] == [1, 1]
+        assert result.by("source_p").keys() == {False, True}
+
+
+@pytest.mark.parametrize(
+    ("inputs", "reason"), [(100_000, "depends on more than the source"), (20, "inputs that recur")]
+)
+def test_labels_that_are_not_the_values_are_refused(inputs, reason):
+    wrapped, drawn = xor(inputs)
+    with pytest.raises(iv.InputError, match=reason):
+        supervised(wrapped, [dataclasses.replace(e, info={}) for e in drawn])
+
+
+def test_labels_that_are_the_values_stand_in_and_that_is_said(caplog):
+    head = nn.Linear(3, 2, bias=False)
+    head.weight.data = torch.tensor([[-1.0, 0, 0], [1, 0, 0]])
+    examples = [
+        iv.Example(e.base, e.sources, int(e.info["source_p"]), base_label=int(e.info["p"]))
+        for e in xor()[1]
+    ]
+    result = supervised(iv.IntervenableModel(nn.Sequential(nn.Identity(), head)), examples)
+    assert [row["iia"] for row in result.rows] == [1, 1]
+    assert "the labels are taken for the values of 'p'" in caplog.text
+
+
+def test_a_row_and_its_control_have_the_rank_that_was_found():
+    options = {"methods": ["mean", "random", "full"], "ranks": [1, 4], "metric": "kl"}
+    result = supervised(model(), task()[0], **options)
+    assert [row["rank"] for row in result.rows] == [1, 1, 1, 4, WIDTH, WIDTH]
+    assert [row["asked_rank"] for row in result.rows] == [1, 4] * 3
+    by_rank = {row["rank"]: row["iia"] for row in result.rows[2:]}
+    for row, fit in zip(result.rows, result.fits, strict=True):
+        assert row["random_iia"] == pytest.approx(by_rank[row["rank"]])
+        assert result.fit(row) is result.fit(method=row["method"], rank=row["asked_rank"]) is fit
+
+
+def test_a_sweep_breaks_down_by_any_of_its_metrics():
+    examples = [dataclasses.replace(e, info={"k": at % 3}) for at, e in enumerate(task()[0])]
+    result = supervised(model(), examples, metric=["log_odds", "probability"])
+    alignment = result.fit(method="probe").alignment
+    expected = iv.evaluate(model(), alignment, examples, metric="probability", progress=False)
+    for value, score in result.by("k", metric="probability", method="probe").items():
+        assert score.value == pytest.approx(expected.scores[value::3].mean().item())
+        assert score.interval == pytest.approx(expected.by("k")[value].interval)
+    with pytest.raises(iv.InputError, match="log_odds"):
+        result.by("k", metric="kl")
 
 
 def test_a_variable_with_one_value_has_no_direction():

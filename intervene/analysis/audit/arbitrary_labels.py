@@ -12,10 +12,10 @@ import numpy as np
 
 from intervene.activations import Ints
 from intervene.analysis.audit.audit_set import AuditSet, Unavailable
-from intervene.data.causal import columns
-from intervene.data.causal.data import Counterfactuals
+from intervene.data.causal.infos import CausalValues
 from intervene.data.dataset import EncodedDataset
 from intervene.data.examples import Example
+from intervene.data.values import info_keys, value_key
 
 # For each split, the class of each label and then of each base label, or `None` if it has none.
 Classes = dict[str, list[Hashable]]
@@ -80,16 +80,19 @@ def _labels(data: EncodedDataset, split: str) -> list[Hashable]:
 
 
 def _values(audited: AuditSet, splits: Mapping[str, Iterable[Example]]) -> Classes | None:
-    """The value in each source and then in each base, if every example's `info` has both."""
+    """The value in each source and then in each base, if the user's `info` always has both."""
     variable, *others = audited.swaps
-    if others or any(isinstance(own, Counterfactuals) for own in splits.values()):
+    keys = info_keys(variable)[::-1]
+    if others or not all(
+        e.sources and e.info.keys() >= {*keys} and not isinstance(e.info, CausalValues)
+        for examples in splits.values()
+        for e in examples
+    ):
         return None
-    keys = f"source_{variable}", variable
-    if not all(e.sources and e.info.keys() >= {*keys} for own in splits.values() for e in own):
-        return None
+    # In a tuple, since `None` is a value too.
     return {
-        name: [repr(columns.plain(e.info[key])) for key in keys for e in own]
-        for name, own in splits.items()
+        name: [value_key((e.info[key],), by_identity=True) for key in keys for e in examples]
+        for name, examples in splits.items()
     }
 
 

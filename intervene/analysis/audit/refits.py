@@ -27,8 +27,9 @@ from intervene.interventions.bases import Basis, Coordinates, Mask, Rotation
 from intervene.interventions.bases.coordinates import project
 from intervene.interventions.bases.rotation import q_factor
 from intervene.interventions.intervention import Intervention
-from intervene.methods import METHODS, supervised
+from intervene.methods import METHODS
 from intervene.methods.base import Method
+from intervene.methods.training_values import training_values
 from intervene.metrics import METRICS
 from intervene.network import Network
 from intervene.training.config import TrainConfig
@@ -239,15 +240,15 @@ def _require_values(executor: Executor, variable: str, rank: int) -> None:
     """Raise unless the training examples tell the values of `variable`."""
     info = f"info={{{variable!r}: the base's value, 'source_{variable}': the source's}}"
     try:
-        classes, are_labels = supervised._classes(executor, variable)
+        values = training_values(executor, variable)
     except InputError:
         raise Unavailable(
             f"it needs two values or more of {variable!r}, from {info} in each training example"
         ) from None
-    if are_labels and classes.max() > rank:
+    if values.are_labels and values.classes.max() > rank:
         raise Unavailable(
-            f"the {classes.max() + 1} labels may not be the values of {variable!r}, so give each "
-            f"training example {info}"
+            f"the {values.classes.max() + 1} labels may not be the values of {variable!r}, so "
+            f"give each training example {info}"
         )
 
 

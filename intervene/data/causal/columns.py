@@ -1,8 +1,7 @@
 """Columns of values: a tensor with one row an input, or else an array of Python objects."""
 
 import copy
-import enum
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -11,8 +10,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from intervene.activations import Bools, Ints
+from intervene.data.values import same_value, value_key
 from intervene.errors import InputError
-from intervene.inputs.batch import Batch
 
 Column: TypeAlias = Tensor | NDArray[np.object_]
 
@@ -53,8 +52,10 @@ def take(column: Column, rows: Ints) -> Column:
 def differ(first: Column, second: Column) -> Bools:
     """Which entries are not equal."""
     if isinstance(first, Tensor) and isinstance(second, Tensor):
-        return (first != second)[..., None].flatten(1).any(1).cpu().numpy()
-    return np.array([key(a) != key(b) for a, b in zip(first, second, strict=True)], dtype=bool)
+        unequal = (first != second) & ~(first.isnan() & second.isnan())
+        return unequal[..., None].flatten(1).any(1).cpu().numpy()
+    pairs = zip(first, second, strict=True)
+    return np.array([not same_value(a, b) for a, b in pairs], dtype=bool)
 
 
 def defined(column: Column) -> Bools:
@@ -70,35 +71,17 @@ def first_equal(*columns: Column) -> Ints:
     if len(tensors) < len(columns):
         seen: dict[Hashable, int] = {}
         rows = enumerate(zip(*columns, strict=True))
-        return np.array([seen.setdefault(key(row), i) for i, row in rows], dtype=np.int64)
-    flat = [x.detach().cpu().reshape(len(x), -1).contiguous().view(torch.uint8) for x in tensors]
-    raw = torch.cat(flat, dim=1).numpy()
+        return np.array([seen.setdefault(value_key(row), i) for i, row in rows], dtype=np.int64)
+    raw = torch.cat([_row_bytes(tensor) for tensor in tensors], dim=1).numpy()
     _, first, inverse = np.unique(
         raw.view(f"V{raw.shape[1]}")[:, 0], return_index=True, return_inverse=True
     )
     return first[inverse].astype(np.int64)
 
 
-def key(value: Any) -> Hashable:
-    """A hashable key that is equal for equal values, even tensors. It ignores a batch's spans."""
-    if isinstance(value, str | int | float):
-        return value
-    if isinstance(value, Batch):
-        return key(value.inputs)
-    if hasattr(value, "tolist"):
-        return key(value.tolist())
-    if isinstance(value, Mapping):
-        return frozenset((name, key(item)) for name, item in value.items())
-    if isinstance(value, list | tuple):
-        return tuple(map(key, value))
-    if isinstance(value, set | frozenset):
-        return frozenset(map(key, value))
-    by_identity = value.__eq__.__qualname__ == "object.__eq__" and not isinstance(
-        value, enum.Enum | None
-    )
-    if by_identity or not isinstance(value, Hashable):
-        raise InputError(
-            f"A {type(value).__name__} cannot be compared by its value: {value!r:.60}. Use "
-            "numbers, text, tensors, containers of those, or a frozen dataclass."
-        )
-    return value
+def _row_bytes(column: Tensor) -> Tensor:
+    """Bytes that are equal for equal rows, although zero has two signs and NaN has many forms."""
+    rows = column.detach().cpu().reshape(len(column), -1)
+    if rows.is_floating_point():
+        rows = (rows + 0.0).nan_to_num_(torch.nan, torch.inf, -torch.inf)
+    return rows.contiguous().view(torch.uint8)

@@ -4,6 +4,7 @@ import warnings
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, Self, SupportsIndex, overload
 
 import numpy as np
@@ -13,16 +14,19 @@ from torch import Tensor
 from intervene.activations import Ints
 from intervene.data.causal import columns
 from intervene.data.causal.columns import Column
+from intervene.data.causal.infos import DrawnInfo
 from intervene.data.causal.model import CausalModel
 from intervene.data.causal.pool import Pool
 from intervene.data.examples import Example
+from intervene.data.values import Values, numbered, value_key
 from intervene.errors import InputError
 
 
 class Counterfactuals(Sequence[Example]):
     """Examples that a causal model has labelled. An index gives an `Example`.
 
-    `iv.counterfactuals` draws them. Build one yourself to choose the source of each base.
+    `iv.counterfactuals` draws them. Build one yourself to choose the source of each base. An
+    example's `info` has the value of each variable `X` in its base, and `source_X` if it swaps `X`.
 
     Args:
         model: The causal model that labels the examples.
@@ -115,7 +119,20 @@ class Counterfactuals(Sequence[Example]):
         swapped = {
             name: input_at(int(rows[i])) for name, rows in self.sources.items() if rows[i] >= 0
         }
-        return Example(input_at(int(self.bases[i])), swapped, label, base_label=base_label)
+        base, info = input_at(int(self.bases[i])), self._info.of(i)
+        return Example(base, swapped, label, base_label=base_label, info=info)
+
+    @cached_property
+    def _info(self) -> DrawnInfo:
+        return DrawnInfo(self._pool.values, self.bases, self.sources)
+
+    def _values(self, variable: str) -> Values:
+        """What `read_values` gives, with no object for each example."""
+        swaps = self.sources[variable] >= 0
+        rows = np.stack([self.bases[swaps], self.sources[variable][swaps]])
+        column = self._pool.values[variable]
+        by_row = columns.first_equal(column) if isinstance(column, Tensor) else numbered(column)[1]
+        return Values(numbered(by_row[rows.ravel()].tolist())[1].reshape(2, -1), are_labels=False)
 
     def compare(
         self, variables: Mapping[str, str] | None = None, *, model: CausalModel | None = None
@@ -138,7 +155,7 @@ class Counterfactuals(Sequence[Example]):
                 raise InputError(f"No example swaps {name!r}. They swap {list(self.sources)}.")
         pool = self._pool if model is None else Pool(model, self._pool.fields, None)
         ours, theirs = (
-            {*map(columns.key, each_pool.values[each_pool.model.output].tolist())}
+            {*map(value_key, each_pool.values[each_pool.model.output].tolist())}
             for each_pool in (self._pool, pool)
         )
         if not ours & theirs:
@@ -173,7 +190,7 @@ class Counterfactuals(Sequence[Example]):
             return "Counterfactuals(no examples)"
         rows = np.concatenate([self.bases, *self.sources.values()])
         inputs = len(np.unique(self._pool.first[rows[rows >= 0]]))
-        counts = Counter(map(columns.key, self.labels.tolist()))
+        counts = Counter(map(value_key, self.labels.tolist()))
         labels = dict(counts.most_common()) if len(counts) <= 6 else f"{len(counts)} different"
         swaps = {name: int((source_rows >= 0).sum()) for name, source_rows in self.sources.items()}
         changed = columns.differ(self._labels, self._base_labels).mean()

@@ -13,6 +13,7 @@ from intervene.data.causal import columns
 from intervene.data.causal.columns import Column
 from intervene.data.causal.functions import KeywordFunction
 from intervene.data.causal.model import CausalModel
+from intervene.data.values import same_value
 from intervene.errors import InputError
 
 
@@ -162,7 +163,7 @@ def _close(first: Any, second: Any) -> bool:
         a, b = (torch.as_tensor(value).double() for value in (first, second))
         return a.shape == b.shape and torch.allclose(a, b, 1e-4, 1e-5, equal_nan=True)
     try:
-        return columns.key(first) == columns.key(second)
+        return same_value(first, second)
     except InputError:  # an inner variable may be any object
         return True
 

@@ -14,6 +14,7 @@ from intervene.data.causal.columns import Column
 from intervene.data.causal.data import Counterfactuals
 from intervene.data.causal.model import CausalModel
 from intervene.data.causal.pool import Pool
+from intervene.data.values import value_key
 from intervene.errors import InputError
 from intervene.indexing import whole_number
 
@@ -241,7 +242,7 @@ def _distinct(labels: Column) -> tuple[list[Hashable], Ints]:
         values, inverse = labels.cpu().unique(return_inverse=True)
         return values.tolist(), inverse.numpy()
     first, inverse = np.unique(columns.first_equal(labels), return_inverse=True)
-    return [columns.key(labels[row]) for row in first], inverse
+    return [value_key(labels[row]) for row in first], inverse
 
 
 def _first_of_each(categories: Ints, quota: Ints) -> Bools:
