@@ -169,6 +169,11 @@ def _add_column_flags(add: Callable[..., object]) -> None:
         default=None,  # equal to the value read from a run.json that lacks this setting
         help="read each label as a token id, or a list of them, not as text",
     )
+    add(
+        "--label-lists",
+        choices=("alternatives", "sequence", "text"),
+        help="what a list in a label's cell is: right answers, one answer's token ids, or text",
+    )
     text = "read each prompt as a list of token ids, such as [464, 8251]"
     add("--prompts-are-ids", action="store_true", default=None, help=text)
     text = "where a span's text occurs several times: first, last, or a number from 1"

@@ -1,9 +1,11 @@
-"""The choices of an example, from the ways in which people write a list."""
+"""The ways in which people write a list, and the choices of an example."""
 
 import ast
 import contextlib
 import json
 import re
+import warnings
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from numbers import Number
@@ -12,11 +14,39 @@ from typing import Any
 from intervene.data.examples import AnyOf, Example
 from intervene.errors import InputError
 from intervene.files.answers import forms_of, labels_of, token_ids, with_answers
-from intervene.files.records import is_empty, text_of
+from intervene.files.records import JSONNumber, is_empty, text_of
 
 _QUOTED = r""""(?:[^"\\\n]|\\.)*"|'(?:[^'\\\n]|\\.)*'"""
+_LONGEST_LITERAL = 500_000  # Python's parser needs hundreds of bytes for each character
 _BRACKETS = ("[]", "()", "{}")
 _SEPARATORS = ("\n", "|", ";", ",", "/", " ")  # the first that occurs parts the choices
+
+
+def written_list(text: str) -> list[Any] | None:
+    """The list that JSON, Python or NumPy would write as `text`, if there is one."""
+    text = text.strip()
+    if text[:1] + text[-1:] not in ("[]", "()"):
+        return None
+    with contextlib.suppress(ValueError, RecursionError):
+        return list(json.loads(text, parse_int=JSONNumber, parse_float=JSONNumber))
+    # Python would join the texts of NumPy's [' is' ' are'], which has no comma.
+    if text[0] == "[" and (texts := _quoted_texts(text[1:-1])):
+        return texts
+    if len(text) <= _LONGEST_LITERAL:
+        with contextlib.suppress(SyntaxError, ValueError, TypeError, RecursionError, MemoryError):
+            with warnings.catch_warnings(action="ignore"):  # about unknown escapes
+                value = ast.literal_eval(text)
+            # A pair of numbers in round brackets is more often an answer, such as a point.
+            if isinstance(value, list) or (type(value) is tuple and str in map(type, value)):
+                return list(value)
+    return None
+
+
+def _quoted_texts(text: str) -> list[str] | None:
+    if re.fullmatch(rf"(?:[ \n,;|]|{_QUOTED})*+", text):
+        with contextlib.suppress(SyntaxError, ValueError):
+            return [ast.literal_eval(entry) for entry in re.findall(_QUOTED, text)]
+    return None
 
 
 def split(value: Any) -> list[Any]:
@@ -31,9 +61,8 @@ def split(value: Any) -> list[Any]:
             return [json.dumps(x) if isinstance(x, bool) else x for x in entries]
     text = text[1:-1] if text[:1] + text[-1:] in _BRACKETS else value.rstrip()
     # Python writes [' is', ' are'], and NumPy writes the same with no comma.
-    if not re.sub(_QUOTED, "", text).strip(" \n,;|"):
-        with contextlib.suppress(SyntaxError, ValueError):
-            return [ast.literal_eval(entry) for entry in re.findall(_QUOTED, text)]
+    if (texts := _quoted_texts(text)) is not None:
+        return texts
     separator = next((own for own in _SEPARATORS if own in text.strip()), "\n")
     entries = [entry.rstrip() for entry in text.split(separator) if entry.strip()]
     # A space after a separator is only layout, unless the first entry has one too.
@@ -62,9 +91,9 @@ def checked(entries: Sequence[Any], who: str, are_ids: bool) -> list[Any]:
         raise InputError(
             f"{who} must list two answers or more, as in is|are, but was read as {found!r:.80}."
         )
-    for at, choice in enumerate(found):
-        if choice in found[:at]:
-            raise InputError(f"{who} has {choice!r:.60} twice.")
+    repeated, count = Counter(map(repr, found)).most_common(1)[0]
+    if count > 1:
+        raise InputError(f"{who} has {repeated:.60} twice.")
     return found
 
 
@@ -83,10 +112,9 @@ def with_choices(example: Example, choices: list[Any]) -> Example:
                 f"choices, {choices!r:.200}."
             )
     example = replace(example, choices=choices)
-    forms = [form for choice in choices for form in forms_of(choice)]
-    if any(
-        f" {a}" == b or a == f" {b}" for a in labels_of(example) if a not in forms for b in forms
-    ):
+    forms = {form for choice in choices for form in forms_of(choice) if isinstance(form, str)}
+    absent = [x for x in labels_of(example) if isinstance(x, str) and x not in forms]
+    if any(f" {label}" in forms or label.removeprefix(" ") in forms for label in absent):
         return with_answers(example, lambda text: text if text[0].isspace() else f" {text}")
     return example
 

@@ -1,6 +1,7 @@
 """Which column of a table holds which part of an example."""
 
 import re
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
@@ -25,6 +26,7 @@ class Columns:
     """The index of the column that holds each part of an example.
 
     Attributes:
+        sources: There are none in a table of prompts and answers.
         choices: One column that lists them, or a column for each.
         values: The columns of the variables' values, by their key in an example's `info`.
     """
@@ -33,7 +35,7 @@ class Columns:
     sources: dict[str, PromptColumns]
     label: int
     base_label: int | None
-    choices: tuple[int, ...]
+    choices: frozenset[int]
     values: dict[str, int]
 
     @property
@@ -53,35 +55,45 @@ class Columns:
         """
         reserved = {key for name in self.sources for key in (name, f"source_{name}")}
         names, used = [column.strip() for column in header], self.used
+        counts = Counter(names)
         return {
             name: at
             for at, name in enumerate(names)
-            if name and at not in used and name not in reserved and names.count(name) == 1
+            if name and at not in used and name not in reserved and counts[name] == 1
         }
 
 
-def checked_names(names: Mapping[str, str] | None) -> dict[str, str]:
-    """Check the `columns` argument, which maps roles such as `base` to the user's names."""
+def checked_names(names: Mapping[str, str | None] | None) -> dict[str, str]:
+    """Check the `columns` argument, which maps roles such as `base` to the user's names.
+
+    A source of `None`, which says that there is none, becomes the empty name.
+    """
     if not isinstance(names := {} if names is None else names, Mapping):
         raise InputError("columns must map our names to yours, as in {'base': 'prompt'}.")
-    for role, name in names.items():
+    given = {role: "" if (role, name) == ("source", None) else name for role, name in names.items()}
+    checked = {}
+    for role, name in given.items():
         if not (isinstance(role, str) and isinstance(name, str)):
             raise InputError(f"columns must map text to text, not {role!r} to {name!r}.")
         if role not in ROLES and not re.fullmatch("source_.+", role):
             raise InputError(f"columns has {role!r}. {suggest(role, (*ROLES, 'source_X'))}")
-    return dict(names)
+        checked[role] = name
+    return checked
 
 
-def find_columns(records: Records, names: Mapping[str, str], spans: Sequence[str]) -> Columns:
+def find_columns(
+    records: Records, names: Mapping[str, str], spans: Sequence[str], needs_source: bool
+) -> Columns:
     """Match the header, where `names` has the user's own names for some columns."""
     keys = [column_key(column) for column in records.header]
+    counts, index_of = Counter(keys), {key: at for at, key in enumerate(keys)}
 
     def find(*candidates: str) -> int | None:
         for key in map(column_key, candidates):
-            if keys.count(key) > 1:
+            if counts[key] > 1:
                 raise InputError(f"{records.name} has the column {key!r} twice.")
-            if key in keys:
-                return keys.index(key)
+            if key in index_of:
+                return index_of[key]
         return None
 
     def required(role: str, *candidates: str, fix: str = "") -> int:
@@ -108,11 +120,16 @@ def find_columns(records: Records, names: Mapping[str, str], spans: Sequence[str
 
     base = prompt("base", names.get("base", "base"))
     roles = {role: name for role, name in names.items() if role.startswith("source")}
-    if not roles and "source" not in keys:
-        roles = _source_columns(records.header, spans)
+    if not roles:
+        # The column "source" of a table of translations, say, may have been named as the base.
+        taken = {*map(column_key, names.values())}
+        roles = _source_columns([x for x in records.header if column_key(x) not in taken], spans)
+    if not roles and needs_source:
+        roles = {"source": "source"}
     sources = {
         role[len("source_") :] or _DEFAULT_VARIABLE: prompt(role, column)
-        for role, column in (roles or {"source": "source"}).items()
+        for role, column in roles.items()
+        if column or needs_source
     }
     label = required("label", names.get("label", "label"))
     base_label_name = names.get("base_label")
@@ -138,19 +155,21 @@ def find_columns(records: Records, names: Mapping[str, str], spans: Sequence[str
         sources,
         label,
         required("base_label", base_label_name) if base_label_name else find("base_label"),
-        choices,
+        frozenset(choices),
         values,
     )
 
 
 def _source_columns(header: Sequence[str], spans: Sequence[str]) -> dict[str, str]:
-    """The `source_X` columns that hold prompts, and not a source's label or span."""
+    """The column `source`, or else each `source_X` that is not a source's label or span."""
     keys = {column_key(column): column for column in header}
-    sources = [key for key in keys if re.fullmatch("source_.+", key)]
+    if "source" in keys:
+        return {"source": "source"}
+    sources = dict.fromkeys(key for key in keys if re.fullmatch("source_.+", key))
     return {
         "source_" + re.sub(r"^\W*source[\s_-]+", "", keys[key], flags=re.I).strip(): keys[key]
         for key in sources
         if (rest := key.removeprefix("source_")) not in ("label", *map(column_key, spans))
         and f"base_{rest}" not in keys
-        and not any(key.startswith(f"{other}_") for other in sources)
+        and not any(key[: gap.start()] in sources for gap in re.finditer("_", key))
     }

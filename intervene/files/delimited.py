@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from intervene.errors import InputError
-from intervene.files.records import MOST_TITLE_ROWS, Records, column_key, is_empty
+from intervene.files.records import MOST_TITLE_ROWS, Records, column_key, is_empty, table_of
 
 
 def read_delimited(name: str, text: str, wanted: set[str]) -> Records:
@@ -60,21 +60,36 @@ def read_delimited(name: str, text: str, wanted: set[str]) -> Records:
         )
     named = [at for at, column in enumerate(header) if column.strip()] or [0]
     most_cells = max(len(header), min((len(cells) for _, cells in body), default=0))
-    kept = []
+    keys, kept = [*map(column_key, header)], []
+    is_header_right = len(wanted & {*keys}) > 1
+    if delimiter == "\t":
+        _refuse_joined_rows(name, text, body, start, len(header))
     for number, cells in body:
-        if delimiter == "\t" and any("\n" in x and x.count("\t") >= named[-1] for x in cells):
-            notes.append(
-                f"Row {number} of {name} has a quoted cell with tabs and line breaks in it. If "
-                "those are rows of their own, a stray quotation mark has joined them."
-            )
         if len(cells) > most_cells or not all(map(is_empty, cells[named[-1] + 1 :])):
-            if len(wanted & {*map(column_key, header)}) > 1:  # otherwise the header is at fault
+            if is_header_right:
                 raise InputError(
                     f"Row {number} of {name} has more cells than the header. Put quotation marks "
                     f"around text that has {delimiter!r} in it."
                 )
-        elif [*map(column_key, cells[: len(header)])] == [*map(column_key, header)]:
+        elif [*map(column_key, cells[: len(header)])] == keys:
             notes.append(f"Row {number} of {name} repeats the header, and was left out.")
         else:
-            kept.append((f"row {number} of {name}", cells + [""] * (len(header) - len(cells))))
-    return Records(name, header, list(kept), notes)
+            kept.append((f"row {number} of {name}", enumerate(cells)))
+    records = table_of(name, header, kept)
+    records.notes = notes
+    return records
+
+
+def _refuse_joined_rows(
+    name: str, text: str, body: list[tuple[int, list[str]]], start: int, columns: int
+) -> None:
+    """Raise if a quoted cell of a TSV file has several lines that are whole rows as they stand."""
+    number = next((n for n, cells in body if any("\n" in cell for cell in cells)), None)
+    if number is None or columns < 2:
+        return
+    lines = [line for line in text.split("\n")[start:] if line.strip()]
+    if all(line.count("\t") == columns - 1 for line in lines):
+        raise InputError(
+            f"Row {number} of {name} has a quoted cell with tabs and line breaks in it, or else a "
+            "stray quotation mark has joined several rows. Save the table as CSV or JSON Lines."
+        )

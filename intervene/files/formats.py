@@ -11,9 +11,8 @@ from intervene.errors import Argument, InputError
 from intervene.files.delimited import read_delimited
 from intervene.files.in_memory import read_table
 from intervene.files.json_rows import read_json
-from intervene.files.records import Records, column_key
+from intervene.files.records import MOST_BYTES, Records, SizeLimit, column_key
 
-MOST_BYTES = 100_000_000
 _ZIP, _PARQUET = b"PK\3\4", b"PAR1"
 _WORKBOOKS = (".xlsx", ".xlsm")
 _EXPORT = "Save it as .xlsx or as CSV UTF-8 from a spreadsheet program."
@@ -48,7 +47,7 @@ def read_records(
 
         return read_parquet(name, data)
 
-    text, notes = _decode(file, data, encoding)
+    text, found = _decode(file, data, encoding)
     text = _CODE_FENCE.sub(r"\1\2", re.sub(r"\r\n?", "\n", text))
     if not text.strip():
         raise InputError(f"{name} is empty.")
@@ -58,7 +57,11 @@ def read_records(
         records = read_json(name, text) if is_json else read_delimited(name, text, keys)
     finally:
         csv.field_size_limit(cell_limit)
-    records.notes += notes
+    if encoding is None and not found.startswith("utf"):
+        records.notes.append(
+            f"{file} is not UTF-8, and was read as {found.capitalize()}. For another encoding, "
+            "give --encoding, or encoding= in Python."
+        )
     return records
 
 
@@ -68,42 +71,26 @@ def _read_bytes(file: Path) -> bytes:
             data = stream.read(MOST_BYTES + 1)
     except OSError as error:
         raise InputError(f"{file} cannot be read: {error.strerror}.") from None
-    if len(data) > MOST_BYTES:
-        raise InputError(f"{file} is over the limit of {MOST_BYTES / 1e6:.0f} MB. Use fewer rows.")
+    SizeLimit(str(file)).add(len(data))
     if not data.strip():
         raise InputError(f"{file} is empty.")
     return data
 
 
-def _decode(file: Path, data: bytes, encoding: str | None) -> tuple[str, list[str]]:
-    """The file's text, and a note if its encoding was a guess."""
+def _decode(file: Path, data: bytes, encoding: str | None) -> tuple[str, str]:
+    """The file's text, and its encoding."""
     from bs4.dammit import UnicodeDammit
 
-    if encoding is not None:
-        try:
-            text = data.decode(encoding).removeprefix("\ufeff")
-        except (LookupError, TypeError, UnicodeError) as error:
-            given = Argument("encoding", encoding)
-            raise InputError(f"{file} cannot be read with ", given, f": {error}.") from None
-        if "\0" in text:
-            raise _not_text(file, data)
-        return text, []
-    # Latin-1 fits any bytes, so the library guesses no further. It is refused below.
-    decoded = UnicodeDammit(data, user_encodings=["utf-8", "windows-1252", "latin-1"])
-    text, found = decoded.unicode_markup or "", decoded.original_encoding or "utf-8"
-    is_known = found.startswith("utf") or found == "windows-1252"
-    if "\0" in text or decoded.contains_replacement_characters or not is_known:
-        raise _not_text(file, data)
-    if found != "windows-1252":
-        return text, []
-    sample = re.findall(r"[^\r\n]{0,10}[^\0-\x7f][^\r\n]{0,10}", text)[0]
-    return text, [
-        f"{file} is not UTF-8, and was read as Windows-1252, as in {sample!r}. If that is garbled, "
-        "name its encoding with --encoding, or encoding= in Python."
-    ]
+    expected = [str(encoding)] if encoding else ["utf-8", "windows-1252"]
+    # Latin-1 fits any bytes, so the library goes on to no guess of its own.
+    decoded = UnicodeDammit(data, user_encodings=[*expected, "latin-1"])
+    text, found = decoded.unicode_markup or "", decoded.original_encoding or ""
+    if "\0" in text or len(decoded.tried_encodings) > len(expected):
+        raise _not_text(file, data, encoding)
+    return text, found
 
 
-def _not_text(file: Path, data: bytes) -> InputError:
+def _not_text(file: Path, data: bytes, encoding: str | None) -> InputError:
     for suffixes, (kind, fix) in _OTHER_FORMATS.items():
         if file.suffix.lower() in suffixes:
             return InputError(f"{file} is {kind}, which cannot be read. {fix}")
@@ -114,6 +101,8 @@ def _not_text(file: Path, data: bytes) -> InputError:
     if data.count(b"\0") == 1:  # other encodings and binary files have many
         line = data.count(b"\n", 0, data.index(b"\0")) + 1
         return InputError(f"{file} has a NUL character in line {line}. Remove it.")
+    if encoding:
+        return InputError(f"{file} cannot be read with ", Argument("encoding", encoding), ".")
     return InputError(
         f"{file} is not text in UTF-8, UTF-16 with a byte-order mark, or Windows-1252. Save it as "
         "CSV UTF-8, or name its encoding, as in ",

@@ -26,7 +26,7 @@ def read_table(source: Any) -> Records:
 def _read_frame(frame: Any) -> Records:
     # A column's array keeps its dtype, which itertuples would widen from float32.
     values = zip(frame.index, *(column.array for _, column in frame.items()), strict=True)
-    rows = [(f"the row of the frame with index {at!r}", cells) for at, *cells in values]
+    rows = [(f"the row of the frame with index {at!r}", enumerate(cells)) for at, *cells in values]
     records = table_of("the frame", [*map(str, frame.columns)], rows)
     records.why_empty = "pandas reads text such as 'NA' as missing unless keep_default_na=False."
     return records
@@ -50,7 +50,10 @@ def name_classes(table: Records, column: int, names: Sequence[str]) -> None:
     name_of = {-1: None, **dict(enumerate(names))}
     table.why_empty = "A class of -1 means that a row has no label, as in many test splits."
     for _, cells in table.rows:
-        cells[column] = name_of.get(cells[column], cells[column])
+        if (value := name_of.get(cells[column], cells[column])) is None:
+            cells.pop(column, None)
+        else:
+            cells[column] = value
 
 
 def narrow_floats(table: Records, column: int, dtype: str) -> None:

@@ -29,10 +29,8 @@ def read_json(name: str, text: str) -> Records:
     if len(values) == 1 and (entries := _entries(values[0][1])) is not None:
         values = [(f"entry {at} of {name}", x) for at, x in enumerate(entries, start=1)]
     records = read_objects(name, values)
-    records.rows = [
-        (where, [json.dumps(x) if isinstance(x, bool) else x for x in cells])
-        for where, cells in records.rows
-    ]
+    for _, cells in records.rows:
+        cells.update({at: json.dumps(x) for at, x in cells.items() if isinstance(x, bool)})
     return records
 
 

@@ -4,19 +4,22 @@ import re
 import unicodedata
 from collections.abc import Callable, Iterator, Sequence
 
-from intervene.data.examples import Example
+from intervene.data.examples import AnyOf, Example
 from intervene.files.answers import IDS_HINT, labels_of, plain_spelling, token_ids
 from intervene.files.columns import Columns
-from intervene.files.records import FormattedNumber, Records, text_of
+from intervene.files.labels import LabelForm
+from intervene.files.records import Records, text_of
 from intervene.inputs.batch import as_batch
 
-_LIST = re.compile(r"""[\[(]\s*["'{].*["'}]\s*[\])]""", re.DOTALL)
+_MOST_LISTED = 12
 _PLAIN_NUMBER = re.compile(r"-?\d+(\.\d*[1-9])?", re.ASCII)
 _ANY_NUMBER = re.compile(r"[-\u2212(]?\d[\d.,\s]*([eE][-+]?\d+)?[-)]?")
 _MISSING_NUMBER = re.compile(r"#[A-Z/0]+[!?]|#N/A|N/A|n/a|NaN|nan|<NA>|-?inf")
 
 
-def table_notes(records: Records, columns: Columns, examples: Sequence[Example]) -> Iterator[str]:
+def table_notes(
+    records: Records, columns: Columns, examples: Sequence[Example], form: LabelForm
+) -> Iterator[str]:
     """The notes that hold whatever the model is."""
 
     def rows(is_odd: Callable[[str], object]) -> str:
@@ -26,22 +29,16 @@ def table_notes(records: Records, columns: Columns, examples: Sequence[Example])
     if unused := [x for at, x in enumerate(records.header) if at not in used and x.strip()]:
         yield (
             f"These columns of {records.name} are not part of the prompts or answers: "
-            f"{', '.join(map(repr, unused))}."
+            f"{_listed(unused)}."
             + " Results can be broken down by them."
             * bool(columns.others(records.header))
         )
     if len(columns.sources) > 1:
-        yield f"The variables of {records.name} are {', '.join(map(repr, columns.sources))}."
+        yield f"The variables of {records.name} are {_listed(list(columns.sources))}."
     used -= {*columns.values.values()}
     if not isinstance(labels_of(examples[0])[0], str):
         used -= {columns.label, columns.base_label, *columns.choices}
-    cells = [(origin, at, values[at]) for origin, values in records.rows for at in sorted(used)]
-    if formatted := next((cell for cell in cells if isinstance(cell[2], FormattedNumber)), None):
-        origin, at, value = formatted
-        yield (
-            f"The cell {records.header[at]!r} in {origin} was read as {value!r}, without its "
-            "number format. To keep what a cell shows, format it as text and type it again."
-        )
+    cells = ((origin, at, x) for origin, row in records.rows for at, x in row.items() if at in used)
     if non_text := next((cell for cell in cells if isinstance(cell[2], float | bool)), None):
         origin, at, value = non_text
         yield (
@@ -60,16 +57,42 @@ def table_notes(records: Records, columns: Columns, examples: Sequence[Example])
             f"The prompts of {records.name} are lists of numbers, and were read as text. If they "
             "are token ids, give prompts_are_ids=True in Python, or --prompts-are-ids to a command."
         )
-    if where := rows(_LIST.fullmatch):
-        yield (
-            f"Text that looks like a list was read as plain text, brackets and all, in {where}. "
-            "Sentence pairs, conversations and labels with several forms need real lists, as in "
-            "JSON Lines."
-        )
+    if form.lists is None:
+        yield from _list_notes(records, examples, form.are_ids)
     if where := rows(lambda text: not unicodedata.is_normalized("NFC", text)):
         yield (
             f"Text that is not in Unicode's usual form, NFC, was kept as written, in {where}. An "
             "accent that is stored apart from its letter can give other tokens."
+        )
+
+
+def _list_notes(records: Records, examples: Sequence[Example], are_ids: bool) -> Iterator[str]:
+    """The notes that say how a cell in brackets was read."""
+
+    def rows(kind: type) -> str:
+        found = [e for e in examples if isinstance(e.label, kind) or isinstance(e.base_label, kind)]
+        return _rows_of(found)
+
+    if where := rows(list):
+        yield (
+            f"A list of token ids is one answer of several tokens, in {where}. For alternatives, "
+            "give label_lists='alternatives' in Python, or --label-lists to a command."
+        )
+    if are_ids and (where := rows(AnyOf)):
+        yield (
+            f"A list of token ids is several right answers, in {where}. For one long answer, give "
+            "label_lists='sequence' in Python, or --label-lists to a command."
+        )
+    pairs = [e for e in examples if isinstance(as_batch(e.base).inputs, tuple)]
+    if pairs and not records.can_hold_lists:
+        yield (
+            f"A list of two texts is a sentence pair, in {_rows_of(pairs)}. For one prompt in "
+            "brackets, use JSON Lines."
+        )
+    if not (are_ids or records.can_hold_lists) and (where := rows(AnyOf)):
+        yield (
+            f"A list of texts is several right answers, in {where}. For one answer in brackets, "
+            "give label_lists='text' in Python, or --label-lists to a command."
         )
 
 
@@ -101,6 +124,11 @@ def _is_reformatted(label: str) -> bool:
     if _ANY_NUMBER.fullmatch(text):
         return not _PLAIN_NUMBER.fullmatch(text)
     return bool(_MISSING_NUMBER.fullmatch(text))
+
+
+def _listed(names: Sequence[str]) -> str:
+    more = f" and {len(names) - _MOST_LISTED} more" if len(names) > _MOST_LISTED else ""
+    return ", ".join(f"{name!r:.60}" for name in names[:_MOST_LISTED]) + more
 
 
 def _rows_of(examples: Sequence[Example]) -> str:

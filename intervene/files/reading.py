@@ -1,4 +1,4 @@
-"""Examples from a table of prompt pairs."""
+"""Examples from a table of prompts and answers, with or without sources."""
 
 import logging
 from collections.abc import Iterable, Mapping, Sequence
@@ -15,7 +15,7 @@ from intervene.files import answers, notes
 from intervene.files.choices import checked, split, with_choices
 from intervene.files.columns import ROLES, checked_names, find_columns
 from intervene.files.formats import read_records
-from intervene.files.records import is_empty
+from intervene.files.labels import LabelForm
 from intervene.files.row import Row, occurrence_number
 from intervene.inputs.batch import as_batch
 from intervene.io.identity import identity_of
@@ -28,24 +28,26 @@ def read_examples(
     source: Any,
     *,
     model: IntervenableModel | None = None,
-    columns: Mapping[str, str] | None = None,
+    columns: Mapping[str, str | None] | None = None,
     spans: str | Iterable[str] = (),
     answer_space: bool | None = None,
     labels_are_ids: bool = False,
+    label_lists: str | None = None,
     choices: str | Sequence[Any] | None = None,
     prompts_are_ids: bool = False,
     occurrence: int | str | None = None,
     encoding: str | None = None,
     sheet: str | None = None,
 ) -> list[Example]:
-    """Read a table with the columns `base`, `source` and `label`, and perhaps `base_label`.
+    """Read a table with the columns `base` and `label`, and perhaps `source` and `base_label`.
 
     `columns={"choices": NAME}` reads the answers that accuracy chooses among, from cells such as
-    `is|are` or `[" is", " are"]`. A label that is a list of texts, as in JSON, becomes an `AnyOf`.
+    `is|are` or `[" is", " are"]`. A label that is a list of texts becomes an `AnyOf`.
 
     The variable of `source` is called `"X"`. For others, or for several, use a column `source_NAME`
-    for each. Other columns go to each example's `info`, as text. What was changed or left out is
-    logged as a warning to the logger `intervene`.
+    for each. With no source, the examples suit `train`, `evaluate` and steering. Other columns go
+    to each example's `info`, as text. What was changed or left out is logged as a warning to the
+    logger `intervene`.
 
     Args:
         source: The path of a CSV, TSV, JSON Lines, JSON, Excel or Parquet file; a pandas frame; a
@@ -54,12 +56,17 @@ def read_examples(
             and a language model's answers get the leading space that it expects. Without it,
             labels are the text in the table.
         columns: Your names for any of those columns, as in `{"base": "prompt"}`.
+            `{"source": None}` says that a column called `source` holds no prompts.
         spans: Names of spans. The text of `"subject"` is in the columns `base_subject` and
             `source_subject`, or else in the column `subject`.
         answer_space: Whether to put a space before answers that have none. By default, the
             model is asked.
         labels_are_ids: Whether each label is a token id, such as `318`, or a list of them. By
             default, a number is an answer to be written in digits, or a classifier's class.
+        label_lists: What a list in a label's cell is: `"alternatives"`, any of which is right; a
+            `"sequence"` of token ids that spell one answer; or `"text"`, brackets and all. By
+            default, texts are alternatives, and ids follow the column's name: `answers` holds
+            alternatives, and `label` or `answer` a sequence. Any other list of numbers is refused.
         choices: The choices of every row, in place of a column: a list, or text as in a cell.
         prompts_are_ids: Whether a prompt such as `"[464, 8251]"` is token ids. A real list of
             numbers, as in JSON or Parquet, always is.
@@ -91,7 +98,9 @@ def read_examples(
         source,
         columns,
         spans,
+        needs_source=False,
         labels_are_ids=labels_are_ids,
+        label_lists=label_lists,
         prompts_are_ids=prompts_are_ids,
         choices=choices,
         occurrence=occurrence,
@@ -179,10 +188,12 @@ class Pairs:
 
 def read_pairs(
     source: Any,
-    names: Mapping[str, str] | None,
+    names: Mapping[str, str | None] | None,
     spans: Sequence[str],
     *,
+    needs_source: bool = True,
     labels_are_ids: bool,
+    label_lists: str | None = None,
     prompts_are_ids: bool,
     choices: str | Sequence[Any] | None,
     occurrence: int | str | None,
@@ -190,36 +201,39 @@ def read_pairs(
     sheet: str | None,
 ) -> Pairs:
     """Read the table, with every check that needs no model."""
-    names, shared = checked_names(names), None
+    roles, form, shared = checked_names(names), LabelForm(labels_are_ids, label_lists), None
     if choices is not None:
-        if names.get("choices"):
-            column = Argument("columns", {"choices": names["choices"]})
+        if roles.get("choices"):
+            column = Argument("columns", {"choices": roles["choices"]})
             raise InputError("Give either ", Argument("choices"), " or ", column, ".")
         shared = checked(split(choices), "The list of choices", labels_are_ids)
     number = None if occurrence is None else occurrence_number(occurrence, "occurrence")
-    records = read_records(source, [*ROLES, *names.values()], encoding, sheet)
+    records = read_records(source, [*ROLES, *filter(None, roles.values())], encoding, sheet)
     if not (records.header or records.rows):
         raise InputError(f"{records.name} has no rows.")
-    columns = find_columns(records, names, spans)
+    columns = find_columns(records, roles, spans, needs_source)
     if not records.rows:
         raise InputError(f"{records.name} has a header, but no rows.")
-    if (at := columns.base_label) is not None and all(is_empty(x[at]) for _, x in records.rows):
+    if (at := columns.base_label) is not None and not any(at in x for _, x in records.rows):
         columns = replace(columns, base_label=None)
-    examples, info_columns = [], columns.others(records.header) | columns.values
+    info_keys: dict[int, list[str]] = {}
+    for key, column in (columns.others(records.header) | columns.values).items():
+        info_keys.setdefault(column, []).append(key)
+    examples = []
     for origin, values in records.rows:
         row = Row(records, origin, values)
         base = row.prompt(columns.base, prompts_are_ids, number)
         # With several variables, a row swaps those that it has a source for.
-        swapped = {n: c for n, c in columns.sources.items() if not is_empty(values[c.text])}
+        swapped = {n: c for n, c in columns.sources.items() if c.text in values}
         sources = {
             name: row.prompt(c, prompts_are_ids, number)
             for name, c in (swapped or columns.sources).items()
         }
-        label = row.label(columns.label, labels_are_ids)
-        base_label = None if (at := columns.base_label) is None else row.label(at, labels_are_ids)
-        info = row.info(info_columns)
+        label = row.label(columns.label, form)
+        base_label = None if (at := columns.base_label) is None else row.label(at, form)
+        info = row.info(info_keys)
         example = Example(base, sources, label, base_label=base_label, info=info, origin=origin)
-        own = row.choices(columns.choices, labels_are_ids) if columns.choices else shared
-        examples.append(with_choices(example, own) if own else example)
-    messages = [*records.notes, *notes.table_notes(records, columns, examples)]
+        listed = row.choices(columns.choices, labels_are_ids) if columns.choices else shared
+        examples.append(with_choices(example, listed) if listed else example)
+    messages = [*records.notes, *notes.table_notes(records, columns, examples, form)]
     return Pairs(records.name, examples, messages, labels_are_ids)

@@ -1,7 +1,8 @@
 """A table's rows, as they are written in a file, a data frame or a data set."""
 
+import functools
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,6 +11,32 @@ import numpy as np
 from intervene.errors import InputError
 
 MOST_TITLE_ROWS = 50
+MOST_BYTES = 100_000_000
+BYTES_PER_VALUE = 8  # what a value of a workbook or a Parquet file counts for, besides its text
+
+
+@dataclass
+class SizeLimit:
+    """Adds up what the file `name` unpacks to, and raises as soon as that is too much."""
+
+    name: str
+    total: int = 0
+
+    def add(self, size: int) -> None:
+        """Count `size` more bytes."""
+        self.total += size
+        if self.total > MOST_BYTES:
+            raise InputError(
+                f"{self.name} is over the limit of {MOST_BYTES / 1e6:.0f} MB, which counts a file "
+                "as it is unpacked. Use fewer rows or columns."
+            )
+
+
+class Cells(dict[int, Any]):
+    """A row's values by the index of their column. An empty cell takes no room, and is `None`."""
+
+    def __missing__(self, column: int) -> None:
+        return None
 
 
 class JSONNumber(str):
@@ -17,7 +44,13 @@ class JSONNumber(str):
 
 
 class FormattedNumber(str):
-    """A number in a workbook, whose cell may show it otherwise, as 0.5 can be shown as 50%."""
+    """A number in a workbook, whose cell may show it otherwise, as 0.5 can be shown as 50%.
+
+    Attributes:
+        shown: The text that the cell shows, or `None` if its format is not a simple one.
+    """
+
+    shown: str | None
 
 
 @dataclass
@@ -27,16 +60,18 @@ class Records:
     Attributes:
         name: What messages call it.
         header: The names of its columns, as written.
-        rows: For each row that is not empty, what messages call it, and a value for each column.
+        rows: For each row that is not empty, what messages call it, and its cells.
         notes: What a user should know of how it was read.
         why_empty: For messages, why a cell may be empty though the user wrote something in it.
+        can_hold_lists: Whether the format has lists, so that text in brackets is only text.
     """
 
     name: str
     header: list[str]
-    rows: list[tuple[str, list[Any]]]
+    rows: list[tuple[str, Cells]]
     notes: list[str] = field(default_factory=list)
     why_empty: str = ""
+    can_hold_lists: bool = False
 
 
 def column_key(column: str) -> str:
@@ -54,10 +89,16 @@ def text_of(value: object) -> str:
     return np.format_float_positional(value, trim="-") if isinstance(value, float) else str(value)
 
 
-def table_of(name: str, header: list[str], rows: Iterable[tuple[str, Sequence[Any]]]) -> Records:
-    """A table of the `rows` that are not empty, in Python's own types."""
-    plain = ((where, [*map(python_value, cells)]) for where, cells in rows)
-    return Records(name, header, [row for row in plain if not all(map(is_empty, row[1]))])
+def table_of(
+    name: str, header: list[str], rows: Iterable[tuple[str, Iterable[tuple[int, Any]]]]
+) -> Records:
+    """A table of the `rows` that are not empty. Each gives its values with their columns' index."""
+    records = Records(name, header, [])
+    for where, values in rows:
+        plain = ((at, python_value(value)) for at, value in values)
+        if cells := Cells((at, value) for at, value in plain if not is_empty(value)):
+            records.rows.append((where, cells))
+    return records
 
 
 def python_value(value: Any) -> Any:
@@ -72,15 +113,24 @@ def python_value(value: Any) -> Any:
 
 def read_objects(name: str, objects: Iterable[tuple[str, Any]]) -> Records:
     """A table of dicts, each with what messages call it."""
-    header: dict[str, str] = {}
+    header: list[str] = []
+    index_of: dict[str, int] = {}
+
+    @functools.cache
+    def index(column: str) -> int:
+        at = index_of.setdefault(column_key(column), len(header))
+        if at == len(header):
+            header.append(column)
+        return at
+
     rows = []
     for where, record in objects:
         if not isinstance(record, Mapping):
             raise InputError(f"{where} must map columns to values, but is {record!r:.60}.")
-        keys = [column_key(str(column)) for column in record]
-        if len({*keys}) < len(keys):
+        values = {index(str(column)): value for column, value in record.items()}
+        if len(values) < len(record):
             raise InputError(f"{where} has a column twice, in other letter case or spacing.")
-        for key, column in zip(keys, record, strict=True):
-            header.setdefault(key, str(column))
-        rows.append((where, dict(zip(keys, record.values(), strict=True))))
-    return table_of(name, [*header.values()], ((w, [*map(x.get, header)]) for w, x in rows))
+        rows.append((where, values.items()))
+    records = table_of(name, header, rows)
+    records.can_hold_lists = True
+    return records

@@ -108,7 +108,7 @@ def test_token_ids_in_each_form(tmp_path, caplog):
     found = read(tmp_path, json.dumps(table(0, [7], [5, 6])), "a.json", **options)
     assert [e.label for e in found] == [0, 7, [5, 6]]
     assert labels(table(7.0, np.array([5, 6])), labels_are_ids=True) == [7, [5, 6]]
-    assert not caplog.text
+    assert caplog.text.count("is one answer of several tokens") == len(caplog.records) == 3
 
 
 @pytest.mark.parametrize(

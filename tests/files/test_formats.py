@@ -59,14 +59,13 @@ def test_several_sheets_of_examples_need_a_choice(tmp_path):
         read(tmp_path, content, "a.xlsx", sheet="tset")
 
 
-def test_what_a_spreadsheet_made_of_a_cell(tmp_path, caplog):
+def test_what_a_spreadsheet_made_of_a_cell(tmp_path):
     def as_percent(book):
         book["a"]["C4"].number_format = "0%"
 
     rows = [HEADER, ["a", "b", 7], ["a_x000D_\nb", "b", True], ["a", "b", 0.5]]
     examples = read(tmp_path, workbook(as_percent, a=rows), "a.xlsx")
-    assert plain(examples) == [["a", "b", "7"], ["a\nb", "b", "TRUE"], ["a", "b", "0.5"]]
-    assert re.search("row 4 .* without its number format", caplog.text)
+    assert plain(examples) == [["a", "b", "7"], ["a\nb", "b", "TRUE"], ["a", "b", "50%"]]
     for value, message in [
         (datetime.date(2024, 3, 4), "row 2 .* is a date"),
         ("=A1", "empty in row 2 .* formula"),
@@ -74,6 +73,60 @@ def test_what_a_spreadsheet_made_of_a_cell(tmp_path, caplog):
     ]:
         with pytest.raises(iv.InputError, match=message):
             read(tmp_path, workbook(a=[HEADER, ["a", "b", value]]), "a.xlsx")
+
+
+@pytest.mark.parametrize(
+    ("number", "number_format", "shown"),
+    [
+        (5, "00", "05"),
+        (-5, "000", "-005"),
+        (1462, "0", "1462"),
+        (2500, "#,##0_);(#,##0)", "2,500"),
+        (0.125, "0.00", "0.13"),
+        (0.07, "0.0%", "7.0%"),
+        (5, '"$"0', None),
+    ],
+)
+def test_a_number_is_read_as_its_cell_shows_it(tmp_path, number, number_format, shown):
+    def formatted(book):
+        book["a"]["C2"].number_format = number_format
+
+    content = workbook(formatted, a=[HEADER, ["a", "b", number]])
+    if shown is None:
+        with pytest.raises(iv.InputError, match="'label' in row 2 .* Format the column as text"):
+            read(tmp_path, content, "a.xlsx")
+    else:
+        assert read(tmp_path, content, "a.xlsx")[0].label == shown
+    if number >= 1:
+        assert read(tmp_path, content, "a.xlsx", labels_are_ids=True)[0].label == number
+
+
+def test_a_merged_cell_counts_in_each_cell_that_it_covers(tmp_path):
+    def merge(book):
+        for area in ("A1:E1", "A3:E3", "C4:C5", "B6:C6", "E4:E5", *(f"{x}7:{x}8" for x in "ABCD")):
+            book["a"].merge_cells(area)
+
+    rows = [
+        ["My pairs"],
+        ["base", "source_x", "source_y", "label", "kind"],
+        ["Some nouns"],
+        ["a", "b", "c", "d", "noun"],
+        ["e", "f", None, "g"],
+        ["h", "i", None, "j"],
+        ["k", "l", "m", "n"],  # this example is two rows high
+    ]
+    assert read(tmp_path, workbook(merge, a=rows), "a.xlsx") == [
+        iv.Example("a", {"x": "b", "y": "c"}, "d", info={"kind": "noun"}),
+        iv.Example("e", {"x": "f", "y": "c"}, "g", info={"kind": "noun"}),
+        iv.Example("h", {"x": "i", "y": "i"}, "j"),
+        iv.Example("k", {"x": "l", "y": "m"}, "n"),
+    ]
+
+
+def test_two_sheets_with_no_source_need_a_choice_too(tmp_path):
+    rows = [["base", "label"], ["a", "b"]]
+    with pytest.raises(iv.InputError, match="each hold examples"):
+        read(tmp_path, workbook(train=rows, test=rows), "a.xlsx")
 
 
 def test_parquet_keeps_class_names_lists_and_narrow_floats(tmp_path):
@@ -92,9 +145,9 @@ def test_a_named_encoding(tmp_path, caplog, encoding):
     assert not caplog.text
 
 
-@pytest.mark.parametrize(("encoding", "cause"), [("ascii", "position"), ("klingon", "unknown")])
-def test_an_encoding_that_does_not_fit(tmp_path, encoding, cause):
-    with pytest.raises(iv.InputError, match=f"encoding='{encoding}': .*{cause}"):
+@pytest.mark.parametrize("encoding", ["ascii", "klingon"])
+def test_an_encoding_that_does_not_fit(tmp_path, encoding):
+    with pytest.raises(iv.InputError, match=f"cannot be read with encoding='{encoding}'"):
         read(tmp_path, sheet(), encoding=encoding)
 
 

@@ -16,7 +16,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 import intervene as iv
 from intervene.data.split import Splitter
-from intervene.files import formats
+from intervene.files import records
 from tests import helpers
 
 HEADER = ["base", "source", "label"]
@@ -135,10 +135,9 @@ def test_what_is_left_out_or_guessed_is_logged(tmp_path, caplog):
 @pytest.mark.parametrize(
     ("content", "told"),
     [
-        (sheet([HEADER, [["a", "b"], "c", "d"]]), "looks like a list .* row 2"),
-        (sheet([HEADER, ["a", [{"role": "user"}], "d"]]), "looks like a list .* row 2"),
+        (sheet([HEADER, [["a", "b"], "c", "d"]]), "a sentence pair, in row 2"),
+        (sheet([HEADER, ["a", "b", ["c", "d"]]]), "several right answers, in row 2"),
         ("base,source_a,source_id,label\na,b,0,c\n", "variables .* are 'a', 'id'"),
-        ('base\tsource\tlabel\n"Hi\tb\tc\n5"\tg\th\n', "Row 2 .* a stray quotation mark"),
     ],
 )
 def test_a_likely_slip_is_pointed_out(tmp_path, caplog, content, told):
@@ -163,6 +162,7 @@ def test_answer_space_is_not_any_true_value():
         ("a.csv", "base,source,label\na,b,c\nwell, then,b,c\n", "Row 3 .* more cells"),
         ("a.csv", 'base,source,label\na,b,c\n"open,b,c\nd,e,f\n', "Row 3 .* cannot be read"),
         ("a.csv", "base,source_a,source_b,label\nx,,,y\n", "'source_a' is empty in row 2"),
+        ("a.tsv", 'base\tsource\tlabel\n"Hi\tb\tc\n5"\tg\th\n', "Row 2 .* a stray quotation"),
         ("a.xlsx", b"PK\x03\x04\x14\0\0\0\x08\0", "cannot be opened as an Excel workbook"),
         ("a.jsonl", lines() + '{"base": "a", "sou', "from line 5 on"),
         ("a.jsonl", lines() + '{"base": "a", "label": "b"}', "'source' is empty in line 5"),
@@ -178,7 +178,7 @@ def test_a_bad_file_names_the_row_and_the_cause(tmp_path, name, content, message
 def test_a_missing_or_huge_file(tmp_path, monkeypatch):
     with pytest.raises(iv.InputError, match="cannot be read: No such file"):
         iv.read_examples(tmp_path / "none.csv")
-    monkeypatch.setattr(formats, "MOST_BYTES", 50)
+    monkeypatch.setattr(records, "MOST_BYTES", 50)
     with pytest.raises(iv.InputError, match="over the limit"):
         read(tmp_path, sheet())
 
