@@ -1,10 +1,9 @@
 """Reading the rotations that pyvene saves, without pyvene and without running pickled code."""
 
-import json
 import os
-import pickle
 import re
 import warnings
+import zipfile
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -18,6 +17,7 @@ from intervene.errors import InputError, InterveneError, StorageError
 from intervene.indexing import normalise, resolve
 from intervene.interventions.bases import Basis, Rotation
 from intervene.interventions.bases.rotation import q_factor
+from intervene.io.archive import MALFORMED, read_json
 from intervene.sites import Site
 
 _TYPES = ("RotatedSpaceIntervention", "LowRankRotatedSpaceIntervention")
@@ -87,7 +87,7 @@ def read(
         )
     bases: dict[Site, Basis] = {}
     try:
-        config = json.loads((folder / "config.json").read_bytes())
+        config = read_json(folder / "config.json")
         entries = entries_of(config, "pyvene", _TYPES)
         if config.get("mode") == "serial" and len({entry.source for entry in entries}) > 1:
             warnings.warn(
@@ -122,8 +122,8 @@ def read(
                 )
     except InterveneError:
         raise
-    except (LookupError, TypeError, ValueError, AttributeError, RuntimeError) as error:
-        raise StorageError(f"{folder} is not a valid pyvene save: {error!r}") from error
+    except MALFORMED as error:
+        raise StorageError(f"{folder} is not a valid pyvene save: {error!r:.300}") from error
     return bases
 
 
@@ -168,11 +168,10 @@ def entries_of(config: dict[str, Any], package: str, types: tuple[str, ...]) -> 
     entries = []
     columns = (config[name] for name in ("sorted_keys", "intervention_types", "representations"))
     for index, (key, kind, fields) in enumerate(zip(*columns, strict=True)):
-        match = re.fullmatch(rf"<class '{package}\.[\w.]*\.(\w+)'>", kind)
-        if not match or match[1] not in types:
-            raise StorageError(
-                f"{key} is a {kind}. Only {package}'s {' and '.join(types)} are read."
-            )
+        # Other packages carry a copy of this one, at a path of their own.
+        match = re.fullmatch(r"<class '([\w.]*)\.(\w+)'>", kind)
+        if not match or package not in match[1] or match[2] not in types:
+            raise StorageError(f"{key} is a {kind}. Only {package}'s {', '.join(types)} are read.")
         if any(fields[10:13]):
             raise StorageError(f"{key} has an expert or a constant source, which is not read.")
         layer, component, unit, units, _, _, _, partition, group, link = fields[:10]
@@ -183,27 +182,53 @@ def entries_of(config: dict[str, Any], package: str, types: tuple[str, ...]) -> 
             )
         source, rotation = index if group is None else group, key if link is None else (link,)
         entries.append(
-            Entry(key, match[1], layer, component, unit, units, partition, source, rotation)
+            Entry(key, match[2], layer, component, unit, units, partition, source, rotation)
         )
     return entries
 
 
-def load_tensors(folder: Path, entry: Entry) -> tuple[Path, dict[str, Tensor]]:
-    """The file of one intervention, and its tensors. Nothing else in it is unpickled."""
+def file_of(folder: Path, entry: Entry) -> Path:
+    """The file of one intervention."""
     file = folder / f"intkey_{entry.key}.bin"
     if file.parent != folder or not file.is_file():
         raise StorageError(f"{file} is missing. Copy the whole folder.")
+    return file
+
+
+def load_tensors(file: Path) -> dict[str, Tensor]:
+    """The tensors of a file that `torch.save` wrote. Nothing else in it is unpickled."""
+    size = file.stat().st_size
+    too_large = StorageError(f"{file} is damaged: it claims more data than its {size} bytes.")
     try:
-        state = torch.load(file, map_location="cpu", weights_only=True)
-    except (pickle.UnpicklingError, RuntimeError, EOFError, OSError) as error:
+        if zipfile.is_zipfile(file):  # torch compresses nothing, but it would unpack anything
+            with zipfile.ZipFile(file) as parts:
+                if sum(part.file_size for part in parts.infolist()) > size:
+                    raise too_large
+        state = dict(torch.load(file, map_location="cpu", weights_only=True))
+    except StorageError:
+        raise
+    except Exception as error:  # unpickling damaged data can raise an error of any class
         raise StorageError(f"{file} is damaged, or holds more than tensors.") from error
-    return file, state
+    for name, tensor in state.items():
+        if isinstance(tensor, Tensor):
+            if max((tensor.nbytes, *tensor.shape)) > size:  # a view can repeat a single number
+                raise too_large
+            if not tensor.isfinite().all():
+                raise StorageError(f"{name} in {file} holds NaN or infinite values.")
+    return state
+
+
+def require_tall(matrix: Tensor, file: Path) -> None:
+    """Raise unless `matrix` has a shape that orthonormal columns can have."""
+    if matrix.ndim != 2 or matrix.shape[1] > matrix.shape[0]:
+        raise StorageError(f"The rotation in {file} has the shape {list(matrix.shape)}.")
 
 
 def _rotation(
     folder: Path, entry: Entry, subspaces: Mapping[str, Any] | None, prefix: str
 ) -> Rotation:
-    file, state = load_tensors(folder, entry)
+    file = file_of(folder, entry)
+    state = load_tensors(file)
     matrix = orthogonal_weight(state, file)
     width, count = matrix.shape
     if subspaces is None:
@@ -211,6 +236,11 @@ def _rotation(
         swapped = count if "LowRank" in entry.kind else int(state.get("interchange_dim", count))
         every = range(min(count, swapped))
         parts = [range(*p) if len(p) == 2 else p for p in entry.partition or ()] or [every]
+        if sum(map(len, parts)) > count:
+            raise InputError(
+                f"The subspaces of {entry.key} overlap, or lie past its {count} columns. Give "
+                "subspaces= that do not."
+            )
         subspaces = {str(index): list(part) for index, part in enumerate(parts)}
         if count < width and (left := sorted({*range(count)}.difference(*parts))):
             subspaces["rest"] = left
@@ -230,6 +260,7 @@ def _rotation(
 def orthogonal_weight(state: Mapping[str, Tensor], file: Path) -> Tensor:
     """The matrix that torch's `orthogonal` parametrisation computes from its two tensors."""
     original, base = state[f"{_WEIGHT}.original"], state[f"{_WEIGHT}.0.base"]
+    require_tall(original, file)
     x, lower = original.double(), original.double().tril(-1)
     if x.shape[0] == x.shape[1]:
         factor = torch.linalg.matrix_exp(lower - lower.T)

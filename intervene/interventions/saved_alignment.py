@@ -24,5 +24,5 @@ def to_archive(pairs: Iterable[tuple[Site, Basis]], model: Identity | None) -> a
 
 def from_archive(saved: archive.Archive) -> dict[Site, Basis]:
     """The inverse of `to_archive`."""
-    bases = [records.from_record(record, saved.tensors) for record in saved.content["bases"]]
+    bases = records.from_records(saved.content["bases"], saved.tensors)
     return {site_from_record(e["site"]): bases[e["basis"]] for e in saved.content["sites"]}

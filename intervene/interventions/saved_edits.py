@@ -75,7 +75,7 @@ def to_content(edits: Sequence[Edit]) -> tuple[Record, dict[str, Tensor]]:
 
 def from_content(content: Record, saved: dict[str, Tensor]) -> list[Edit]:
     """The inverse of `to_content`."""
-    bases = [records.from_record(record, saved) for record in content["bases"]]
+    bases = records.from_records(content["bases"], saved)
     trains = content["parameters"]
     tensors = {
         key: nn.Parameter(x, trains[key]) if key in trains else x for key, x in saved.items()

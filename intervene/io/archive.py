@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any
 
 import safetensors.torch
-from torch import Tensor
+from torch import OutOfMemoryError, Tensor
 
 from intervene.errors import StorageError
 from intervene.io.identity import Identity
@@ -24,6 +24,9 @@ from intervene.io.identity import Identity
 FORMAT_VERSION = 2
 MANIFEST = "intervene.json"
 TENSOR_FILE = re.compile(r"tensors-[0-9a-f]{16}\.safetensors")
+# What code raises when the JSON data or the tensors that it is given have the wrong form.
+MALFORMED = (ArithmeticError, AttributeError, LookupError, RuntimeError, TypeError, ValueError)
+_MOST_JSON_BYTES = 100_000_000
 _LOADERS = {
     "alignment": "iv.Alignment.from_pretrained",
     "circuit": "iv.Circuit.from_pretrained",
@@ -91,10 +94,10 @@ def read(path: str | os.PathLike[str], kind: str) -> Iterator[Archive]:
             raise StorageError(f"{folder} holds {mismatch}. Load it with {_LOADERS[actual]}.")
         model = Identity(**manifest["model"]) if manifest["model"] else None
         yield Archive(kind, manifest["content"], _read_tensors(folder, manifest["tensors"]), model)
-    except StorageError:
+    except (StorageError, OutOfMemoryError):
         raise
-    except (LookupError, TypeError, ValueError, safetensors.SafetensorError) as error:
-        raise StorageError(f"{folder} does not hold a valid {kind}: {error!r}") from error
+    except (*MALFORMED, safetensors.SafetensorError) as error:
+        raise StorageError(f"{folder} does not hold a valid {kind}: {error!r:.300}") from error
 
 
 def with_article(kind: str) -> str:
@@ -118,8 +121,26 @@ def replace_file(target: Path, data: bytes) -> None:
             file.flush()
             os.fsync(file.fileno())
         os.replace(temporary, target)
+    except OSError as error:
+        if error.errno and not error.filename:  # as when the disk is full
+            error.filename = str(target)
+        raise
     finally:
         temporary.unlink(missing_ok=True)
+
+
+def read_json(file: Path) -> Any:
+    """The data in a JSON file of a save."""
+    try:
+        if file.stat().st_size > _MOST_JSON_BYTES:
+            raise StorageError(f"{file} is over the limit of {_MOST_JSON_BYTES / 1e6:.0f} MB.")
+        data = file.read_bytes()
+    except OSError as error:
+        raise StorageError(f"{file} cannot be read: {error.strerror}.") from error
+    try:
+        return json.loads(data)
+    except (ValueError, RecursionError) as error:
+        raise StorageError(f"{file} is truncated or is not JSON: {error}") from error
 
 
 def read_manifest(folder: Path) -> dict[str, Any]:
@@ -130,10 +151,7 @@ def read_manifest(folder: Path) -> dict[str, Any]:
         inside = [str(own.parent) for own in sorted(folder.glob(f"*/{MANIFEST}"))[:3]]
         hint = f" There is a save at {' and at '.join(inside)}." * bool(inside)
         raise StorageError(f"Nothing is saved at {folder}: {cause}.{hint}")
-    try:
-        manifest = json.loads(file.read_bytes())
-    except ValueError as error:
-        raise StorageError(f"{file} is truncated or is not JSON: {error}") from error
+    manifest = read_json(file)
     if not isinstance(manifest, dict) or not isinstance(manifest.get("format_version"), int):
         raise StorageError(f"{file} was altered: it has no format version.")
     if manifest["format_version"] > FORMAT_VERSION:
@@ -141,11 +159,17 @@ def read_manifest(folder: Path) -> dict[str, Any]:
             f"{file} has format version {manifest['format_version']}, newer than the version "
             f"{FORMAT_VERSION} that this release reads. Upgrade intervene-torch."
         )
-    if manifest.get("checksum") != _checksum(manifest):
+    try:
+        is_unchanged = manifest.get("checksum") == _checksum(manifest)
+    except RecursionError:
+        is_unchanged = False
+    if not is_unchanged:
         raise StorageError(f"{file} was altered after saving: its checksum does not match.")
     entry = manifest.get("tensors")
     if not isinstance(entry, dict) or not TENSOR_FILE.fullmatch(str(entry.get("file"))):
         raise StorageError(f"{file} was altered: it does not name a tensor file in its folder.")
+    if not isinstance(kind := manifest.get("kind"), str) or not kind:
+        raise StorageError(f"{file} was altered: it does not say what it holds.")
     return manifest
 
 
@@ -153,9 +177,15 @@ def _read_tensors(folder: Path, entry: dict[str, Any]) -> dict[str, Tensor]:
     file = folder / entry["file"]
     if not file.is_file():
         raise StorageError(f"{file} is missing. Copy the whole folder.")
+    if (size := file.stat().st_size) < entry["bytes"]:
+        raise StorageError(f"{file} is truncated: it has {size} of {entry['bytes']} bytes.")
+    if size > entry["bytes"]:
+        raise StorageError(f"{file} was altered after saving: it has grown to {size} bytes.")
     data = file.read_bytes()
-    if len(data) < entry["bytes"]:
-        raise StorageError(f"{file} is truncated: it has {len(data)} of {entry['bytes']} bytes.")
     if hashlib.sha256(data).hexdigest() != entry["sha256"]:
         raise StorageError(f"{file} was altered after saving: its checksum does not match.")
-    return {name: tensor.clone() for name, tensor in safetensors.torch.load(data).items()}
+    tensors = safetensors.torch.load(data)
+    for name, tensor in tensors.items():
+        if max(tensor.shape, default=0) > size:  # an empty tensor can claim any other length
+            raise StorageError(f"{file} is damaged: {name} has the shape {list(tensor.shape)}.")
+    return {name: tensor.clone() for name, tensor in tensors.items()}

@@ -181,9 +181,9 @@ def test_a_mask_chooses_among_its_features(tmp_path):
 @pytest.mark.parametrize(
     ("settings", "tensors", "message"),
     [
-        ({"layers": 3}, {}, r"couplings.3.bias is \[64\], but in .*layers=3.* it is absent"),
-        ({"layers": 5}, {}, r"couplings.4.bias is absent, but in .*layers=5.* it is \[64\]"),
-        ({"hidden": 0}, {}, "hidden must be at least 1"),
+        ({"layers": 3}, {}, r"couplings.3.bias is saved, but by the manifest it is absent"),
+        ({"layers": 5}, {}, r"couplings.4.weight_in is absent, but .* it is \[64, 4\]"),
+        ({"hidden": 0}, {}, r"is \[64, 4\], but .* it is \[0, 4\]"),
         ({}, {"basis.0.couplings.1.bias": torch.zeros(1)}, r"1.bias is \[1\], but .* is \[64\]"),
         ({}, {"basis.0": torch.ones(8, 5)}, "not orthonormal"),
     ],

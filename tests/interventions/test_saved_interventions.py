@@ -179,9 +179,9 @@ def test_what_is_wrong_with_a_save_of_pyreft(tmp_path):
     refused("holds more than tensors")
     assert not (tmp_path / "ran").exists()
     config = json.loads((folder / "config.json").read_text())
-    config["intervention_types"][0] = "<class 'pyreft.interventions.NoreftIntervention'>"
+    config["intervention_types"][0] = "<class 'mine.LoreftIntervention'>"
     (folder / "config.json").write_text(json.dumps(config))
-    refused("Only pyreft's LoreftIntervention and DireftIntervention")
+    refused("Only pyreft's LoreftIntervention")
     narrow = iv.IntervenableModel(zoo.build("llama", hidden_size=8))
     with pytest.raises(iv.SiteError, match="has width 16"):
         narrow(torch.ones(1, 4).long(), iv.Intervention.from_pyreft(PYREFT / "direft", token=-1))

@@ -87,7 +87,11 @@ class SparseAutoencoder(Basis):
 
     @classmethod
     def _from_record(cls, record: Record, tensors: dict[str, Tensor]) -> Self:
-        weights = {name: tensors[f"{record['weights']}.{name}"] for name in Dictionary.TENSORS}
+        weights = {name: tensors.pop(f"{record['weights']}.{name}") for name in Dictionary.TENSORS}
+        width, count = weights["encoder"].shape
+        are_rows = all(weights[name].shape[:-1].numel() == 1 for name in ("bias", "threshold"))
+        if weights["decoder"].shape != (count, width) or not are_rows:
+            raise ValueError("the shapes of the autoencoder's weights do not agree")
         return cls(Dictionary(record["top"], **weights), dict(record["subspaces"]))
 
 

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from intervene.interventions.bases.basis import Basis, Coordinates, Record, checked_penalty
 from intervene.interventions.bases.coordinates import Projection, SoftMasked, project
-from intervene.interventions.bases.records import to_record
+from intervene.interventions.bases.records import take_tensor, to_record
 from intervene.interventions.bases.rotation import Rotation
 
 _FINAL_SOFTNESS = 0.1  # the width of the soft boundary at the end of training, in dimensions
@@ -121,5 +121,5 @@ class Boundless(Basis):
         rotation = Rotation._from_record(record["inner"], tensors)
         boundless = cls(rotation.width, rotation.sizes, penalty=record["penalty"], seed=0)
         boundless.rotation = rotation
-        boundless.shares.data.copy_(tensors[record["shares"]])
+        boundless.shares.data.copy_(take_tensor(tensors, record["shares"], [len(rotation.sizes)]))
         return boundless

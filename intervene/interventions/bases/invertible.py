@@ -13,7 +13,7 @@ from intervene.errors import InputError
 from intervene.indexing import whole_number
 from intervene.interventions.bases.basis import Basis, Coordinates, Record
 from intervene.interventions.bases.coordinates import no_autocast, require_width
-from intervene.interventions.bases.records import to_record
+from intervene.interventions.bases.records import take_tensor, to_record
 from intervene.interventions.bases.rotation import Rotation
 
 # The size of a coupling layer's output weights at the start. It is small, so that training begins
@@ -112,15 +112,21 @@ class Invertible(Basis):
     def _from_record(cls, record: Record, tensors: dict[str, Tensor]) -> Self:
         rotation, prefix = Rotation._from_record(record["inner"], tensors), record["couplings"]
         layers, hidden = record["layers"], record["hidden"]
+        halves, saved = ((rotation.width + 1) // 2, rotation.width // 2), {}
+        for n in range(layers):
+            shapes = {
+                "weight_in": (hidden, halves[n % 2]),
+                "bias": (hidden,),
+                "weight_out": (halves[1 - n % 2], hidden),
+            }
+            for name, shape in shapes.items():
+                saved[f"{n}.{name}"] = take_tensor(tensors, f"{prefix}.{n}.{name}", shape)
+        if extra := [key for key in tensors if key.startswith(f"{prefix}.")]:
+            raise ValueError(f"{min(extra)} is saved, but by the manifest it is absent.")
         basis = cls(rotation.width, rotation.sizes, layers=layers, hidden=hidden, seed=0)
         basis.rotation = rotation
-        weights = dict(basis.couplings.named_parameters(prefix))
-        saved = {key: tensor for key, tensor in tensors.items() if key.startswith(f"{prefix}.")}
-        for key in sorted({*weights, *saved}):
-            found, needed = (list(x[key].shape) if key in x else "absent" for x in (saved, weights))
-            if found != needed:
-                raise InputError(f"{key} is {found}, but in {basis!r} it is {needed}.")
-            weights[key].data = at_least_float32(saved[key])
+        for name, weight in basis.couplings.named_parameters():
+            weight.data = at_least_float32(saved[name])
         return basis
 
 

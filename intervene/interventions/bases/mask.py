@@ -19,7 +19,7 @@ from intervene.interventions.bases.basis import (
 )
 from intervene.interventions.bases.coordinates import Selected, SoftMasked
 from intervene.interventions.bases.neurons import Neurons
-from intervene.interventions.bases.records import from_record, to_record
+from intervene.interventions.bases.records import from_record, take_tensor, to_record
 
 _FIRST_TEMPERATURE, _LAST_TEMPERATURE = 0.3, 0.01  # of the softmax, over training
 
@@ -134,6 +134,9 @@ class Mask(Basis):
     def _from_record(cls, record: Record, tensors: dict[str, Tensor]) -> Self:
         basis = from_record(record["parent"], tensors)
         parent = basis if record["part"] is None else basis[record["part"]]
+        features = sum(basis.sizes.values()) if parent is basis else basis.sizes[record["part"]]
+        shape = features // record["group"], 1 + len(record["variables"])
+        logits = take_tensor(tensors, record["logits"], shape)
         mask = cls(parent, record["variables"], group=record["group"], penalty=record["penalty"])
-        mask.logits.data.copy_(tensors[record["logits"]])
+        mask.logits.data.copy_(logits)
         return mask

@@ -9,7 +9,7 @@ from torch import Tensor
 from intervene.errors import InputError
 from intervene.interventions.bases.basis import Basis, Coordinates, Record, Subspace, split
 from intervene.interventions.bases.coordinates import project
-from intervene.interventions.bases.records import to_record
+from intervene.interventions.bases.records import take_tensor, to_record
 from intervene.interventions.bases.rotation import Rotation
 
 
@@ -77,7 +77,10 @@ class Nested(Basis):
 
     @classmethod
     def _from_record(cls, record: Record, tensors: dict[str, Tensor]) -> Self:
-        parent, inner = tensors[record["parent"]], Rotation._from_record(record["inner"], tensors)
+        inner = Rotation._from_record(record["inner"], tensors)
+        parent = take_tensor(
+            tensors, record["parent"], (len(tensors[record["parent"]]), inner.width)
+        )
         nested = cls(Rotation.from_matrix(parent, {"parent": parent.shape[1]}), inner.sizes, seed=0)
         nested.parent, nested.inner = parent, inner
         return nested

@@ -41,14 +41,16 @@ class Neurons(Basis):
         elif any(is_size):
             raise InputError("Give a size for every subspace, or a list or slice for every one.")
         self.indices: dict[str, list[int]] = {}
+        owners: dict[int, str] = {}
         for name, group in groups.items():
             try:
                 indices = list(resolve(group, self.width))
             except IndexError as error:
                 raise InputError(f"Subspace {name!r}: {error} for width {width}.") from None
-            for other, taken in self.indices.items():
-                if shared := set(indices) & set(taken):
-                    raise InputError(f"{other!r} and {name!r} overlap at neuron {min(shared)}.")
+            if shared := [index for index in indices if index in owners]:
+                first = min(shared)
+                raise InputError(f"{owners[first]!r} and {name!r} overlap at neuron {first}.")
+            owners.update(dict.fromkeys(indices, name))
             self.indices[name], self.sizes[name] = indices, len(indices)
 
     def _bind(self) -> Mapping[str | None, Coordinates]:
@@ -68,4 +70,5 @@ class Neurons(Basis):
 
     @classmethod
     def _from_record(cls, record: Record, tensors: dict[str, Tensor]) -> Self:
-        return cls(record["width"], dict(record["subspaces"]))
+        # A size in place of a list could claim any number of neurons.
+        return cls(record["width"], {name: list(group) for name, group in record["subspaces"]})

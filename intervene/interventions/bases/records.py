@@ -1,5 +1,7 @@
 """Saving and loading any registered basis, through its `_to_record` and `_from_record`."""
 
+from collections.abc import Iterable, Sequence
+
 from torch import Tensor
 
 from intervene.errors import StorageError
@@ -18,10 +20,30 @@ def to_record(basis: object, key: str, tensors: dict[str, Tensor]) -> Record:
 
 
 def from_record(record: Record, tensors: dict[str, Tensor]) -> Basis:
-    """The inverse of `to_record`."""
+    """The inverse of `to_record`. The basis takes its tensors out of `tensors`.
+
+    So a save cannot claim many copies of one tensor.
+    """
     if (kind := record["kind"]) not in BASES:
         raise StorageError(f"The basis kind {kind!r} is unknown. Upgrade intervene-torch.")
     return BASES[kind]._from_record(record, tensors)
+
+
+def from_records(records: Iterable[Record], tensors: dict[str, Tensor]) -> list[Basis]:
+    """The bases of one save. `tensors` is left as it is."""
+    unused = dict(tensors)
+    return [from_record(record, unused) for record in records]
+
+
+def take_tensor(tensors: dict[str, Tensor], key: str, shape: Sequence[int]) -> Tensor:
+    """Take out a tensor, whose shape must be what its record implies.
+
+    Call this before building anything of a size that the record claims.
+    """
+    found = list(tensors[key].shape) if key in tensors else "absent"
+    if found != list(shape):
+        raise ValueError(f"{key} is {found}, but by the manifest it is {list(shape)}.")
+    return tensors.pop(key)
 
 
 def cannot_save(value: object) -> StorageError:

@@ -81,10 +81,12 @@ class Rotation(Basis):
         matrix = torch.as_tensor(matrix).detach()
         if matrix.ndim != 2:
             raise InputError(f"matrix must be [width, columns], not {list(matrix.shape)}.")
-        rotation = cls(len(matrix), subspaces, seed=0)
-        if matrix.shape[1] not in (rotation._rank, rotation.width):
+        # The sizes are checked first, since a rotation of those sizes may be far larger.
+        blocks = Basis(len(matrix), subspaces)._consecutive_slices(subspaces)
+        rank = max(block.stop for block in blocks.values())
+        if matrix.shape[1] not in (rank, len(matrix)):
             raise InputError(
-                f"matrix has {matrix.shape[1]} columns, but the sizes add up to {rotation._rank}. "
+                f"matrix has {matrix.shape[1]} columns, but the sizes add up to {rank}. "
                 "Pass that many columns, or a square matrix."
             )
         exact = matrix.cpu().double()
@@ -94,6 +96,7 @@ class Rotation(Basis):
                 f"The columns of matrix are not orthonormal (off by {gap:.2g}). "
                 "torch.linalg.qr(matrix).Q spans the same space and is."
             )
+        rotation = cls(len(matrix), subspaces, seed=0)
         rotation.weight = nn.Parameter(at_least_float32(matrix).contiguous().clone())
         return rotation
 
@@ -201,7 +204,7 @@ class Rotation(Basis):
 
     @classmethod
     def _from_record(cls, record: Record, tensors: dict[str, Tensor]) -> Self:
-        return cls.from_matrix(tensors[record["matrix"]], dict(record["subspaces"]))
+        return cls.from_matrix(tensors.pop(record["matrix"]), dict(record["subspaces"]))
 
 
 def q_factor(weight: Tensor) -> Tensor:

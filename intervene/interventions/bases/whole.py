@@ -1,13 +1,14 @@
 """The whole activation, as the subspace of every variable."""
 
 from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
 from typing import Self
 
 import torch
 from torch import Tensor
 
 from intervene.interventions.bases.basis import Basis, Coordinates, Record
-from intervene.interventions.bases.coordinates import AllNeurons, Selected
+from intervene.interventions.bases.coordinates import require_width
 
 
 class Whole(Basis):
@@ -21,11 +22,8 @@ class Whole(Basis):
         self._sizes = sizes
 
     def _bind(self) -> Mapping[str | None, Coordinates]:
-        neurons, every = AllNeurons(self.width), torch.arange(self.width)
-        together: dict[str | None, Coordinates] = {
-            None: Selected(neurons, every.repeat(len(self.sizes)))
-        }
-        return together | dict.fromkeys(self, Selected(neurons, every))
+        together: dict[str | None, Coordinates] = {None: _Copies(self.width, len(self.sizes))}
+        return together | dict.fromkeys(self, _Copies(self.width, 1))
 
     def _random_control(self, seed: int) -> Self:
         return self
@@ -36,3 +34,20 @@ class Whole(Basis):
     @classmethod
     def _from_record(cls, record: Record, tensors: dict[str, Tensor]) -> Self:
         return cls(record["width"], record["variables"])
+
+
+@dataclass(frozen=True)
+class _Copies:
+    """The features that are `count` copies of the activation. An update keeps the last."""
+
+    width: int
+    count: int
+
+    def encode(self, x: Tensor) -> Tensor:
+        require_width(x, self.width)
+        return torch.cat([x] * self.count, -1)
+
+    def update(self, x: Tensor, features: Tensor) -> Tensor:
+        require_width(x, self.width)
+        copies = features.to(x).expand(*x.shape[:-1], self.count * self.width)
+        return copies[..., -self.width :].clone(memory_format=torch.contiguous_format)
