@@ -63,7 +63,8 @@ def plot_training(
         legend(ax, handles, labels, fontsize="small")
     runs = (getattr(fit, "_run", None) for fit in named.values())
     metric = next((run.config.scored[1].name for run in runs if run), "accuracy")
-    ax.set(xlabel="epoch", ylabel=title_of(metric) if measure == "iia" else "loss")
+    ax.set_xlabel("epoch")
+    ax.set_ylabel(title_of(metric) if measure == "iia" else "loss", parse_math=False)
     if measure == "iia" and may_be_share(metric) and 0 <= ax.dataLim.y0 <= ax.dataLim.y1 <= 1:
         ax.set_ylim(0, 1.03)
     ax.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))

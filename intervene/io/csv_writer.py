@@ -11,11 +11,11 @@ from intervene.io.archive import replace_file
 
 
 def write_csv(path: str | os.PathLike[str], rows: Sequence[Mapping[str, Any]]) -> None:
-    """Write `rows`, which have the same keys. Text that looks like a formula is escaped."""
+    """Write `rows`, which have the same keys. A key or text like a formula is escaped."""
     text = io.StringIO()
     writer = csv.writer(text)
-    writer.writerow(rows[0])
-    writer.writerows([_escaped(value) for value in row.values()] for row in rows)
+    writer.writerow(map(_escaped, rows[0]))
+    writer.writerows([_escaped(value) for value in map(row.get, rows[0])] for row in rows)
     # Excel takes a file with no byte-order mark for the system's own encoding.
     encoding = "utf-8" if text.getvalue().isascii() else "utf-8-sig"
     file = Path(path).expanduser()
