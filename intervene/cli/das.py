@@ -1,9 +1,9 @@
 """`intervene das`: a sweep, the audit of its best cell, and a report."""
 
 import argparse
-import json
 import warnings
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 from intervene import report
@@ -33,6 +33,7 @@ from intervene.data.examples import Example
 from intervene.errors import InterveneError
 from intervene.interventions.alignment import Alignment
 from intervene.io import hub
+from intervene.io.archive import read_json
 from intervene.io.csv_writer import write_csv
 from intervene.report import breakdown
 
@@ -130,10 +131,15 @@ def _explanation(
         return Explanation(measure="")
 
 
+def _format_of(file: Path) -> object:
+    record = read_json(file)
+    return record.get("format_version") if isinstance(record, dict) else None
+
+
 def _audit(experiment: Experiment, sweep: Sweep, test: Sequence[Example]) -> Audit:
     """Load the saved audit. Run it if it is missing, or lacks refits that are asked for."""
     file, args = experiment.folder.path / BEST / hub.AUDIT, experiment.args
-    if file.exists() and json.loads(file.read_bytes()).get("format_version") == 1:
+    if file.exists() and _format_of(file) == 1:
         file.replace(file.with_name("audit-format-1.json"))  # format 1 has too narrow intervals
     if file.exists():
         saved = Audit.from_json(file)

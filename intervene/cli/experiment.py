@@ -32,9 +32,7 @@ from intervene.sites import Site
 
 _ALL_TOKENS = "all"
 _ON_THE_PROMPT = ("cross_key_output", "cross_value_output")
-_SETTINGS = (
-    "across answer_space labels_are_ids choices prompts_are_ids occurrence encoding sheet".split()
-)
+_SETTINGS = "across answer_space labels_are_ids label_lists choices prompts_are_ids occurrence encoding sheet".split()
 
 
 class Experiment:
@@ -233,6 +231,7 @@ def _read(file: Path, args: argparse.Namespace, spans: Sequence[str]) -> Pairs:
         _column_names(args),
         spans,
         labels_are_ids=bool(args.labels_are_ids),
+        label_lists=args.label_lists,
         prompts_are_ids=bool(args.prompts_are_ids),
         choices=args.choices,
         occurrence=args.occurrence,

@@ -14,9 +14,8 @@ from typing import Any
 from intervene.analysis.evaluate import evaluate
 from intervene.cli.experiment import Experiment
 from intervene.data import encoding
-from intervene.data.examples import AnyOf, Example
+from intervene.data.examples import AnyOf, Example, forms_of
 from intervene.errors import InputError
-from intervene.files.answers import forms_of
 
 _MOST_ANSWERS, _MOST_TRIED = 10, 200
 

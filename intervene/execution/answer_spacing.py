@@ -169,26 +169,28 @@ class _Spacer:
 
     def _prefers(self, first: list[Example], second: list[Example]) -> bool:
         """Whether the model clearly prefers the labels of `first` in most of the pairs."""
+        score = partial(log_probabilities, self._network, batch_size=self._batch_size)
         with np.errstate(invalid="ignore"):
-            gains = self._log_probabilities(first) - self._log_probabilities(second)
+            gains = score(first) - score(second)
         return bool(2 * (gains > _CLEAR_PREFERENCE).sum() > len(gains))
 
-    def _log_probabilities(self, examples: list[Example]) -> np.ndarray:
-        """Those of the labels. Labels that cannot be encoded, as for too few masks, have none."""
-        readout = LabelScores("metric")
-        try:
-            data = encoding.build(self._network, [], {"answers": examples})
-        except InputError:
-            if len(examples) == 1:
-                return np.array([-np.inf])
-            return np.concatenate([self._log_probabilities([example]) for example in examples])
-        runner = Runner(self._network, data, batch_size=self._batch_size)
-        losses = []
-        for start in range(0, len(examples), self._batch_size):
-            batch = runner.batch(np.arange(len(examples))[start : start + self._batch_size])
-            (outputs,) = runner.forward(runner.prepare(batch, [Intervention()]), [readout])
-            losses += outputs[readout][:, 0].tolist()
-        return -np.array(losses)
+
+def log_probabilities(network: Network, examples: list[Example], batch_size: int) -> np.ndarray:
+    """Those of the labels. Labels that cannot be encoded, as for too few masks, have none."""
+    readout = LabelScores("metric")
+    try:
+        data = encoding.build(network, [], {"answers": examples})
+    except InputError:
+        if len(examples) == 1:
+            return np.array([-np.inf])
+        return np.concatenate([log_probabilities(network, [example], 1) for example in examples])
+    runner = Runner(network, data, batch_size=batch_size)
+    losses = []
+    for start in range(0, len(examples), batch_size):
+        batch = runner.batch(np.arange(len(examples))[start : start + batch_size])
+        (outputs,) = runner.forward(runner.prepare(batch, [Intervention()]), [readout])
+        losses += outputs[readout][:, 0].tolist()
+    return -np.array(losses)
 
 
 def _sample(joints: list[_Joint]) -> list[_Joint]:

@@ -1,66 +1,30 @@
 """The labels of a table, in the form that a model takes."""
 
-import contextlib
 import re
 import unicodedata
-import warnings
-from collections.abc import Callable, Sequence
-from dataclasses import replace
+from collections.abc import Sequence
 from functools import partial
-from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from intervene.data import encoding
-from intervene.data.examples import AnyOf, Example
-from intervene.data.labels import class_names
+from intervene.data.examples import Example, answers_of, forms_of, labels_of, with_answers
+from intervene.data.labels import AsWritten, class_names
 from intervene.errors import InputError
-from intervene.execution.config import ExecutionConfig
-from intervene.execution.executor import Executor
+from intervene.execution.answer_spacing import log_probabilities
+from intervene.execution.attention_backend import without_cudnn
+from intervene.hooks.freezing import frozen
 from intervene.inputs.batch import as_batch
-from intervene.interventions.intervention import Intervention
-from intervene.metrics import METRICS
 from intervene.network import Network
 
-_MOST_TRIED = 32
+_MOST_TRIED, _BATCH_SIZE = 32, 4
 _FIELDS = ("label", "base_label")
 _INDEX = re.compile(r"(\d{1,9})(?:[.,]0*)?", re.ASCII)
 IDS_HINT = (
     "If they are token ids, give labels_are_ids=True in Python, or --labels-are-ids to a command."
 )
-
-
-def forms_of(answer: Any) -> tuple[Any, ...]:
-    """The forms of an `AnyOf`, or else the answer itself."""
-    return answer.answers if isinstance(answer, AnyOf) else (answer,)
-
-
-def labels_of(example: Example) -> list[Any]:
-    """Each form of the label, and of the base label if there is one."""
-    given = (getattr(example, field) for field in _FIELDS)
-    return [form for own in given if own is not None for form in forms_of(own)]
-
-
-def answers_of(example: Example) -> list[Any]:
-    """Each form of the labels and of the choices."""
-    return labels_of(example) + [form for own in example.choices or () for form in forms_of(own)]
-
-
-def with_answers(example: Example, change: Callable[[str], Any]) -> Example:
-    """`example` with `change` applied to each form of its labels and its choices."""
-
-    def changed(answer: Any) -> Any:
-        if isinstance(answer, AnyOf):
-            return AnyOf(*map(change, answer.answers))
-        return None if answer is None else change(answer)
-
-    return replace(
-        example,
-        label=changed(example.label),
-        base_label=changed(example.base_label),
-        choices=example.choices and [*map(changed, example.choices)],
-    )
 
 
 def plain_spelling(text: str) -> str:
@@ -147,20 +111,21 @@ def with_spaces(
         if bare := [(e, x) for e in examples for x in listed(e) if _is_bare(network, e, x)]:
             break
     else:
-        return list(examples), ""
+        return as_written(examples) if add is False else list(examples), ""
     why = "as asked"
     if add is None:
-        tried = bare[:: -(-len(bare) // _MOST_TRIED) | 1]  # odd, so as to meet both fields
-        votes = [
-            _log_probability(network, example, f" {text}")
-            >= _log_probability(network, example, text)
-            for example, text in tried
-        ]
+        # Use an odd stride, so that both labels and base labels are sampled.
+        tried = bare[:: -(-len(bare) // _MOST_TRIED) | 1]
+        pairs = [Example(e.base, {}, space + text) for e, text in tried for space in (" ", "")]
+        with torch.no_grad(), frozen(network.net), without_cudnn():
+            scores = log_probabilities(network, pairs, _BATCH_SIZE)
+        votes = (scores[::2] >= scores[1::2]).tolist()
         add = 2 * sum(votes) >= len(votes)
         why = f"as the model prefers in {votes.count(add)} of the {len(votes)} that were tried"
     first, count = bare[0][1], f"{len(bare)} answer{'s' * (len(bare) > 1)} of {name}"
     if not add:
-        return list(examples), f"No space was put before {count}, such as {first!r:.40}, {why}."
+        note = f"No space was put before {count}, such as {first!r:.40}, {why}."
+        return as_written(examples), note
 
     def spaced(example: Example) -> Example:
         return with_answers(example, lambda text: " " * _is_bare(network, example, text) + text)
@@ -184,10 +149,6 @@ def _is_bare(network: Network, example: Example, answer: str) -> bool:
     return isinstance(prompt, str) and not prompt[-1].isspace()
 
 
-def _log_probability(network: Network, example: Example, answer: str) -> float:
-    """That of `answer` after the base. There is none if the two merge into other tokens."""
-    with contextlib.suppress(InputError), warnings.catch_warnings(action="ignore"):
-        splits, config = {"answer": [Example(example.base, {}, answer)]}, ExecutionConfig(1, False)
-        with Executor.open(network, splits, [()], config, [METRICS["cross_entropy"]]) as executor:
-            return -float(executor.score([Intervention()], np.arange(1), METRICS["cross_entropy"]))
-    return -np.inf
+def as_written(examples: Sequence[Example]) -> list[Example]:
+    """`examples`, with their answers marked so that no later call puts a space before them."""
+    return [with_answers(example, AsWritten) for example in examples]

@@ -11,9 +11,9 @@ from dataclasses import replace
 from numbers import Number
 from typing import Any
 
-from intervene.data.examples import AnyOf, Example
+from intervene.data.examples import AnyOf, Example, forms_of, labels_of, with_answers
 from intervene.errors import InputError
-from intervene.files.answers import forms_of, labels_of, token_ids, with_answers
+from intervene.files.answers import token_ids
 from intervene.files.records import JSONNumber, is_empty, text_of
 
 _QUOTED = r""""(?:[^"\\\n]|\\.)*"|'(?:[^'\\\n]|\\.)*'"""

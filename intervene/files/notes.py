@@ -4,8 +4,8 @@ import re
 import unicodedata
 from collections.abc import Callable, Iterator, Sequence
 
-from intervene.data.examples import AnyOf, Example
-from intervene.files.answers import IDS_HINT, labels_of, plain_spelling, token_ids
+from intervene.data.examples import AnyOf, Example, labels_of
+from intervene.files.answers import IDS_HINT, plain_spelling, token_ids
 from intervene.files.columns import Columns
 from intervene.files.labels import LabelForm
 from intervene.files.records import Records, text_of

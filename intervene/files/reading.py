@@ -112,6 +112,8 @@ def read_examples(
         pairs = pairs.with_model_labels(model._network, answer_space)
     elif not labels_are_ids:
         pairs.notes.extend(notes.answer_notes(pairs.examples))
+        if answer_space is False:
+            pairs = replace(pairs, examples=answers.as_written(pairs.examples))
     for note in pairs.notes:
         logging.getLogger("intervene").warning(note)
     return pairs.examples
@@ -142,7 +144,8 @@ class Pairs:
             examples = answers.as_classes(network, examples)
         elif not self.labels_are_ids:
             messages += notes.answer_notes(examples)
-            if not network.architecture.is_encoder_decoder:
+            # The executor settles the space at the start of a decoder, unless the user has.
+            if answer_space is not None or not network.architecture.is_encoder_decoder:
                 examples, note = answers.with_spaces(network, examples, self.name, answer_space)
                 messages += filter(None, [note])
         self._encoded(network, [], examples)

@@ -9,11 +9,10 @@ from torch import Tensor
 
 from intervene.analysis.audit.report import Audit
 from intervene.data import encoding
-from intervene.data.examples import Example
+from intervene.data.examples import Example, forms_of
 from intervene.data.labels import class_names
 from intervene.execution.config import ExecutionConfig
 from intervene.execution.executor import Executor
-from intervene.files.answers import forms_of
 from intervene.inputs.batch import as_batch
 from intervene.interventions.alignment import Alignment
 from intervene.interventions.intervention import Intervention

@@ -91,6 +91,14 @@ def test_a_list_of_numbers_is_not_guessed_at(tmp_path, name):
             label([62, 63], label_lists=wrong)
 
 
+def test_a_command_takes_label_lists(tmp_path, capsys):
+    helpers.wrap("gpt2").net.config.save_pretrained(tmp_path)
+    (file := tmp_path / "a.csv").write_text("base,source,label\na,b,c\n")
+    flags = ["--pairs", str(file), "--out", str(tmp_path / "o"), "--label-lists", "sequence"]
+    assert main(["patch", str(tmp_path), *flags]) == 1
+    assert "--label-lists sequence needs --labels-are-ids" in capsys.readouterr().err
+
+
 def test_the_probabilities_of_alternative_ids_add_up():
     model = helpers.wrap("gpt2")
     rows = [{"base": [4, 5], "label": [6, 7]}]

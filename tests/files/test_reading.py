@@ -247,6 +247,16 @@ def test_the_model_settles_the_leading_space(tmp_path, caplog, token, forced, la
     assert re.search(told, caplog.text)
 
 
+@pytest.mark.parametrize("has_model", [False, True])
+def test_an_answer_that_is_to_have_no_space_is_scored_with_none(tmp_path, has_model):
+    model = model_that_says("Ġb")
+    found = read(
+        tmp_path, "base,label\na:,b\n", model=model if has_model else None, answer_space=False
+    )
+    assert iv.evaluate(model, None, found, progress=False).value == 0
+    assert iv.evaluate(model, None, read(tmp_path, "base,label\na:,b\n"), progress=False).value == 1
+
+
 def test_a_space_that_is_there_stays(tmp_path, caplog):
     (example,) = read(tmp_path, "base,source,label\na:,aa:, b\n", model=model_that_says("b"))
     assert example.label == " b"
