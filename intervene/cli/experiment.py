@@ -3,6 +3,7 @@
 import argparse
 import hashlib
 import importlib.metadata
+import itertools
 import platform
 import re
 from collections.abc import Iterable, Mapping, Sequence
@@ -19,7 +20,7 @@ from intervene.cli import requirements
 from intervene.cli.loading import Checkpoint, checked_device, hide_transformers_warnings
 from intervene.cli.masks import MASK, with_mask_spans
 from intervene.cli.messages import say
-from intervene.cli.run_folder import BREAKDOWN, RunFolder, heatmap_of
+from intervene.cli.run_folder import BREAKDOWN, RunFolder, fingerprint_of, flags_of, heatmap_of
 from intervene.data.examples import Example
 from intervene.errors import InputError
 from intervene.execution.fingerprint import of_weights
@@ -32,7 +33,6 @@ from intervene.sites import Site
 
 _ALL_TOKENS = "all"
 _ON_THE_PROMPT = ("cross_key_output", "cross_value_output")
-_SETTINGS = "across answer_space labels_are_ids label_lists choices prompts_are_ids occurrence encoding sheet".split()
 
 
 class Experiment:
@@ -114,9 +114,9 @@ class Experiment:
             "layers": [n for n in dict.fromkeys(s.layer for s in self.sites) if n is not None],
             "tokens": self.tokens,
             "stack": self.stack,
-            **{name.replace("_", "-"): getattr(args, name) for name in _SETTINGS},
             **{name.replace("_", "-"): value for name, value in settings.items()},
         }
+        self.settings |= {k: x for k, x in flags_of(args).items() if k not in self.settings}
         other_files = [*other_files, *map(heatmap_of, self.metrics[1:])]
         other_files += [BREAKDOWN] * bool(args.by)
         self.folder = RunFolder(args.out, args.command, self.settings, other_files)
@@ -146,7 +146,8 @@ class Experiment:
                 **digests,
                 "choices": _hash(choices) if any(choices) else None,
                 "weights or dtype": of_weights(self.model.net),
-            }
+            },
+            fingerprint_of(self.model._network, itertools.chain(*splits.values())),
         )
 
     def provenance(self) -> Provenance:

@@ -1,25 +1,56 @@
 """The output folder of a command, which belongs to one run."""
 
+import argparse
 import contextlib
 import json
 import shutil
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import filelock
+from torch import nn
 
+from intervene.data.examples import Example
+from intervene.data.values import info_keys
 from intervene.errors import StorageError
+from intervene.execution.contents import of_tokenizer
+from intervene.execution.fingerprint import Fingerprint
 from intervene.io import archive
+from intervene.network import Network
 
 RECORD, SWEEP, BEST = "run.json", "sweep", "best"
 RESULTS, SPLIT, HEATMAP, REPORT = "results.csv", "split.csv", "heatmap.png", "report.html"
 METHODS_PLOT, BREAKDOWN = "methods.png", "breakdown.csv"
+# A flag is a setting of its run unless it is here.
+_NOT_SETTINGS = frozenset(
+    # These change no result.
+    "command typed out quiet traceback device no_refit by "
+    # These show in the digests of the examples and the model.
+    "train validation test pairs base_column source_column label_column base_label_column "
+    "choices_column revision trust_remote_code dtype "
+    # A command records these itself, in the form in which they count.
+    "component metric batch_size".split()
+)
 
 
 def heatmap_of(metric: str) -> str:
     """The file of the heatmap of a metric other than the first."""
     return f"heatmap-{metric}.png"
+
+
+def flags_of(args: argparse.Namespace) -> dict[str, Any]:
+    """Every flag that a run's settings must hold."""
+    flags = {name: value for name, value in vars(args).items() if name not in _NOT_SETTINGS}
+    return {name.replace("_", "-"): value for name, value in flags.items()}
+
+
+def fingerprint_of(network: Network, examples: Iterable[Example]) -> Fingerprint:
+    """That of a run's model, its tokenizer and the values of its variables."""
+    keys = [(e.info, [key for name in e.sources for key in info_keys(name)]) for e in examples]
+    values = [[info.get(key) for key in names] for info, names in keys]
+    taken = Fingerprint.take(network, dict, {"variables' values": values})
+    return taken.extended({"tokenizer": of_tokenizer(network.collator.tokenizer)})
 
 
 def read_record(folder: Path) -> dict[str, Any]:
@@ -52,7 +83,7 @@ class RunFolder:
         self._require_same_run({})
 
     @contextlib.contextmanager
-    def locked(self, digests: Mapping[str, str | None]) -> Iterator[None]:
+    def locked(self, digests: Mapping[str, str | None], now: Fingerprint) -> Iterator[None]:
         """Lock the folder, and record the run. `digests` hash the examples and the weights."""
         self.path.mkdir(parents=True, exist_ok=True)
         try:
@@ -60,16 +91,18 @@ class RunFolder:
         except filelock.Timeout:
             raise StorageError(f"Another command is writing to {self.path}.") from None
         with lock:
-            self._require_same_run(digests)
+            self._require_same_run(digests, now)
             if not self._has_results:  # an earlier command may have failed before its first epoch
                 shutil.rmtree(self.path / SWEEP, ignore_errors=True)
                 (self.path / SPLIT).unlink(missing_ok=True)
+            if not (self._has_results and "fingerprint" in read_record(self.path)):
                 record = {
                     "format_version": archive.FORMAT_VERSION,
                     "kind": "run",
                     "command": self.command,
                     "settings": self.settings,
                     "digests": {name: x for name, x in digests.items() if x is not None},
+                    "fingerprint": now.to_record(),
                 }
                 self.write(RECORD, (json.dumps(record, indent=2) + "\n").encode())
             yield
@@ -83,7 +116,9 @@ class RunFolder:
         names = (f"{SWEEP}/cells", BEST, RESULTS, HEATMAP, REPORT)
         return any((self.path / name).exists() for name in names)
 
-    def _require_same_run(self, digests: Mapping[str, str | None]) -> None:
+    def _require_same_run(
+        self, digests: Mapping[str, str | None], now: Fingerprint | None = None
+    ) -> None:
         if self.path.is_file():
             raise StorageError(f"{self.path} is a file. --out must be a folder.")
         if not (self.path / RECORD).exists():
@@ -100,6 +135,9 @@ class RunFolder:
             for name, value in self.settings.items()
             if saved["settings"].get(name) != value
         ] or [name for name, value in digests.items() if saved["digests"].get(name) != value]
+        if now and not changed:
+            then = Fingerprint.from_record(saved.get("fingerprint", {}), {})
+            changed = now.changes_since(then, nn.Identity())[:5]  # a run keeps no outputs
         if saved["command"] != self.command:
             changed = [f"command (then {saved['command']}, now {self.command})"]
         if changed:

@@ -1,20 +1,26 @@
 """What a result depends on, in a short form. Every cache and every resume compares one of these.
 
-The folders of sweeps and runs hold the digests, so a change to one needs a new format version.
+The folders of sweeps and runs hold the digests. An entry can be added, but a change to one needs a
+new format version.
 """
 
 import hashlib
-from collections.abc import Callable, Iterable
+import operator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
+from functools import cache
+from importlib import metadata
 from typing import Any, Self
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from intervene import __version__
 from intervene.architectures.modifications import custom_classes, modifications
 from intervene.data.dataset import EncodedDataset
-from intervene.execution.model_settings import settings_of
+from intervene.execution.contents import Contents, are_close, contents_of
+from intervene.execution.model_settings import code_and_state, settings_of
 from intervene.hooks.containers import logits_of
 from intervene.hooks.core import forward
 from intervene.inputs.tables import Table, TokenTable
@@ -24,7 +30,8 @@ from intervene.tolerance import mismatch
 
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _SUMMED_AT_ONCE = 1 << 20
-_OUTPUT = "model's output"
+OUTPUT = "model's output"
+_VARIES = "varies"
 
 
 @dataclass(frozen=True)
@@ -36,39 +43,74 @@ class Fingerprint:
         settings: The digest of each config entry, buffer and attribute.
         outputs: What the model and the user's functions give for fixed inputs. They show changes
             that nothing else can see, such as a patched function.
+        contents: All that the user's functions, edits and modules hold and refer to.
+        versions: Those of the libraries, which decide what entries there are.
     """
 
     facts: dict[str, Any]
     settings: dict[str, str]
     outputs: dict[str, Tensor]
+    contents: Contents
+    versions: list[str]
 
     @classmethod
-    def of_model(cls, network: Network, run: Callable[[], Tensor]) -> Self:
-        """The fingerprint of a model. `run` gives its logits for one fixed input."""
+    def take(
+        cls,
+        network: Network,
+        run: Callable[[], dict[str, Tensor]],
+        objects: Mapping[str, object] | None = None,
+        parameters: Iterable[Tensor] = (),
+    ) -> Self:
+        """The fingerprint of a model, and of any other `objects` that a job uses.
+
+        Args:
+            run: Uses them all on fixed inputs, and gives the `outputs`.
+            parameters: Those in `objects` that train, whose values are not read.
+        """
         net, device = network.net, network.collator.device.type
-        before = settings_of(net)
+        named = [*net.named_modules(), *net.named_parameters(), ("", network), ("", network.given)]
+        named += [("config", x.config) for x in net.modules() if hasattr(x, "config_class")]
+        known = {id(part): f"the model's {name}" for name, part in named}
+        known |= {id(parameter): f"parameter {at}" for at, parameter in enumerate(parameters)}
+
+        def look() -> tuple[dict[str, str], Contents]:
+            return settings_of(net), contents_of({**(objects or {}), **code_and_state(net)}, known)
+
+        before = look()
         with torch.no_grad():
-            logits = run()
-        # What a forward pass itself changes, such as a counter, is not a setting.
-        settings = dict(sorted(before.items() & settings_of(net).items()))
+            outputs = {name: x.cpu().nan_to_num(0, 0, 0) for name, x in run().items()}
+        settings, contents = map(_steady, before, look())
         casts = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
         facts = {
             "weights": of_weights(net),
-            "hooks and adapters": [own.description for own in modifications(net)],
+            "weights' columns": _of_columns(net),
+            "hooks and adapters": [change.description for change in modifications(net)],
             "custom modules": [kind.__name__ for kind in custom_classes(net)],
             "autocast": str(torch.get_autocast_dtype(device)) if casts else "off",
             "decoder's first tokens": list(network.collator.decoder_start),
         }
-        return cls(facts, settings, {_OUTPUT: logits.cpu().nan_to_num(0, 0, 0)})
+        return cls(facts, settings, outputs, contents, _versions())
 
-    def extended(self, facts: dict[str, Any], outputs: dict[str, Tensor]) -> Self:
-        """This fingerprint, with what a job adds to it."""
-        return replace(self, facts=facts | self.facts, outputs=self.outputs | outputs)
+    @classmethod
+    def from_record(cls, record: Mapping[str, Any], outputs: dict[str, Tensor]) -> Self:
+        """The inverse of `to_record`. Earlier releases recorded only some of it."""
+        facts = dict(record)
+        settings, contents = facts.pop("settings", {}), facts.pop("contents", {})
+        return cls(facts, settings, outputs, contents, facts.pop("versions", []))
+
+    def to_record(self) -> dict[str, Any]:
+        """All but the outputs, as JSON data."""
+        parts = {"settings": self.settings, "contents": self.contents, "versions": self.versions}
+        return self.facts | parts
+
+    def extended(self, facts: dict[str, Any]) -> Self:
+        """This fingerprint, with the facts that a job adds to it."""
+        return replace(self, facts=facts | self.facts)
 
     def changes_since(self, then: "Fingerprint", net: nn.Module | None = None) -> list[str]:
-        """The names of what differs. An entry that only one of the two has does not count.
+        """The names of what differs.
 
-        With `net`, outputs may differ by its rounding, as they do from one machine to another.
+        With `net`, numbers may differ by rounding, as they do from one machine to another.
         """
         changed = [
             f"{name} (then {then.facts[name]}, now {value})"
@@ -77,17 +119,42 @@ class Fingerprint:
             for name, value in self.facts.items()
             if then.facts.get(name, value) != value
         ]
-        if changed:  # the rest would only repeat it
-            return changed
-        changed = [name for name, x in self.settings.items() if then.settings.get(name, x) != x]
+
+        def entries(now: dict[str, Any], earlier: dict[str, Any], agree: Any) -> list[str]:
+            names = []
+            for name in now | earlier:
+                pair = now.get(name), earlier.get(name)
+                # An entry that only one has may come from another version of a library.
+                if _VARIES not in pair and (
+                    self.versions == then.versions if None in pair else not agree(*pair)
+                ):
+                    names.append(name)
+            return names
 
         def differs(name: str, now: Tensor, earlier: Tensor) -> bool:
             if net is None:
                 return not torch.equal(now, earlier)
             return mismatch(now, earlier, net if name.endswith("output") else None) is not None
 
-        outputs = self.outputs.items()
-        return changed or [name for name, x in outputs if differs(name, x, then.outputs[name])]
+        # After the first of these that differs, the rest would only repeat it.
+        return (
+            changed
+            or entries(self.settings, then.settings, operator.eq)
+            or [k for k, x in self.outputs.items() if differs(k, x, then.outputs.get(k, x))]
+            or entries(self.contents, then.contents, operator.eq if net is None else are_close)
+        )
+
+
+def _steady(before: dict[str, Any], after: dict[str, Any]) -> dict[str, Any]:
+    """The entries, with those marked that a run itself changes, such as a counter or a log."""
+    return {k: before[k] if before.get(k) == after.get(k) else _VARIES for k in before | after}
+
+
+@cache
+def _versions() -> list[str]:
+    names = ("torch", "transformers", "peft", "accelerate")
+    found = [package for name in names for package in metadata.distributions(name=name)]
+    return [f"intervene {__version__}", *(f"{x.name} {x.version}" for x in found)]
 
 
 class ModelSnapshot:
@@ -105,13 +172,13 @@ class ModelSnapshot:
         return not self._take(network).changes_since(self._fingerprint)
 
     def _take(self, network: Network) -> Fingerprint:
-        return Fingerprint.of_model(
-            network, lambda: logits_of(forward(self._net, self._inputs, []))
+        return Fingerprint.take(
+            network, lambda: {OUTPUT: logits_of(forward(self._net, self._inputs, []))}
         )
 
 
 def describe_examples(
-    data: EncodedDataset, *, with_changes: bool, with_base_labels: bool, with_info: bool
+    data: EncodedDataset, *, with_changes: bool, with_base_labels: bool
 ) -> dict[str, Any]:
     """The digest of each part of `data`, and of what else the loss and the metrics use."""
     parts = dict.fromkeys(("train", "validation", "test"))
@@ -122,8 +189,12 @@ def describe_examples(
     return {f"{split} examples": digest for split, digest in parts.items()} | {
         "base labels": _digest([changes]) if with_changes else None,
         "base labels or choices": _digest(answers) if answers else None,
-        "info": _digest([data.infos]) if with_info and data.infos else None,
     }
+
+
+def of_info_in_format_2(data: EncodedDataset) -> str:
+    """The digest of the examples' `info`, as a folder with no `contents` has it."""
+    return _digest([dict(data.infos)])
 
 
 def _of_examples(data: EncodedDataset, split: str) -> str:
@@ -150,12 +221,23 @@ def of_weights(net: nn.Module) -> str:
     parts: list[object] = []
     for weight in net.parameters():
         parts += [list(weight.shape), weight.dtype]
-        if not weight.is_meta and weight.numel():
-            bits = weight.data.flatten().view(_INTEGERS.get(weight.element_size(), torch.int8))
-            rows = bits.view(len(weight) if weight.ndim else 1, -1)  # so that their order counts
-            blocks = rows.split(max(1, _SUMMED_AT_ONCE // rows.shape[1]))
-            parts.append(torch.cat([block.sum(1) for block in blocks]))
+        if blocks := [block.sum(1) for block in _bits(weight)]:
+            parts.append(torch.cat(blocks))
     return _digest(parts)
+
+
+def _of_columns(net: nn.Module) -> str:
+    """The same along the other axis, which shows a row that was reordered or negated."""
+    sums = (sum(x.sum(0, dtype=x.dtype) for x in _bits(weight)) for weight in net.parameters())
+    return _digest(sums)
+
+
+def _bits(weight: Tensor) -> Iterator[Tensor]:
+    """The rows of a weight as integers, in blocks."""
+    if not weight.is_meta and weight.numel():
+        bits = weight.data.flatten().view(_INTEGERS.get(weight.element_size(), torch.int8))
+        rows = bits.view(len(weight) if weight.ndim else 1, -1)
+        yield from rows.split(max(1, _SUMMED_AT_ONCE // rows.shape[1]))
 
 
 def _digest(parts: Iterable[object]) -> str:

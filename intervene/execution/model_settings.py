@@ -1,4 +1,7 @@
-"""The values in a model that are not weights, but that its output may depend on."""
+"""The values in a model that are not weights, but that its output may depend on.
+
+Saved folders hold the digests of `settings_of`, so those must stay as they are.
+"""
 
 import contextlib
 import hashlib
@@ -13,6 +16,7 @@ import torch
 from torch import Tensor, nn
 
 from intervene.architectures.modifications import custom_classes, modifications
+from intervene.execution.contents import attributes_of, is_installed
 
 # These say how a model was loaded or is run, and change no result.
 _IGNORED = frozenset(
@@ -22,6 +26,7 @@ _IGNORED = frozenset(
 )
 # Private attributes that do change results.
 _INCLUDED = frozenset(["_attn_implementation", "_active_adapter", "_disable_adapters"])
+_SEEN_ELSEWHERE = frozenset(["config", "generation_config", "forward"])
 _DATA = (bool, int, float, str, NoneType, Tensor, np.ndarray, np.generic, list, tuple, dict)
 _DEEPEST = 4  # levels of containers, objects and functions to look into
 
@@ -40,6 +45,26 @@ def settings_of(net: nn.Module) -> dict[str, str]:
     }
 
 
+def code_and_state(net: nn.Module) -> dict[str, object]:
+    """What `settings_of` sees only in part: hooks, functions, buffers and the user's modules."""
+    found: dict[str, list[Any]] = defaultdict(list)
+    found["kinds of module"].append([type(module).__name__ for module in net.modules()])
+    for module in net.modules():
+        is_users = not is_installed(type(module).__module__)
+        for name, value in attributes_of(module).items():
+            is_function = callable(value) and not name.startswith("_")
+            is_number = isinstance(value, Tensor) and value.is_floating_point()
+            if (is_users or is_function or is_number) and name not in _IGNORED | _SEEN_ELSEWHERE:
+                found[f"{type(module).__name__}.{name}"].append(value)
+    for kind in dict.fromkeys(map(type, net.modules())):
+        found[kind.__name__].append(kind)
+    for kind, function in custom_classes(net).items():
+        found[f"{kind.__name__}.forward"].append(function)
+    for modification in modifications(net):
+        found[f"({modification.description})"].append(modification.function)
+    return {name: tuple(values) if values[1:] else values[0] for name, values in found.items()}
+
+
 def _named_values(net: nn.Module) -> Iterator[tuple[str, Any]]:
     configs = {}
     for module in net.modules():
@@ -51,7 +76,7 @@ def _named_values(net: nn.Module) -> Iterator[tuple[str, Any]]:
         yield from _public(type(module).__name__, attributes, module._buffers)
     for entries in configs.values():
         yield from _public("config", entries, {})
-    added = [(own.description, own.function) for own in modifications(net)]
+    added = [(change.description, change.function) for change in modifications(net)]
     added += [(kind.__name__, function) for kind, function in custom_classes(net).items()]
     for where, function in added:
         for name, value in _references(function).items():

@@ -10,8 +10,10 @@ import torch
 from torch import Tensor
 
 from intervene.errors import Argument, PythonOnly, StorageError
+from intervene.execution.contents import of_tokenizer
 from intervene.execution.distributed import DistributedContext
-from intervene.execution.fingerprint import Fingerprint
+from intervene.execution.fingerprint import OUTPUT, Fingerprint, of_info_in_format_2
+from intervene.hooks.freezing import evaluating
 from intervene.io import archive
 from intervene.metrics.readouts import Logits
 from intervene.training.state import TrainState
@@ -20,7 +22,7 @@ from intervene.training.trainer import Trainer
 _PROBES = 64
 # What a sweep that does not record these facts had.
 _AS_IN_FORMAT_1: dict[str, Any] = {"methods": ["das"], "schedule": "constant", "warmup": 0.0}
-_AS_IN_FORMAT_1 |= {"shuffle": True, "base labels or choices": None, "info": None, "natural": 0.0}
+_AS_IN_FORMAT_1 |= {"shuffle": True, "base labels or choices": None, "natural": 0.0}
 _ANOTHER = "Choose another ", Argument("out"), PythonOnly("=")
 
 
@@ -37,37 +39,40 @@ class SweepDirectory:
         trainer: Trainer,
         facts: dict[str, Any],
         processes: DistributedContext,
-        outputs: dict[str, Tensor] | None = None,
+        state: TrainState | None = None,
     ) -> None:
-        """`claim` in one process after another, as they may or may not share a disk."""
+        """`claim` in one process after another, as they may or may not share a disk.
+
+        Args:
+            state: That of a lone fit at its start, whose edits then count too.
+        """
         for rank in range(processes.size):
             if rank == processes.rank:
-                self.claim(trainer, facts, outputs or {})
+                self.claim(trainer, _fingerprint(trainer, state).extended(facts))
             processes.gather(None)
 
-    def claim(self, trainer: Trainer, facts: dict[str, Any], outputs: dict[str, Tensor]) -> None:
+    def claim(self, trainer: Trainer, now: Fingerprint) -> None:
         """Begin a job here, or raise unless the one that is here is the same."""
-        outputs = {name: x.cpu().nan_to_num(0, 0, 0) for name, x in outputs.items()}
-        executor, now = trainer.executor, _fingerprint(trainer, facts).extended({}, outputs)
         if (self.path / archive.MANIFEST).exists():
             with archive.read(self.path, self.kind) as saved:
-                content = _AS_IN_FORMAT_1 | saved.content
-                then = Fingerprint(content, content.get("settings", {}), saved.tensors)
-                changed = now.changes_since(then, executor.network.net)
+                then = Fingerprint.from_record(_AS_IN_FORMAT_1 | saved.content, saved.tensors)
+                changed = now.changes_since(then, trainer.executor.network.net)
+            if (info := then.facts.get("info")) and not changed:
+                changed = ["info"] if info != of_info_in_format_2(trainer.executor.data) else []
             if changed:
                 self.refuse(changed)
-            if "settings" in then.facts:
+            if then.contents:
                 return
-            # Format 1 did not record these. From here on, the folder does.
-            if unknown := [key for key in ("hooks and adapters", "base labels") if now.facts[key]]:
+            # An earlier release did not record all of it. From here on, the folder does.
+            unknown = [key for key in ("hooks and adapters", "base labels") if now.facts[key]]
+            if unknown := [key for key in unknown if key not in then.facts]:
                 logging.getLogger("intervene").warning(
                     f"{self.path} is from a release that did not record the {' or '.join(unknown)} "
                     "of a sweep. They are taken to be unchanged."
                 )
         elif any((self.path / name).exists() for name in ("cells", "results.csv")):
             raise StorageError(f"{self.path} holds something else. ", *_ANOTHER, ".")
-        content = now.facts | {"settings": now.settings}
-        archive.write(self.path, archive.Archive(self.kind, content, now.outputs, None))
+        archive.write(self.path, archive.Archive(self.kind, now.to_record(), now.outputs, None))
 
     def cell_path(self, index: int) -> Path:
         """Where one cell is saved."""
@@ -83,11 +88,31 @@ class SweepDirectory:
         )
 
 
-def _fingerprint(trainer: Trainer, facts: dict[str, Any]) -> Fingerprint:
-    """That of the model, with `facts`, and with what the user's functions give for fixed inputs."""
+def _fingerprint(trainer: Trainer, state: TrainState | None) -> Fingerprint:
+    """That of the model, the tokenizer, the user's functions and any edits."""
+    plain, objects = trainer.executor.plain, trainer.config.objects(trainer.executor.data)
+    objects["batch_size"] = trainer.executor.config.batch_size
+    if state:
+        objects |= {"edits": state.intervention.edits, "intervention": type(state.intervention)}
+
+    def run() -> dict[str, Tensor]:
+        logits = plain.logits(trainer.examples[:1])
+        outputs = {OUTPUT: logits} | _outputs_of_functions(trainer, logits)
+        if state:
+            start = torch.cat([x.detach().flatten().float().cpu() for x in state.parameters])
+            outputs["starting parameters (an edit needs a seed= to start alike)"] = start[None]
+            with evaluating(state.intervention):
+                outputs["edited output"] = plain.logits(trainer.examples[:1], state.intervention)
+        return outputs
+
+    taken = Fingerprint.take(plain.network, run, objects, state.parameters if state else ())
+    return taken.extended({"tokenizer": of_tokenizer(plain.network.collator.tokenizer)})
+
+
+def _outputs_of_functions(trainer: Trainer, logits: Tensor) -> dict[str, Tensor]:
+    """What the user's loss, metrics and optimizer give for fixed inputs."""
     plain, config = trainer.executor.plain, trainer.config
-    model = Fingerprint.of_model(plain.network, lambda: plain.logits(trainer.examples[:1]))
-    (logits,), labels = model.outputs.values(), plain.data.labels
+    labels = plain.data.labels
     batch = plain.batch(np.resize(trainer.examples, _PROBES))
     random = np.random.RandomState(0)  # its stream never changes
     noise = torch.from_numpy(random.randn(len(batch.owners), *logits.shape[1:])).float()
@@ -101,7 +126,7 @@ def _fingerprint(trainer: Trainer, facts: dict[str, Any]) -> Fingerprint:
     noise, loss, outputs = noise.to(batch.device), trainer.loss, {}
     if loss.readout == Logits():  # as for a user's function. The library's own go by their names
         outputs["loss"] = loss.loss(noise, batch)[None]
-    if scores := [own(noise, batch) for own in trainer.metrics if own.readout == Logits()]:
+    if scores := [x(noise, batch) for x in trainer.metrics if x.readout == Logits()]:
         outputs["metric"] = torch.stack(scores)
     weight = torch.nn.Parameter(torch.ones(4, 2, device=batch.device))
     optimizer = config.build_optimizer([weight])
@@ -109,7 +134,7 @@ def _fingerprint(trainer: Trainer, facts: dict[str, Any]) -> Fingerprint:
         weight.grad = torch.from_numpy(random.randn(4, 2)).to(weight)
         optimizer.step()
     outputs["optimizer"] = weight.detach()
-    return model.extended(facts, {name: x.cpu().nan_to_num(0, 0, 0) for name, x in outputs.items()})
+    return outputs
 
 
 def dump_state(state: TrainState, scores: Tensor | None, tensors: dict[str, Tensor]) -> Any:

@@ -113,11 +113,22 @@ class TrainConfig:
             data,
             with_changes=self.isolation is not None,
             with_base_labels=any(
-                own.readout.scores_base_labels or _is_custom_class(own) for own in self.scored
+                x.readout.scores_base_labels or _is_custom_class(x) for x in self.scored
             ),
-            with_info=any(_is_custom_class(own) for own in self.scored),
         )
         return vars(self) | examples | names
+
+    def objects(self, data: EncodedDataset) -> dict[str, object]:
+        """The settings that `describe` only names, with any `info` that they may read."""
+        loss, *metrics = self.scored
+        objects: dict[str, object] = {
+            "loss": loss,
+            "metric": tuple(metrics),
+            "optimizer": self.optimizer,
+        }
+        if any(map(_is_custom_class, self.scored)):
+            objects["info"] = [(at, dict(info)) for at, info in data.infos.items()]
+        return objects
 
 
 def _is_custom_class(metric: Metric) -> bool:

@@ -6,7 +6,6 @@ import os
 import torch
 
 from intervene.execution.distributed import DistributedContext
-from intervene.hooks.freezing import evaluating
 from intervene.io import archive
 from intervene.training.checkpoint import SweepDirectory, dump_state, load_state
 from intervene.training.state import TrainState
@@ -29,11 +28,7 @@ class TrainingDirectory(SweepDirectory):
         intervention, executor = state.intervention, trainer.executor
         facts = {"edits": f"{intervention!r} {intervention._weights!r}", "seed": state.seed}
         facts = json.loads(json.dumps(facts | trainer.config.describe(executor.data)))
-        start = torch.cat([own.detach().flatten().float().cpu() for own in state.parameters])
-        outputs = {"starting parameters (an edit needs a seed= to start alike)": start[None]}
-        with evaluating(intervention), torch.no_grad():  # this shows a change to an edit's code
-            outputs["edited output"] = executor.plain.logits(trainer.examples[:1], intervention)
-        self.claim_in_turn(trainer, facts, self._processes, outputs)
+        self.claim_in_turn(trainer, facts, self._processes, state)
         saved = None
         if self._processes.rank == 0 and (self.cell_path(0) / archive.MANIFEST).exists():
             with archive.read(self.cell_path(0), _STATE) as saved:

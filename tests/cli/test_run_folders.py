@@ -1,6 +1,7 @@
 """A command's output folder: resuming, and keeping runs apart."""
 
 import itertools
+import json
 import os
 import shutil
 import signal
@@ -119,6 +120,21 @@ def test_another_run_is_never_overwritten(inputs, finished, tmp_path, capsys):
         assert "holds another run" in error
         assert cause in error
         assert contents(finished) == before
+
+
+def test_another_config_or_other_values_are_another_run(inputs, finished, tmp_path, capsys):
+    model, before = shutil.copytree(inputs[0], tmp_path / "model"), contents(finished)
+    told = [row | {"base_value": row["base_who"], "source_value": "a"} for row in rows()]
+    assert main(das(inputs[0], save_rows(tmp_path / "told.csv", told), finished, *SMALL)) == 1
+    assert "variables' values" in capsys.readouterr().err
+    assert contents(finished) == before
+
+    argv = ["patch", str(model), f"--pairs={inputs[1]}", f"--out={tmp_path / 'out'}", "--tokens=-1"]
+    assert main(argv) == main(argv) == 0
+    config = json.loads((model / "config.json").read_text())
+    (model / "config.json").write_text(json.dumps(config | {"layer_norm_epsilon": 0.5}))
+    assert main(argv) == 1
+    assert "config.layer_norm_epsilon" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("name", ["report.html", "results.csv", "run.json"])
