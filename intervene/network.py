@@ -27,7 +27,6 @@ class Network:
             max_tokens=architecture.max_tokens,
             context=architecture.context,
             continues_text=architecture.continues_text,
-            left_padding_shifts_positions=architecture.left_padding_shifts_positions,
             decoder_start=architecture.decoder_start,
         )
         self._is_harmless: dict[tuple[Padding, bool], bool] = {}
@@ -47,11 +46,24 @@ class Network:
         """
         if length > self.architecture.static_rope_length:
             return False
-        if padding == "right" and self.architecture.is_stock_padding_invariant:
-            return True
+        if (known := self._known_to_ignore(padding, with_positions)) is not None:
+            return known
         if (key := (padding, with_positions)) not in self._is_harmless:
             self._is_harmless[key] = is_harmless(self.architecture, self.collator, *key)
         return self._is_harmless[key]
+
+    def _known_to_ignore(self, padding: Padding, with_positions: bool) -> bool | None:
+        """The answer for the commonest models, which spares them the tiny batch."""
+        architecture = self.architecture
+        if not architecture.is_stock_padding_invariant:
+            return None
+        if architecture.classifies and self.collator.pad_id != self.collator._config_pad_id():
+            return None  # it may look for its config's pad token
+        if padding == "right" and not with_positions:
+            return True
+        if not architecture.continues_text or architecture.counts_positions_from_ids:
+            return None
+        return with_positions or architecture.max_tokens is None
 
 
 class Wrapper(Protocol):

@@ -92,6 +92,17 @@ class Architecture:
             limits.append(parameters.get("original_max_position_embeddings") or math.inf)
         return min(limits)
 
+    def reset_rope(self) -> None:
+        """Make dynamic rotary angles forget the longest row that an earlier pass has shown them."""
+        for rotary in self._dynamic_rotaries:
+            for name, length in list(vars(rotary).items()):
+                if name.endswith("max_seq_len_cached") and length > rotary.original_max_seq_len:
+                    kind = name.removesuffix("max_seq_len_cached")  # a type of layer, or nothing
+                    device = getattr(rotary, f"{kind}inv_freq").device
+                    original = getattr(rotary, f"{kind}original_inv_freq")
+                    setattr(rotary, f"{kind}inv_freq", original.to(device))
+                    setattr(rotary, name, rotary.original_max_seq_len)
+
     @cached_property
     def _dynamic_rotaries(self) -> list[Any]:
         kinds = {module: str(getattr(module, "rope_type", "")) for module in self.net.modules()}
@@ -111,11 +122,10 @@ class Architecture:
         return getattr(config, "sliding_window", None) or math.inf
 
     @property
-    def left_padding_shifts_positions(self) -> bool:
-        """Whether left padding shifts positions. For an unknown model, assume that it does."""
-        if self._main is None or not self._main.family.is_padding_invariant:
-            return True
-        return self._main.positions is not None and self._main.positions.padding_idx is None
+    def counts_positions_from_ids(self) -> bool:
+        """Whether the model skips pad tokens when it numbers positions, as RoBERTa does."""
+        table = self._main.positions if self._main else None
+        return table is not None and table.padding_idx is not None
 
     @cached_property
     def is_causal(self) -> bool:

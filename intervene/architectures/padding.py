@@ -15,11 +15,12 @@ from intervene.inputs.collate import Collator
 from intervene.inputs.layout import positions_from
 from intervene.tolerance import mismatch
 
-# Where the padding of a row lies: after its tokens, before them, or among them.
-Padding = Literal["right", "left", "gaps"]
+# Where the padding of a row lies: after its tokens, or before them.
+Padding = Literal["right", "left"]
+IS_PROBING = contextvars.ContextVar("intervene_is_probing", default=False)
 
 _WIDTH = 13
-_COLUMNS = {"right": [0, 1, 2, 3], "left": [9, 10, 11, 12], "gaps": [1, 4, 5, 9]}
+_COLUMNS = {"right": [0, 1, 2, 3], "left": [9, 10, 11, 12]}
 
 
 def is_harmless(
@@ -51,6 +52,7 @@ def is_harmless(
         return _tensors_in(net(*args, **kwargs), len(ids))
 
     def compare() -> bool:
+        IS_PROBING.set(True)
         alone = outputs(ids[:1, columns], mask[:1, columns], False)
         padded = outputs(ids.masked_fill(mask == 0, pad_id), mask, with_positions)
         return bool(alone) and not any(

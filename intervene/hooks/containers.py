@@ -8,9 +8,9 @@ from typing import Any
 from torch import Tensor, nn
 
 from intervene.errors import SiteError, error_context
+from intervene.inputs.arguments import Arguments
 
 Change = Callable[[Tensor], Tensor]
-Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 
 def change_output(output: Any, key: int | str | None, change: Change) -> Any:

@@ -17,28 +17,32 @@ from intervene.hooks import checkpointing
 from intervene.hooks.attention import attention_weights_hook
 from intervene.hooks.compilation import uncompiled
 from intervene.hooks.containers import Change, change_input, change_logits, change_output
+from intervene.hooks.row_groups import RowGroup, WholeActivation
 from intervene.hooks.unused_edits import UnusedEdits
-from intervene.inputs import Inputs
+from intervene.inputs import Inputs, Layout
 from intervene.sites import ModuleSite
 
 # Modules are shared, so a hook acts only if its pass is listed here: not in other threads' passes,
 # nor in nested ones.
 _ACTIVE: ContextVar[frozenset["HookedPass"]] = ContextVar("intervene_passes", default=frozenset())
-FIRST_WITH_KWARGS = {"prepend": True, "with_kwargs": True}  # how our pre-hooks are registered
+# The model that is being called, if its padding has been seen to, with the layout of that call.
+_PREPARED: ContextVar[tuple[nn.Module, Layout] | None] = ContextVar("intervene_call", default=None)
 
 
 @dataclass(frozen=True, eq=False)
 class Hook:
     """A function to apply to the tensor at a hook point. Hooks at one point run in list order.
 
-    A hook with no `change` is a guard: it only checks that the point is not reached twice.
+    A hook with no `change` is a guard: it only checks that the point is not reached twice. With
+    `mixes_rows`, the change of one row may depend on the others.
     """
 
     point: HookPoint
     change: Change | None
+    mixes_rows: bool = False
 
 
-class _Finished(Exception):
+class Finished(Exception):
     """Ends a forward pass early, once all of its hooks have run."""
 
 
@@ -54,7 +58,10 @@ class HookedPass:
             self.hooks_at.setdefault((hook.point.module, hook.point.side), []).append(hook)
         self.calls = dict.fromkeys(self.hooks_at, 0)
         self.unused_edits = UnusedEdits()
-        self.has_failed = False
+        self.row_mixers = sum(hook.mixes_rows for hook in hooks)
+        self._group: RowGroup | None = None
+        self._wholes: dict[Hook, WholeActivation] = {}
+        self._before_groups = dict(self.calls), set(self.pending)
 
     @contextlib.contextmanager
     def installed(self, net: nn.Module, *, exclusive: bool) -> Iterator[None]:
@@ -74,7 +81,9 @@ class HookedPass:
             for module, side in self.hooks_at:
                 handle: contextlib.AbstractContextManager[object]
                 if side == "input":
-                    handle = module.register_forward_pre_hook(self.before, **FIRST_WITH_KWARGS)
+                    handle = module.register_forward_pre_hook(
+                        self.before, prepend=True, with_kwargs=True
+                    )
                 elif side == "output":
                     # PEFT calls the `forward` of the model inside it, which skips its hooks.
                     has_logits = any(h.point.view.is_logits for h in self.hooks_at[module, side])
@@ -85,6 +94,25 @@ class HookedPass:
                     handle = attention_weights_hook(module, change, self._is_active)
                 stack.enter_context(handle)
             yield
+
+    @contextlib.contextmanager
+    def in_groups(self) -> Iterator[None]:
+        """Within the block, the batch runs as groups of rows, each after a call of `start`."""
+        self._before_groups = dict(self.calls), set(self.pending)
+        try:
+            yield
+        finally:
+            self._group, self._wholes = None, {}
+
+    def start(self, group: RowGroup) -> None:
+        """Make the hooks ready to run again, on `group`."""
+        calls, pending = self._before_groups
+        self._group, self.calls, self.pending = group, dict(calls), set(pending)
+
+    @property
+    def is_settled(self) -> bool:
+        """Whether running the groups again would change nothing."""
+        return all(whole.is_settled for hook, whole in self._wholes.items() if hook.mixes_rows)
 
     def require_fired(self, hooks: Sequence[Hook]) -> None:
         """Raise if one of `hooks` has not run."""
@@ -99,11 +127,7 @@ class HookedPass:
         return self._visit(module, "input", (args, kwargs)) if self._is_active() else None
 
     def after(self, module: nn.Module, host: nn.Module, args: tuple[Any, ...], output: Any) -> Any:
-        try:
-            return self._visit(module, "output", output) if self._is_active() else None
-        except Exception:
-            self.has_failed = True  # `always_call` hooks still get the output, so cannot tell
-            raise
+        return self._visit(module, "output", output) if self._is_active() else None
 
     def _visit(self, module: nn.Module, side: str, value: Any) -> Any:
         """Run the hooks at one side of `module` on `value`, and return what replaces it."""
@@ -122,21 +146,25 @@ class HookedPass:
                     continue
                 if self.wants_gradients:
                     checkpointing.leave_open_regions()
+                change = hook.change
+                if self._group is not None:
+                    whole = self._wholes.setdefault(hook, WholeActivation(change, point.view))
+                    change = partial(whole.change, self._group)
                 if side == "input":
-                    value = change_input(module, value, point.key, hook.change)
+                    value = change_input(module, value, point.key, change)
                 elif point.view.is_logits:
-                    value = change_logits(value, hook.change)
+                    value = change_logits(value, change)
                 else:
                     if point.view.is_residual:
                         _require_one_residual(value)
-                    old, value = value, change_output(value, point.key, hook.change)
+                    old, value = value, change_output(value, point.key, change)
                     if value is not old and isinstance(point.label, ModuleSite):
                         edited.append((point.label, old, value))
             self.pending.remove(hook)
         for site, old, new in edited:  # last, so that our own reads do not count as a use
             self.unused_edits.watch(site, old, new)
         if self.stop_early and not self.pending:
-            raise _Finished
+            raise Finished
         return value
 
 
@@ -146,11 +174,46 @@ def forward(
     """Call `net` with `hooks`. With `stop_early`, end after the last hook and return `None`."""
     hooked_pass = HookedPass(hooks, stop_early)
     output = None
-    with hooked_pass.installed(net, exclusive=True), contextlib.suppress(_Finished):
+    with (
+        prepared(net, inputs.layout),
+        hooked_pass.installed(net, exclusive=True),
+        contextlib.suppress(Finished),
+    ):
         output = net(*inputs.args, **inputs.kwargs)
-        hooked_pass.unused_edits.warn(output)
+        hooked_pass.unused_edits.refuse(output)
     hooked_pass.require_fired(hooks)
     return output
+
+
+def active_passes() -> frozenset[HookedPass]:
+    """The passes whose hooks act here."""
+    return _ACTIVE.get()
+
+
+@contextlib.contextmanager
+def paused() -> Iterator[None]:
+    """Let no pass's hooks act within the block."""
+    token = _ACTIVE.set(frozenset())
+    try:
+        yield
+    finally:
+        _ACTIVE.reset(token)
+
+
+@contextlib.contextmanager
+def prepared(net: nn.Module, layout: Layout | None) -> Iterator[None]:
+    """Tell any `editing` block the layout of a call of `net`, and that its padding is seen to."""
+    token = _PREPARED.set(None if layout is None else (core_of(net), layout))
+    try:
+        yield
+    finally:
+        _PREPARED.reset(token)
+
+
+def prepared_layout(net: nn.Module) -> Layout | None:
+    """The layout of the present call of `net`, if that is within a `prepared` block."""
+    call = _PREPARED.get()
+    return call[1] if call is not None and call[0] is core_of(net) else None
 
 
 def never_fired(point: HookPoint, calls: int = 0) -> SiteError:

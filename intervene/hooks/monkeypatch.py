@@ -64,6 +64,18 @@ def overridden(
                         vars(module)[method] = patch.instance_attribute
 
 
+def without_overrides(module: nn.Module, attributes: Mapping[str, Any]) -> dict[str, Any]:
+    """The `attributes` of `module` as they would be with none of its methods replaced."""
+    kept = dict(attributes)
+    with _LOCK:
+        for (owner, method), patch in _PATCHES.items():
+            if owner is module:
+                kept.pop(method, None)
+                if patch.instance_attribute is not None:
+                    kept[method] = patch.instance_attribute
+    return kept
+
+
 def _dispatch(key: tuple[nn.Module, str], call: Override, /, *args: Any, **kwargs: Any) -> Any:
     patch = _PATCHES.get(key)  # a deep copy of a patched module has none
     for override, is_active in tuple(patch.overrides) if patch else ():

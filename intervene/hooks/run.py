@@ -13,13 +13,14 @@ from intervene.activations import Activations, Bools, at_least_float32
 from intervene.architectures import HookPoint, TensorSpec
 from intervene.errors import InputError, SiteError, error_context
 from intervene.hooks.core import Hook, forward
+from intervene.hooks.padding import forward_unpadded
 from intervene.hooks.selection import copy_selected, joined, select
 from intervene.inputs import Inputs, Layout
 from intervene.inputs.text import is_text
 from intervene.interventions.bases import Coordinates
 from intervene.interventions.bases.basis import bind_all
 from intervene.interventions.bases.coordinates import Projection
-from intervene.interventions.builtin import SourceOf, Swap
+from intervene.interventions.builtin import Apply, Mean, SourceOf, Swap
 from intervene.interventions.edit import Edit
 from intervene.network import Network
 from intervene.sites import Site
@@ -63,12 +64,16 @@ def run(
     Args:
         first: More hooks, which run before the edits at a shared point.
         last: More hooks, which run after the edits and reads.
-        as_given: Whether the base runs through the user's torch.compile or DDP wrapper.
+        as_given: Whether the base is a user's own batch. It then runs through any torch.compile or
+            DDP wrapper, and its padding is seen to.
     """
     captures = [Capture(site, network.architecture.locate(site), base.layout) for site in reads]
     changes, guards = edit_hooks(network, base.layout, edits)
     hooks = [*first, *changes, *(capture.hook for capture in captures), *guards, *last]
-    output = forward(network.given if as_given else network.net, base, hooks)
+    if as_given:
+        output = forward_unpadded(network, network.given, base, hooks, stop_early=False)
+    else:
+        output = forward(network.net, base, hooks)
     return output, [capture.activations for capture in captures]
 
 
@@ -89,12 +94,21 @@ def edit_hooks(
             require_paired(edit, len(source.counts), layout.size)
     subspaces = bind_all(edit.subspace for edit in edits)
     changes = [
-        Hook(point, partial(apply, edit, subspace, source, point.view, layout, rows))
+        Hook(
+            point,
+            partial(apply, edit, subspace, source, point.view, layout, rows),
+            mixes_rows(edit),
+        )
         for point, edit, subspace, source, rows in zip(
             points, edits, subspaces, sources, masks, strict=True
         )
     ]
     return changes, guards
+
+
+def mixes_rows(edit: Edit | None) -> bool:
+    """Whether what `edit` writes in one row may depend on the other rows of the batch."""
+    return isinstance(edit, Apply) or (isinstance(edit, Mean) and edit.reference is None)
 
 
 def row_masks(edits: Sequence[Edit], size: int) -> list[Bools | None]:
@@ -150,7 +164,7 @@ def run_sources(
     for inputs, source_edits, hooks in runs.values():
         with error_context("In a source run"):
             changes, guards = edit_hooks(network, inputs.layout, source_edits)
-            forward(network.net, inputs, [*changes, *hooks], stop_early=True)
+            forward_unpadded(network, network.net, inputs, [*changes, *hooks], stop_early=True)
         nested_guards += [*guards, *(Hook(hook.point, None) for hook in changes)]
     guards = [Hook(item.point, None) for item in pending if isinstance(item, Capture)]
     sources = [item.activations if isinstance(item, Capture) else item for item in pending]
@@ -175,6 +189,8 @@ def apply(
     """The activation `x` after `edit`, whose basis is `subspace` and source values `source`."""
     if not x.is_floating_point():
         raise SiteError(f"the activation is {x.dtype}, and only floating-point ones can be edited.")
+    if isinstance(edit, Mean) and edit.reference is None:
+        layout = layout.without_answers()  # or the prompt would get a share of them
     selection = select(x, edit.site, view, layout, rows, edit._edits_answers)
     base = selection.read()
     if not base.counts.any():

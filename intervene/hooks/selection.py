@@ -166,6 +166,8 @@ def select(
     with_answers: bool = False,
 ) -> SiteSelection:
     """The selection of `site` in `x`, which is an activation or attention weights."""
+    if site.across == "concat":
+        layout = layout.without_answers()  # or the prompt's tokens would be mixed with them
     if view.keys is not None:
         return _WeightsSelection(x, site, view, layout, rows)
     return SiteSelection(x, site, view, layout, rows, with_answers)

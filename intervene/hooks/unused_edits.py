@@ -1,11 +1,11 @@
-"""Noticing an edit of one of a module's several outputs, when the model ignores that output."""
+"""Refusing an edit of one of a module's several outputs, when the model ignores that output."""
 
-import warnings
 from typing import Any
 
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
+from intervene.errors import SiteError
 from intervene.hooks.containers import entries_of
 from intervene.sites import Site
 
@@ -41,30 +41,29 @@ class UnusedEdits:
         for key, original in before.items():
             if new[key] is original:
                 continue
-            if is_router and weight_keys and key not in weight_keys:
-                warnings.warn(
+            if is_router and weight_keys and original.numel() > before[weight_keys[0]].numel():
+                raise SiteError(
                     f"{site}: this router has already chosen its experts, so the edit does not "
                     "change the routing. Edit the chosen experts' weights with "
-                    f"key={weight_keys[0]!r}, or what the router sees with side='input'.",
-                    stacklevel=2,
+                    f"key={weight_keys[0]!r}, or what the router sees with side='input'."
                 )
-            elif type(new[key]) is Tensor:
+            if type(new[key]) is Tensor:
                 new[key].__class__ = _Unused
                 self._watched.append((site, new[key]))
 
-    def warn(self, output: Any) -> None:
-        """Warn of each edited tensor that the finished pass has neither used nor returned."""
+    def refuse(self, output: Any) -> None:
+        """Raise if the finished pass has neither used nor returned an edited tensor."""
         for site, x in self._watched:
             if type(x) is not _Unused:
                 continue
             # What a Hugging Face output holds in tuples, such as `attentions`, is only a log.
-            results = output.values() if hasattr(output, "to_tuple") else tree_leaves(output)
+            results = tree_leaves([output, getattr(output, "__dict__", None)])
+            results = output.values() if hasattr(output, "to_tuple") else results
             if not any(x is result for result in results):
-                warnings.warn(
+                raise SiteError(
                     f"{site}: the model does not use this output of the module, so the edit has no "
                     "effect. Choose another output with key=, or a named component such as "
-                    "attention_weights.",
-                    stacklevel=2,
+                    "attention_weights."
                 )
 
     def release(self) -> None:

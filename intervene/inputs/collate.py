@@ -1,6 +1,7 @@
 """Turning any accepted form of input into the arguments of one model."""
 
 import inspect
+import itertools
 import math
 import warnings
 from collections.abc import Callable, Mapping, Sequence
@@ -8,16 +9,19 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
-from intervene.activations import Ints
+from intervene.activations import Bools, Ints, on_device
 from intervene.errors import InputError
+from intervene.inputs.arguments import by_name, parameters_of, with_changes
 from intervene.inputs.batch import as_batch, is_search, spans_by_row
-from intervene.inputs.layout import Inputs, Layout, Spans, layout_of, with_prompts
+from intervene.inputs.layout import Inputs, Layout, Spans, is_packed, layout_of, with_prompts
 from intervene.inputs.text import is_text, rendered, tokenise
 from intervene.inputs.tokens import TokenRow, pad
+from intervene.inputs.unmasked import inferred_masks
 
 
 @dataclass(eq=False, repr=False)
@@ -28,7 +32,6 @@ class Collator:
         max_tokens: The longest row that the model can take, if it has a limit.
         context: The longest row that the model was made for. It may run on longer ones.
         continues_text: Whether the model predicts what follows its input.
-        left_padding_shifts_positions: Whether left padding shifts the model's positions.
         decoder_start: The tokens that an encoder-decoder's decoder starts from, for a text input.
     """
 
@@ -37,7 +40,6 @@ class Collator:
     max_tokens: int | None
     context: int | None
     continues_text: bool
-    left_padding_shifts_positions: bool
     decoder_start: tuple[int, ...]
 
     def __getstate__(self) -> dict[str, Any]:
@@ -47,10 +49,7 @@ class Collator:
     @cached_property
     def parameters(self) -> Mapping[str, inspect.Parameter]:
         """The parameters of the model's `forward`."""
-        try:
-            return inspect.signature(self.net.forward).parameters
-        except ValueError:  # traced and built-in modules have no signature
-            return {}
+        return parameters_of(self.net)
 
     @property
     def takes_token_ids(self) -> bool:
@@ -95,8 +94,7 @@ class Collator:
             if generating or decoder is not None:
                 padded = self._padded(rows, self.device, left=generating and not self.decoder_start)
                 layout = replace(padded.layout, decoder=decoder)
-                labels = extra.get("labels") if self.continues_text else None
-                padded = replace(padded, layout=with_prompts(layout, labels))
+                padded = replace(padded, layout=self._with_prompts(layout, extra))
             else:
                 padded = self.from_tokens(rows)
             return replace(padded, kwargs=_merge(padded.kwargs, extra))
@@ -116,11 +114,12 @@ class Collator:
         self._require_batch_axis(named)
         size = batch_size(named, args)
         by_row = index_spans(spans_by_row(batch.spans, size)) if batch.spans else None
-        prepared = self.from_tensors(args, extra, size, by_row)
+        if generating:  # `generate` takes other arguments than `forward`, and sees to its own mask
+            prepared = Inputs(args, extra, layout_of(size, named, by_row))
+        else:
+            prepared = self.from_tensors(args, extra, size, by_row)
         if named.get("position_ids") is None:  # with them, a row may pack several texts
             self.warn_past_context(prepared.layout.longest)
-        if not generating:  # generate works out the positions from the mask
-            self._warn_of_padding(named, prepared.layout)
         return prepared
 
     def from_tensors(
@@ -129,15 +128,74 @@ class Collator:
         kwargs: Mapping[str, Any],
         size: int,
         spans: Sequence[Spans] | None,
+        *,
+        inner: nn.Module | None = None,
+        labels: Tensor | None = None,
     ) -> Inputs:
-        """Arguments that reach the model as they are."""
-        self._require_pad_token(size)
-        return Inputs(args, kwargs, self.layout(size, self._named(args, kwargs), spans))
+        """Arguments that reach the model as they are, but for what it needs to find their padding.
 
-    def layout(self, size: int, named: Mapping[str, Any], spans: Sequence[Spans] | None) -> Layout:
-        """The layout that the model's arguments describe."""
-        layout = layout_of(size, named, spans)
-        return with_prompts(layout, named.get("labels")) if self.continues_text else layout
+        Args:
+            inner: The model inside `net` that the arguments are for, if they are not for `net`.
+            labels: Labels that belong to the input, but are not among the arguments.
+        """
+        if inner is None:
+            self._require_pad_token(size)
+        parameters = self.parameters if inner is None else parameters_of(inner)
+        named = by_name(parameters, args, kwargs)
+        # A decoder's start token is often the pad token.
+        changes = {} if inner and self.decoder_start else self.padding_arguments(named)
+        named |= changes if labels is None else {**changes, "labels": labels}
+        args, kwargs = with_changes(parameters, args, kwargs, changes)
+        are_tokens = any(named.get(name) is not None for name in ("input_ids", "inputs_embeds"))
+        if are_tokens and self.parameters and not self.accepts("attention_mask"):
+            kwargs.pop("attention_mask", None)
+        layout = self._with_prompts(layout_of(size, named, spans), named)
+        return Inputs(args, kwargs, layout, are_tokens)
+
+    def padding_arguments(self, named: Mapping[str, Any]) -> dict[str, Tensor]:
+        """A mask for padded ids that lack one, and ids with the pad token that the model needs."""
+        ids, mask = named.get("input_ids"), named.get("attention_mask")
+        if not isinstance(ids, Tensor) or ids.ndim != 2:
+            return {}
+        changes = {}
+        if mask is None and self._declared_pad_ids() and named.get("position_ids") is None:
+            is_whole = layout_of(len(ids), named, None).problem is None  # none is in a cache
+            if is_whole and (masks := self.inferred_masks(list(ids.cpu().numpy()))):
+                mask = changes["attention_mask"] = on_device(np.array(masks), ids.device).long()
+        if isinstance(mask, Tensor) and mask.shape == ids.shape:
+            is_unfit = ids >= (self.vocabulary_size or math.inf)
+            if not self.continues_text and self._config_pad_id() is not None:
+                is_unfit = ids != self.pad_id  # RoBERTa and GPT-2's classifier look for this id
+            if (is_unfit := is_unfit & (mask.to(ids.device) == 0)).any():
+                changes["input_ids"] = ids.masked_fill(is_unfit, self.pad_id)
+        return changes
+
+    def inferred_masks(self, rows: Sequence[Ints]) -> list[Bools] | None:
+        """A mask for each row of ids that have none, or `None` if none of them is padded."""
+        config = getattr(self.net, "config", None)
+        owners = (self.tokenizer, config, getattr(config, "text_config", None))
+        real_ids: set[int] = set()
+        for owner, role in itertools.product(owners, ("bos", "eos", "unk", "sep", "cls", "mask")):
+            if (ids := getattr(owner, f"{role}_token_id", None)) is not None:
+                real_ids.update(np.ravel(ids).tolist())
+        pad_ids = {*self._declared_pad_ids()}
+        if self.tokenizer is not None:  # the config's pad id may be an ordinary word of it
+            real_ids |= pad_ids - {getattr(self.tokenizer, "pad_token_id", None)}
+        return inferred_masks(rows, pad_ids, real_ids)
+
+    def _with_prompts(self, layout: Layout, named: Mapping[str, Any]) -> Layout:
+        """`layout`, with the prompts that labels among the arguments mark."""
+        if (labels := named.get("labels")) is None:
+            return layout
+        if self.decoder_start and layout.decoder is not None:
+            decoder = with_prompts(layout.decoder, labels, len(self.decoder_start))
+            return replace(layout, decoder=decoder)
+        if not self.continues_text:
+            return layout
+        if is_packed(layout, named.get("position_ids")):
+            problem = "a row packs several texts, each with its own prompt. Give each text a row"
+            return replace(layout, problem=problem)
+        return with_prompts(layout, labels)
 
     def from_tokens(
         self,
@@ -219,7 +277,7 @@ class Collator:
             )
 
     def _named(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> dict[str, Any]:
-        return {**dict(zip(self.parameters, args, strict=False)), **kwargs}
+        return by_name(self.parameters, args, kwargs)
 
     def _config_pad_id(self) -> int | None:
         config = getattr(self.net, "config", None)
@@ -251,25 +309,6 @@ class Collator:
 
     def _pad_id(self) -> int:
         return self.pad_id
-
-    def _warn_of_padding(self, named: Mapping[str, Any], layout: Layout) -> None:
-        ids = named.get("input_ids")
-        if layout.columns is not None:
-            shifted = any(row and row[-1] != len(row) - 1 for row in layout.columns)
-            if shifted and self.left_padding_shifts_positions and named.get("position_ids") is None:
-                warnings.warn(
-                    "Left padding can shift this model's positions, so a row may not give what it "
-                    "gives alone. Pad on the right, pass position_ids, or pass the text itself.",
-                    stacklevel=4,
-                )
-        elif named.get("attention_mask") is None and isinstance(ids, Tensor) and ids.ndim == 2:
-            pad_id = next(iter(self._declared_pad_ids()), None)
-            if pad_id is not None and len(ids) > 1 and (ids[:, -1] == pad_id).any():
-                warnings.warn(
-                    "input_ids end in padding, but there is no attention_mask, so the padding "
-                    "counts as tokens. Pass the mask.",
-                    stacklevel=4,
-                )
 
 
 def index_spans(rows: list[dict[str, Any]]) -> list[dict[str, Any]]:

@@ -17,13 +17,18 @@ Spans = Mapping[str, Selector]
 Stream = Literal["main", "decoder", "unmasked"]
 
 
-def positions(token: Token, length: int, spans: Spans, who: str) -> Sequence[int]:
-    """The positions that `token` selects in one row of `length` tokens, called `who` in errors."""
+def positions(
+    token: Token, length: int, spans: Spans, who: str, prompt: int | None = None
+) -> Sequence[int]:
+    """The positions that `token` selects in one row of `length` tokens, called `who` in errors.
+
+    If only the first `prompt` tokens are the prompt, negative positions count from its end.
+    """
     what = "token"
     if isinstance(token, str):
         span, _, end = token.rpartition(":")
         if token not in spans and span and end in ("first", "last"):
-            return [(min if end == "first" else max)(positions(span, length, spans, who))]
+            return [(min if end == "first" else max)(positions(span, length, spans, who, prompt))]
         if token not in spans:
             hint = suggest(token, spans) if spans else "Name it with iv.Batch(inputs, spans=...)."
             if span in spans:
@@ -31,9 +36,32 @@ def positions(token: Token, length: int, spans: Spans, who: str) -> Sequence[int
             raise SiteError(f"{who} has no span {token!r}. {hint}")
         what, token = f"span {token!r}:", spans[token]
     try:
-        return resolve(token, length)
+        if prompt is None or prompt == length:
+            return resolve(token, length)
+        if isinstance(token, Ends):
+            return resolve(token, prompt)
+        return resolve(_from_start(token, prompt), length)
     except IndexError as error:
-        raise SiteError(f"{what} {error} for {who}, which has {length} tokens.") from None
+        in_prompt = "" if prompt in (None, length) else f", {prompt} of them in its prompt"
+        raise SiteError(
+            f"{what} {error} for {who}, which has {length} tokens{in_prompt}."
+        ) from None
+
+
+def _from_start(token: Selector | None, prompt: int) -> Selector | None:
+    """`token`, with each position that counts back from the end of a prompt made absolute."""
+
+    def absolute(position: int) -> int:
+        if position < -prompt:
+            raise IndexError(f"index {position} is out of range")
+        return position + prompt if position < 0 else position
+
+    if isinstance(token, slice):
+        start, stop = (None if end is None else absolute(end) for end in (token.start, token.stop))
+        return slice(start, stop, token.step)
+    if token is None:
+        return None
+    return absolute(token) if isinstance(token, int) else [*map(absolute, token)]
 
 
 def is_open_ended(token: Token) -> bool:
@@ -81,6 +109,22 @@ class Layout:
         """Whether any column is not a token."""
         return any(len(row) != self.length for row in self.columns or ())
 
+    def mask(self) -> Bools:
+        """`[size, length]`: which columns are among `columns`."""
+        mask = np.full((self.size, self.length or 0), self.columns is None)
+        for row, columns in enumerate(self.columns or ()):
+            mask[row, columns] = True
+        return mask
+
+    def without_answers(self) -> "Layout":
+        """This layout, with no way to select a token of an answer."""
+        decoder = self.decoder and self.decoder.without_answers()
+        columns = self.columns
+        if self.prompts is not None:
+            rows = columns or [range(self.length or 0)] * self.size
+            columns = [row[:count] for row, count in zip(rows, self.prompts, strict=True)]
+        return replace(self, columns=columns, decoder=decoder, answers=None, prompts=None)
+
     @property
     def longest(self) -> int:
         """The number of tokens in the longest row, or 0 if that is not known."""
@@ -111,8 +155,8 @@ class Layout:
                 picked.append([])
                 continue
             columns = range(length) if real_columns is None else real_columns[row]
-            count = self.prompts[row] if self.prompts and isinstance(token, Ends) else len(columns)
-            own = positions(token, count, self.spans_of(row), f"row {row}")
+            count, prompt = len(columns), self.prompts[row] if self.prompts else None
+            own = positions(token, count, self.spans_of(row), f"row {row}", prompt)
             picked.append([columns[p] for p in own])
             if with_answers and self.answers and isinstance(own, range) and is_open_ended(token):
                 later = range(own[-1] + own.step, count + self.answers[row], own.step)
@@ -124,11 +168,16 @@ class Layout:
 
 @dataclass(frozen=True)
 class Inputs:
-    """The arguments of one forward pass, with their layout."""
+    """The arguments of one forward pass, with their layout.
+
+    Attributes:
+        are_tokens: Whether the input is token ids or their embeddings, and not other tensors.
+    """
 
     args: tuple[Any, ...]
     kwargs: Mapping[str, Any]
     layout: Layout
+    are_tokens: bool = True
 
 
 def layout_of(size: int, named: Mapping[str, Any], spans: Sequence[Spans] | None) -> Layout:
@@ -147,15 +196,30 @@ def layout_of(size: int, named: Mapping[str, Any], spans: Sequence[Spans] | None
     return layout
 
 
-def with_prompts(layout: Layout, labels: object) -> Layout:
-    """A causal model's `layout`, with the prompts that the leading -100 of `labels` mark."""
+def with_prompts(layout: Layout, labels: object, start: int = 0) -> Layout:
+    """`layout`, with the prompts that the leading -100 of `labels` mark.
+
+    Args:
+        start: For a decoder's layout, the number of tokens that it starts from. Its labels are
+            then one token ahead of its input.
+    """
     if not isinstance(labels, Tensor) or labels.shape != (layout.size, layout.length):
         return layout
-    is_answer, prompts = (labels != -100).cpu().numpy(), []
-    for row, own in enumerate(is_answer):
-        own = own[layout.columns[row]] if layout.columns else own
-        prompts.append(int(own.argmax()) or len(own))
+    prompts = []
+    for row, is_answer in enumerate((labels != -100).cpu().numpy()):
+        is_answer = is_answer[layout.columns[row]] if layout.columns else is_answer
+        first = int(is_answer.argmax()) if is_answer.any() else len(is_answer)
+        count = max(start, first + 1) if start else first or len(is_answer)
+        prompts.append(min(count, len(is_answer)))
     return replace(layout, prompts=prompts)
+
+
+def is_packed(layout: Layout, position_ids: object) -> bool:
+    """Whether positions start again within a row, which then holds several texts."""
+    if not isinstance(position_ids, Tensor) or position_ids.shape != (layout.size, layout.length):
+        return False
+    rows = zip(position_ids.cpu().numpy(), layout.mask(), strict=True)
+    return any((np.diff(row[is_token]) < 0).any() for row, is_token in rows)
 
 
 def positions_from(mask: Tensor) -> Tensor:

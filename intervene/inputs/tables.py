@@ -92,7 +92,7 @@ def token_rows(collator: Collator, items: Sequence[Batch], who: Who) -> list[Tok
     if all(map(is_text, texts)):
         spans = [_spans_of(item) for item in items]
         return tokenise(collator.tokenizer, texts, spans, who, is_prompt=collator.continues_text)
-    rows = []
+    given = []
     for index, item in enumerate(items):
         fields = _tensors(item.inputs, who(index))
         if not are_token_ids(collator, fields.keys()):
@@ -105,10 +105,17 @@ def token_rows(collator: Collator, items: Sequence[Batch], who: Who) -> list[Tok
             raise InputError(
                 f"{who(index)} must be one unbatched input, with [tokens] values, not {shapes}."
             )
-        real = fields.pop("attention_mask", torch.ones(shape)).bool().cpu()
+        given.append({str(name): np.array(value.tolist()) for name, value in fields.items()})
+    unmasked = [row for row in given if not row.keys() & {"attention_mask", "position_ids"}]
+    masks = collator.inferred_masks([row["input_ids"] for row in unmasked])
+    for row, mask in zip(unmasked, masks or (), strict=False):
+        row["attention_mask"] = mask
+    rows = []
+    for index, (item, row) in enumerate(zip(items, given, strict=True)):
+        real = row.pop("attention_mask", np.ones_like(row["input_ids"])).astype(bool)
         if not real.any():
             raise InputError(f"{who(index)} has no tokens.")
-        kept = {str(name): tuple(value.cpu()[real].tolist()) for name, value in fields.items()}
+        kept = {name: tuple(value[real].tolist()) for name, value in row.items()}
         rows.append(TokenRow(kept, int(real.sum()), index_spans([_spans_of(item)])[0]))
         if kept.keys() != rows[0].fields.keys():
             raise InputError(f"{who(index)} has other keywords than {who(0)}.")

@@ -94,7 +94,7 @@ class Template:
         return text, {name: Characters(tuple(own)) for name, own in ranges.items()}
 
     def _written(self, name: str, value: Any, form: str) -> str:
-        if isinstance(value, Iterable) and not isinstance(value, str):
+        if isinstance(value, Iterable | Batch | Template) and not isinstance(value, str):
             raise InputError(f"The slot {name!r} takes text or a number, not {value!r:.60}.")
         try:
             return format(value, form)

@@ -1,6 +1,5 @@
 """Tokenising text, finding spans in it, and decoding new tokens."""
 
-import datetime
 import re
 import warnings
 from collections.abc import Callable, Mapping, Sequence
@@ -8,48 +7,12 @@ from typing import Any
 
 from intervene.errors import Argument, InputError, PythonOnly
 from intervene.inputs.batch import Characters, Occurrence, is_search
+from intervene.inputs.conversations import Chat, rendered
 from intervene.inputs.tokens import TokenRow
 
+__all__ = ["Text", "continuation", "is_text", "rendered", "tokenise"]
+
 Text = str | tuple[str, str]
-# A chat template gets this for today's date, so that a conversation has the same tokens on any
-# day. It is the date that Llama 3.1's template prints.
-_CHAT_DATE = datetime.datetime(2024, 7, 26)
-
-
-class _Chat(str):
-    """A rendered conversation, which already has its special tokens."""
-
-
-def rendered(tokenizer: Any, value: Any, who: str = "the conversation") -> Any:
-    """`value`, with a conversation, or each of a list of them, written out by the chat template."""
-    if not isinstance(value, list) or not value:
-        return value
-    if not all(isinstance(turn, Mapping) and "role" in turn for turn in value):
-        return [rendered(tokenizer, item, f"row {row}") for row, item in enumerate(value)]
-    if not getattr(tokenizer, "chat_template", None):
-        raise InputError("A conversation needs a tokenizer that has a chat template.")
-    answering = value[-1]["role"] == "assistant"
-    try:
-        text = tokenizer.apply_chat_template(
-            value,
-            tokenize=False,
-            add_generation_prompt=not answering,
-            continue_final_message=answering,
-            chat_template=_with_fixed_date(tokenizer.get_chat_template()),
-        )
-    except Exception as error:  # a template is a program, and may raise anything
-        roles = [turn["role"] for turn in value]
-        raise InputError(
-            f"The chat template rejects {who}, whose roles are {roles}: {str(error).rstrip('.')}. "
-            "Change its turns to suit tokenizer.chat_template."
-        ) from error
-    return _Chat(text)
-
-
-def _with_fixed_date(template: str) -> str:
-    """`template`, with the text of `_CHAT_DATE` in place of each call that asks for today's."""
-    pattern = r"""strftime_now\(\s*(["'])(.*?)\1\s*\)"""
-    return re.sub(pattern, lambda call: call[1] + _CHAT_DATE.strftime(call[2]) + call[1], template)
 
 
 def is_text(value: Any) -> bool:
@@ -83,7 +46,7 @@ def tokenise(
             stacklevel=4,
         )
     row_of = {text: index for index, text in enumerate(distinct)}
-    if len(is_chat := {isinstance(text, _Chat) for text in texts}) > 1:
+    if len(is_chat := {isinstance(text, Chat) for text in texts}) > 1:
         raise InputError("Some inputs are conversations and others are not. Use one form for all.")
     options = {"add_special_tokens": False} if True in is_chat else {}
     if hasattr(tokenizer, "get_special_tokens_mask"):
@@ -97,6 +60,7 @@ def tokenise(
     fields = [{name: tuple(encoded[name][i][s]) for name in names} for i, s in enumerate(kept)]
     rows = []
     for index, (text, row_spans) in enumerate(zip(texts, spans, strict=True)):
+        row_spans = {**text.spans, **row_spans} if isinstance(text, Chat) else row_spans
         resolved = dict(row_spans)
         for name, entry in row_spans.items():
             if is_search(entry):

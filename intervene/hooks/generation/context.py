@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-import inspect
+import math
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
@@ -12,16 +12,20 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from intervene.architectures.padding import IS_PROBING
 from intervene.errors import InputError
 from intervene.hooks.compilation import uncompiled
-from intervene.hooks.core import FIRST_WITH_KWARGS, Hook, HookedPass
+from intervene.hooks.core import Hook, HookedPass, prepared, prepared_layout
+from intervene.hooks.generation.prompts import padded_prompts
 from intervene.hooks.generation.stopping import StopConditions
 from intervene.hooks.generation.tracker import Generated, GenerationTracker
-from intervene.hooks.monkeypatch import overridden
+from intervene.hooks.monkeypatch import overridden, without_overrides
+from intervene.hooks.padding import Remedy, remedied, remedy_for
 from intervene.hooks.run import edit_hooks, row_masks, run_sources
-from intervene.inputs import Layout
-from intervene.inputs.collate import Collator, batch_size
-from intervene.inputs.layout import layout_of
+from intervene.hooks.trainer_labels import labels_kept_back
+from intervene.inputs import Inputs, Layout
+from intervene.inputs.arguments import by_name, parameters_of
+from intervene.inputs.collate import batch_size
 from intervene.interventions.edit import Edit
 from intervene.network import Network
 from intervene.sites import Site
@@ -31,7 +35,10 @@ _UNSUPPORTED_OPTIONS = (
     *("assistant_model", "assistant_early_exit", "prompt_lookup_num_tokens", "use_mtp"),
     *("custom_generate", "dola_layers", "penalty_alpha", "token_healing"),
 )
+_NO_CACHE = {"use_cache": False, "cache_implementation": None, "prefill_chunk_size": None}
 _CONTEXTS: ContextVar[tuple["_EditContext", ...]] = ContextVar("intervene_contexts", default=())
+# Those contexts whose hooks are in place for a call that is under way.
+_CALLING: ContextVar[tuple["_EditContext", ...]] = ContextVar("intervene_calling", default=())
 
 
 def generate(
@@ -51,8 +58,6 @@ def generate(
             raise InputError("stop_strings needs iv.IntervenableModel(net, tokenizer=tok).")
     inputs = network.collator.prepare(prompt, options, generating=True)
     layout = inputs.layout
-    if layout.is_padded and not network.architecture.is_encoder_decoder:
-        _warn_of_left_padding(network.collator)
     context = _EditContext(network, edits, layout.size)
     with context.installed():
         return context.generate(net.generate, inputs.args, inputs.kwargs, reads, layout)
@@ -67,7 +72,11 @@ def editing(network: Network, edits: Sequence[Edit]) -> Iterator[None]:
         return context.generate(original, args, kwargs)[0]
 
     overrides = {core: generate_with_edits} if hasattr(core, "generate") else {}
-    with context.installed(), overridden(overrides, "generate", lambda: context in _CONTEXTS.get()):
+    with (
+        context.installed(),
+        overridden(overrides, "generate", context.is_active),
+        overridden({core: _refuse_replicas}, "_replicate_for_data_parallel", context.is_active),
+    ):
         yield
     if edits and context.other_thread_calls:
         warnings.warn(
@@ -75,6 +84,14 @@ def editing(network: Network, edits: Sequence[Edit]) -> Iterator[None]:
             "edits did not apply. Enter model.editing in the thread that calls the model.",
             stacklevel=3,
         )
+
+
+def _refuse_replicas(original: Callable[[], nn.Module]) -> nn.Module:
+    raise InputError(
+        "nn.DataParallel runs copies of the model in other threads, which the edits do not reach. "
+        "A Trainer uses it when one process sees several GPUs. Start a process for each GPU with "
+        "torchrun, or set CUDA_VISIBLE_DEVICES to one."
+    )
 
 
 class _EditContext:
@@ -91,24 +108,33 @@ class _EditContext:
         self.points = [network.architecture.locate(edit.site) for edit in edits]
         self.other_thread_calls = 0
         self._tracker: GenerationTracker | None = None
-        self._open_call: tuple[nn.Module, HookedPass, list[Hook]] | None = None
-        self._installed = contextlib.ExitStack()
+        self._remedy: Remedy | None = None  # for the padding of the prompts in `generate`
+
+    def is_active(self) -> bool:
+        """Whether the edits hold here."""
+        return self in _CONTEXTS.get()
 
     @contextlib.contextmanager
     def installed(self) -> Iterator[None]:
         """Listen for calls of the model within the block."""
-        root = self.network.net
+        root, core = self.network.net, self.network.architecture.core
+        # PEFT and users call inner models directly, as `generate` does an encoder.
+        models = [x for x in root.modules() if x is root or hasattr(type(x), "main_input_name")]
         with contextlib.ExitStack() as stack:
             stack.callback(_CONTEXTS.reset, _CONTEXTS.set((*_CONTEXTS.get(), self)))
             if self.edits:
                 stack.enter_context(uncompiled())
-            # PEFT and users call inner models directly, as `generate` does an encoder.
-            for module in root.modules():
-                if module is root or hasattr(type(module), "main_input_name"):
-                    handle = module.register_forward_pre_hook(self._before, **FIRST_WITH_KWARGS)
-                    stack.enter_context(handle)
-                    stack.enter_context(module.register_forward_hook(self._after, always_call=True))
-            stack.callback(self._remove_hooks)
+            # This hook also shows the shortcuts and fingerprints that the model has been changed.
+            handle = stack.enter_context(core.register_forward_pre_hook(self._count_other_threads))
+            for model in models:
+                # A hook could not choose how `forward` runs, and `forward` itself is what other
+                # libraries wrap and inspect. So the method that calls both is replaced.
+                is_compiled = model._compiled_call_impl is not None
+                method = "_compiled_call_impl" if is_compiled else "_call_impl"
+                call = functools.partial(self._call, model)
+                stack.enter_context(overridden({model: call}, method, self._is_listening))
+                state = functools.partial(_state_without_edits, model, handle.id)
+                stack.enter_context(overridden({model: state}, "__getstate__", lambda: True))
             yield
 
     def generate(
@@ -122,7 +148,8 @@ class _EditContext:
         """Run `call`, a `generate` method, while a tracker follows the token positions."""
         from transformers import LogitsProcessorList, StoppingCriteriaList
 
-        core: Any = self.network.architecture.core
+        network = self.network
+        core: Any = network.architecture.core
         names = ("inputs", "generation_config", "logits_processor", "stopping_criteria")
         if len(args) > len(names):
             raise InputError("Pass the options of generate by keyword.")
@@ -132,71 +159,132 @@ class _EditContext:
         if refused := refused + ["guidance_scale"] * (option("guidance_scale") not in (None, 1)):
             raise InputError(f"Edits and reads cannot follow generate with {refused[0]}=.")
         stops = StopConditions.of(option)
-        prompt = _prompt_layout(core, named, None if stops.pad in stops.tokens else stops.pad)
-        row_ends = [row[-1] + 1 for row in prompt.columns or () if row]
-        if set(row_ends) - {prompt.length} and not self.network.architecture.is_encoder_decoder:
-            raise InputError(
-                "A prompt is padded on the right, so its new tokens would follow the padding. Pad "
-                "with padding_side='left', or pass the text itself."
-            )
-        if layout is not None:
-            prompt = replace(prompt, spans=layout.spans)
-        if prompt.problem:
-            raise InputError(f"generate cannot be followed: {prompt.problem.split('. ')[0]}.")
-        tracker = GenerationTracker(self.network, prompt, self.edits, self.sources, reads)
+        masked = None if stops.pad in stops.tokens else stops.pad
+        named, prompt = padded_prompts(network, named, masked, layout)
+        if stops.pad is not None and stops.pad >= (network.collator.vocabulary_size or math.inf):
+            stops = replace(stops, pad=network.collator.pad_id)  # a finished row runs on with it
+            named["pad_token_id"] = stops.pad
+        tracker = GenerationTracker(network, prompt, self.edits, self.sources, reads)
+        are_tokens = any(named.get(name) is not None for name in ("input_ids", "inputs_embeds"))
+        remedy = remedy_for(network, prompt) if are_tokens else None
+        if prompt.is_padded and not network.architecture.is_encoder_decoder:
+            if option("use_cache") is not False:
+                tracker.most_tokens = network.architecture.static_rope_length
+            elif network.architecture.static_rope_length < math.inf:
+                remedy = "groups"
+            if remedy == "groups":
+                named |= {name: value for name, value in _NO_CACHE.items() if option(name)}
+                named["use_cache"] = False
+        network.architecture.reset_rope()
         processors = LogitsProcessorList([*(named.get("logits_processor") or ()), tracker])
         if stops.strings is not None:
             criteria = [*(named.get("stopping_criteria") or ()), stops.strings]
             named |= {"stop_strings": None, "stopping_criteria": StoppingCriteriaList(criteria)}
-        self._tracker = tracker
+        self._tracker, self._remedy = tracker, remedy
         try:
-            output = call(**named | {"logits_processor": processors, "disable_compile": True})
+            with prepared(core, None):
+                output = call(**named | {"logits_processor": processors, "disable_compile": True})
         finally:
             self._tracker = None
-            self._remove_hooks()
         sequences, has_beams = getattr(output, "sequences", output), (option("num_beams") or 1) > 1
         return output, tracker.finish(sequences, stops, has_beams)
 
-    def _before(self, module: nn.Module, args: tuple[Any, ...], kwargs: Any = None) -> None:
-        """Install the hooks for this call, unless it is nested in a call that has them."""
-        core = self.network.architecture.core
-        if self not in _CONTEXTS.get():
-            self.other_thread_calls += module is core and not _CONTEXTS.get()
-            return
-        if self._open_call is not None and self._open_call[0] is not module:
-            return
-        self._remove_hooks()  # a KeyboardInterrupt skips `_after`, and leaves its pass open
-        is_full_model = module in (self.network.net, core)
-        parameters = inspect.signature((core if is_full_model else module).forward).parameters
-        named = {**dict(zip(parameters, args, strict=False)), **kwargs}
-        if self._tracker is not None:
-            hooks, required = self._tracker.hooks(named if is_full_model else None)
+    def _count_other_threads(self, module: nn.Module, args: tuple[Any, ...]) -> None:
+        is_the_librarys = IS_PROBING.get() or prepared_layout(module) is not None
+        self.other_thread_calls += not (_CONTEXTS.get() or is_the_librarys)
+
+    def _is_listening(self) -> bool:
+        return self.is_active() and self not in _CALLING.get()
+
+    def _call(
+        self, module: nn.Module, original: Callable[..., Any], /, *args: Any, **kwargs: Any
+    ) -> Any:
+        """Run an outermost call of `module`, the model or one inside it, with the edits."""
+        network, tracker = self.network, self._tracker
+        is_whole = module in (network.net, network.architecture.core)
+        parameters = network.collator.parameters if is_whole else parameters_of(module)
+        named = by_name(parameters, args, kwargs)
+        # The library's own call, or an inner block, has seen to the padding already.
+        layout = prepared_layout(module)
+        remedy, is_prepared = None, layout is not None
+        if tracker is None:
+            if layout is None:
+                inputs = self._inputs(None if is_whole else module, args, kwargs, named)
+                args, kwargs, layout = inputs.args, dict(inputs.kwargs), inputs.layout
+                remedy = remedy_for(network, layout) if inputs.are_tokens else None
+            hooks = required = self._hooks(module, layout)
+            mask = layout.mask
         else:
-            submodules = {*module.modules()}
-            kept = [i for i, point in enumerate(self.points) if point.module in submodules]
-            edits, sources = [self.edits[i] for i in kept], [self.sources[i] for i in kept]
-            layout = self.network.collator.layout(batch_size(named, args), named, None)
-            if is_full_model and named.get("position_ids") is None:
-                self.network.collator.warn_past_context(layout.longest)
-            hooks = required = edit_hooks(self.network, layout, edits, sources)[0]
+            hooks, required = tracker.hooks(named if is_whole else None)
+            layout, mask = tracker.prompt, tracker.mask
+            if network.architecture.is_encoder_decoder:  # the prompts go to the encoder alone
+                mask, takes_prompts = layout.mask, not is_whole
+            else:
+                takes_prompts = is_whole
+            remedy = self._remedy if takes_prompts and not is_prepared else None
+            if hooks and remedy != "groups":
+                kwargs = _with_every_token(network, kwargs)
         hooked_pass = HookedPass([*hooks, *self.guards])
-        self._installed.enter_context(hooked_pass.installed(module, exclusive=False))
-        self._open_call = module, hooked_pass, required
+        with contextlib.ExitStack() as stack:
+            stack.callback(_CALLING.reset, _CALLING.set((*_CALLING.get(), self)))
+            stack.enter_context(prepared(module, layout))
+            args, kwargs = stack.enter_context(
+                remedied(network, module, (args, kwargs), remedy, mask)
+            )
+            stack.enter_context(hooked_pass.installed(module, exclusive=False))
+            output = original(*args, **kwargs)
+            hooked_pass.require_fired(required)
+            hooked_pass.unused_edits.refuse(output)
+        return output
 
-    def _after(self, module: nn.Module, args: Any, output: Any) -> None:
-        """Check that the hooks of this call fired, and remove them."""
-        if self in _CONTEXTS.get() and self._open_call and self._open_call[0] is module:
-            _, hooked_pass, required = self._open_call
-            try:
-                if output is not None and not hooked_pass.has_failed:  # `None` if the call raised
-                    hooked_pass.require_fired(required)
-                    hooked_pass.unused_edits.warn(output)
-            finally:
-                self._remove_hooks()
+    def _inputs(
+        self,
+        inner: nn.Module | None,
+        args: tuple[Any, ...],
+        kwargs: Mapping[str, Any],
+        named: Mapping[str, Any],
+    ) -> Inputs:
+        """The arguments and layout for a call that other code makes, outside `generate`."""
+        collator = self.network.collator
+        labels = labels_kept_back() if named.get("labels") is None else None
+        size = batch_size(named, args)
+        inputs = collator.from_tensors(args, kwargs, size, None, inner=inner, labels=labels)
+        if inner is None and named.get("position_ids") is None:
+            collator.warn_past_context(inputs.layout.longest)
+        if inputs.layout.problem is None:  # or a cache holds keys with the present angles
+            self.network.architecture.reset_rope()
+        return inputs
 
-    def _remove_hooks(self) -> None:
-        self._open_call = None
-        self._installed.close()
+    def _hooks(self, module: nn.Module, layout: Layout) -> list[Hook]:
+        """A hook for each edit whose site is within `module`."""
+        submodules = {*module.modules()}
+        kept = [i for i, point in enumerate(self.points) if point.module in submodules]
+        edits = [self.edits[i]._with(_edits_answers=True) for i in kept]
+        return edit_hooks(self.network, layout, edits, [self.sources[i] for i in kept])[0]
+
+
+def _state_without_edits(
+    module: nn.Module, hook_id: int, original: Callable[[], dict[str, Any]]
+) -> dict[str, Any]:
+    """What a copy or a pickle of `module` holds: nothing that a block has put there."""
+    state = without_overrides(module, original())
+    state["_forward_pre_hooks"] = hooks = state["_forward_pre_hooks"].copy()
+    hooks.pop(hook_id, None)
+    return state
+
+
+def _with_every_token(network: Network, kwargs: dict[str, Any]) -> dict[str, Any]:
+    """The keywords of a step of `generate`, such that every layer runs on every token.
+
+    Gemma 4's layers that share keys run only on the tokens whose logits are kept, unless a tensor
+    says which those are.
+    """
+    core: Any = network.architecture.core
+    ids, count = kwargs.get("input_ids"), kwargs.get("logits_to_keep")
+    shares_keys = getattr(core.config.get_text_config(), "num_kv_shared_layers", 0)
+    if not (shares_keys and isinstance(ids, Tensor) and isinstance(count, int) and count):
+        return kwargs
+    return {**kwargs, "logits_to_keep": torch.arange(ids.shape[1], device=ids.device)[-count:]}
 
 
 def _option(named: Mapping[str, Any], defaults: Any, name: str) -> Any:
@@ -205,26 +293,3 @@ def _option(named: Mapping[str, Any], defaults: Any, name: str) -> Any:
         return named[name]
     value = getattr(named.get("generation_config"), name, None)
     return getattr(defaults, name, None) if value is None else value
-
-
-def _prompt_layout(core: Any, named: Mapping[str, Any], pad: int | None) -> Layout:
-    arguments = {**named}
-    if (main_input := arguments.pop("inputs", None)) is not None:
-        arguments[core.main_input_name] = main_input
-    ids, embeds = arguments.get("input_ids"), arguments.get("inputs_embeds")
-    if arguments.get("attention_mask") is None:  # generate would make the same mask
-        if isinstance(embeds, Tensor):
-            arguments["attention_mask"] = torch.ones(embeds.shape[:2])
-        elif isinstance(ids, Tensor) and pad is not None:
-            arguments["attention_mask"] = ids != pad
-    tensors = {name: value for name, value in arguments.items() if isinstance(value, Tensor)}
-    return layout_of(batch_size(tensors, ()), arguments, None)
-
-
-def _warn_of_left_padding(collator: Collator) -> None:
-    if collator.max_tokens is not None and "position_ids" not in collator.parameters:
-        warnings.warn(
-            "This model's positions count the padding, so a prompt may not give what it gives "
-            "alone. Use prompts of one length, or one at a time.",
-            stacklevel=4,
-        )

@@ -5,6 +5,7 @@ logits processor receives. A pass that fits neither raises an error. A column is
 padded token axis. Step 0 runs the prompt, and step n runs the n-th new token.
 """
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -23,7 +24,7 @@ from intervene.hooks.core import Hook, never_fired
 from intervene.hooks.generation import step_edits
 from intervene.hooks.generation.positions import SelectedPositions
 from intervene.hooks.generation.stopping import StopConditions
-from intervene.hooks.run import apply, require_paired, row_masks
+from intervene.hooks.run import apply, mixes_rows, require_paired, row_masks
 from intervene.hooks.selection import copy_selected, with_tokens
 from intervene.inputs import Layout
 from intervene.interventions.bases import Coordinates
@@ -62,6 +63,10 @@ class GenerationTracker:
     """Makes the hooks for each pass of one call of `generate`, and gathers the reads.
 
     It is also a logits processor of that call, which is how it learns where each step ends.
+
+    Attributes:
+        prompt: The layout of the prompts.
+        most_tokens: The longest row that the call can run without a wrong result.
     """
 
     def __init__(
@@ -72,8 +77,8 @@ class GenerationTracker:
         sources: Sequence[Activations | None],
         reads: Sequence[Site],
     ) -> None:
-        self._architecture, self._prompt = network.architecture, prompt
-        self._collator = network.collator
+        self._architecture, self.prompt = network.architecture, prompt
+        self._collator, self.most_tokens = network.collator, math.inf
         locate = self._architecture.locate
         self._reads = [_TrackedSite(site, locate(site)) for site in reads]
         masks, subspaces = row_masks(edits, prompt.size), bind_all(edit.subspace for edit in edits)
@@ -90,6 +95,7 @@ class GenerationTracker:
             if target.edit and target.source:
                 require_paired(target.edit, len(target.source.counts), prompt.size)
         self._prompt_width = 0  # the padded length of the prompt (the decoder's, if there is one)
+        self._rows = prompt.size  # how many are running: more than that, with beams
         self._columns_run = 0  # how many columns the model has been given
         self._history: list[Tensor] = []  # the running sequences at each step
 
@@ -106,22 +112,30 @@ class GenerationTracker:
 
         `named` is `None` for a pass of an inner model, such as an encoder.
         """
-        growing_stream = self._architecture.output_stream
+        growing_stream, first_new = self._architecture.output_stream, self._columns_run
         shape = None if named is None else self._advance(named)
         hooks, required = [], []
         for target in self._targets:
             if target.point.view.stream != growing_stream:
-                hooks.append(Hook(target.point, partial(self._on_fixed_tokens, target)))
+                change = partial(self._on_fixed_tokens, target)
+                hooks.append(Hook(target.point, change, mixes_rows(target.edit)))
             elif shape is not None and not self._is_past(target, shape[1]):
-                hooks.append(Hook(target.point, partial(self._on_growing_tokens, target, *shape)))
+                change = partial(self._on_growing_tokens, target, *shape, first_new)
+                hooks.append(Hook(target.point, change, mixes_rows(target.edit)))
                 required.append(hooks[-1])
         return hooks, required
+
+    def mask(self) -> Bools:
+        """Which of the columns that have been run are tokens, in each of the running rows."""
+        mask = np.ones((self.prompt.size, max(self._prompt_width, self._columns_run)), dtype=bool)
+        mask[:, : self._prompt_width] = self.prompt.mask()
+        return mask[:, : self._columns_run].repeat(self._rows // self.prompt.size, axis=0)
 
     def finish(self, sequences: Tensor, stops: StopConditions, has_beams: bool) -> Generated:
         """The reads and the tokens of the finished call. Raises if a site was never reached."""
         if not self._history or self._columns_run > self._prompt_width + len(self._history):
             raise _cannot_follow()
-        size = self._prompt.size
+        size = self.prompt.size
         prompts = self._history[0][:: len(self._history[0]) // size]
         prompts = prompts.repeat_interleave(len(sequences) // size, 0)
         stop = self._columns_run
@@ -149,23 +163,30 @@ class GenerationTracker:
         prefix = "decoder_" if self._architecture.is_encoder_decoder else ""
         candidates = [named.get(f"{prefix}{name}") for name in ("inputs_embeds", "input_ids")]
         rows, count = next(x for x in candidates if x is not None).shape[:2]
+        self._rows = rows
         if not self._columns_run:
             self._resolve_positions(count)
         total = self._prompt_width + len(self._history)
-        if self._columns_run >= total or rows % self._prompt.size:
+        if self._columns_run >= total or rows % self.prompt.size:
             raise _cannot_follow()
         # A pass takes a chunk of the prompt, the newest token, or (with no cache) everything.
         self._columns_run = total if self._history else self._columns_run + count
         if self._columns_run > total or (self._history and count not in (1, total)):
             raise _cannot_follow()
-        length = self._prompt.longest + len(self._history)
+        length = self.prompt.longest + len(self._history)
         if self._history and not prefix and length - 1 == self._collator.context:
             self._collator.warn_past_context(length)
+        if self._history and length > self.most_tokens:
+            raise InputError(
+                f"Past {self.most_tokens} tokens this model's rotary angles depend on the longest "
+                "row, so padded prompts cannot share a cache. Use prompts of one length, or "
+                "use_cache=False."
+            )
         return rows, count
 
     def _resolve_positions(self, count: int) -> None:
         """Work out what each site selects, at the first pass, which has `count` tokens."""
-        prompt = self._prompt
+        prompt = self.prompt
         if self._architecture.is_encoder_decoder:  # a decoder's prompt is what it is given first
             mask = prompt.decoder if prompt.decoder and prompt.decoder.length == count else None
             prompt = Layout(prompt.size, count, mask.columns if mask else None)
@@ -181,7 +202,7 @@ class GenerationTracker:
     def _on_fixed_tokens(self, target: _TrackedSite, x: Tensor) -> Tensor:
         """Edit or read tokens that do not grow (an encoder's, an image's), as in a plain pass."""
         target.seen.add(0)
-        view, layout = target.point.view, self._prompt
+        view, layout = target.point.view, self.prompt
 
         def act(x: Tensor) -> Tensor:
             if (edit := target.edit) is not None:
@@ -192,9 +213,12 @@ class GenerationTracker:
         return step_edits.for_each_beam(x, layout.size, act) if x.ndim > 2 else act(x)
 
     def _on_growing_tokens(
-        self, target: _TrackedSite, rows: int, count: int, raw: Tensor
+        self, target: _TrackedSite, rows: int, count: int, first_new: int, raw: Tensor
     ) -> Tensor:
-        """Edit or read those columns of the growing sequence that this pass holds, in `raw`."""
+        """Edit or read those columns of the growing sequence that this pass holds, in `raw`.
+
+        The columns before `first_new` have been read in an earlier pass.
+        """
         site, view, selection = target.site, target.point.view, target.selection
         x = with_tokens(raw, view, rows, count, replace(site, token=-1))
         # generate asks the head for the last position alone.
@@ -208,8 +232,9 @@ class GenerationTracker:
         start, stop = self._columns_run - x.shape[1], self._columns_run
         target.seen.update(range(start, stop))
         if target.edit is None:
-            wanted = {column for column in selection.columns_of_any_row(stop) if column >= start}
-            for column in wanted - target.values.keys():
+            for column in selection.columns_of_any_row(stop) & {
+                *range(max(start, first_new), stop)
+            }:
                 token = x[:, column - start, None]
                 read = copy_selected(token, replace(site, token=None), view, Layout(rows), None)
                 target.values[column] = read.values[:, 0]
@@ -232,7 +257,7 @@ class GenerationTracker:
         self, target: _TrackedSite, sequences: Tensor, new_tokens: list[list[int]]
     ) -> Activations:
         """The activations read at a site, with one row for each returned sequence."""
-        copies = len(sequences) // self._prompt.size
+        copies = len(sequences) // self.prompt.size
         if (read := target.activations) is not None:
             values = read.values.repeat_interleave(copies, 0)
             return replace(read, values=values, counts=read.counts.repeat(copies))
@@ -254,7 +279,7 @@ class GenerationTracker:
     def _row_at_step(self, sequences: Tensor, index: int, step: int) -> int:
         """The row that held returned sequence `index` at `step`. Beam search reorders rows."""
         running = self._history[step]
-        size = self._prompt.size
+        size = self.prompt.size
         group, copy = divmod(index, len(sequences) // size)
         first = group * (copies := len(running) // size)
         same = (running[first : first + copies] == sequences[index, : running.shape[1]]).all(1)

@@ -1,0 +1,57 @@
+"""The prompts among the arguments of `generate`, with their padding moved to the left."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from intervene.activations import on_device
+from intervene.errors import InputError
+from intervene.inputs import Layout
+from intervene.inputs.arguments import is_per_token
+from intervene.inputs.collate import batch_size
+from intervene.inputs.layout import layout_of
+from intervene.network import Network
+
+
+def padded_prompts(
+    network: Network, named: Mapping[str, Any], pad: int | None, known: Layout | None
+) -> tuple[dict[str, Any], Layout]:
+    """The arguments with which new tokens follow each prompt directly, and the prompts' layout.
+
+    Args:
+        pad: The token that `generate` would mask, if it is given no mask.
+        known: The layout, if the library has made the prompts.
+    """
+    collator, arguments = network.collator, dict(named)
+    main_input = getattr(network.architecture.core, "main_input_name", "input_ids")
+    if main_input == "input_ids" and (ids := arguments.pop("inputs", None)) is not None:
+        arguments["input_ids"] = ids
+    ids = arguments.get("input_ids")
+    if isinstance(ids, Tensor) and arguments.get("attention_mask") is None:
+        if known is not None and known.is_padded:
+            arguments["attention_mask"] = on_device(known.mask(), ids.device).long()
+        elif pad is not None and (ids == pad).any():
+            arguments["attention_mask"] = (ids != pad).long()
+    arguments |= collator.padding_arguments(arguments)
+    layout = _layout(arguments, known)
+    if layout.problem:
+        raise InputError(f"generate cannot be followed: {layout.problem.split('. ')[0]}.")
+    if layout.is_padded and not network.architecture.is_encoder_decoder:
+        order = torch.from_numpy(layout.mask().argsort(axis=1, kind="stable"))
+        for name, x in arguments.items():
+            if is_per_token(name, x, order.shape):
+                arguments[name] = x[torch.arange(len(x))[:, None], order]
+        layout = _layout(arguments, known)
+    if not collator.accepts("attention_mask"):
+        arguments.pop("attention_mask", None)
+    return arguments, layout
+
+
+def _layout(named: Mapping[str, Any], known: Layout | None) -> Layout:
+    embeds = named.get("inputs_embeds")
+    if named.get("attention_mask") is None and isinstance(embeds, Tensor):
+        named = {**named, "attention_mask": torch.ones(embeds.shape[:2])}
+    tensors = {name: value for name, value in named.items() if isinstance(value, Tensor)}
+    return layout_of(batch_size(tensors, ()), named, known.spans if known else None)

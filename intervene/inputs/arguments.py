@@ -1,0 +1,46 @@
+"""A model's arguments by name, whether they were passed by position or by keyword."""
+
+import inspect
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from torch import Tensor, nn
+
+Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+
+
+def parameters_of(module: nn.Module) -> Mapping[str, inspect.Parameter]:
+    """The parameters of a module's `forward`."""
+    try:
+        return inspect.signature(module.forward).parameters
+    except ValueError:  # traced and built-in modules have no signature
+        return {}
+
+
+def by_name(
+    parameters: Iterable[str], args: tuple[Any, ...], kwargs: Mapping[str, Any]
+) -> dict[str, Any]:
+    """All of the arguments, by the names in `parameters`."""
+    return {**dict(zip(parameters, args, strict=False)), **kwargs}
+
+
+def with_changes(
+    parameters: Iterable[str],
+    args: tuple[Any, ...],
+    kwargs: Mapping[str, Any],
+    changes: Mapping[str, Any],
+) -> Arguments:
+    """The arguments with other values for some names. New ones become keywords."""
+    names = list(parameters)[: len(args)]
+    changed = [changes.get(name, value) for name, value in zip(names, args, strict=False)]
+    keywords = {name: value for name, value in changes.items() if name not in names}
+    return (*changed, *args[len(names) :]), {**kwargs, **keywords}
+
+
+def is_per_token(name: str, value: object, shape: tuple[int, ...]) -> bool:
+    """Whether an argument has an entry for each token of an input of `shape`, `[rows, tokens]`."""
+    if not isinstance(value, Tensor) or value.shape[:2] != shape:
+        return False
+    if name == "labels":
+        return not value.is_floating_point()  # or they are a classifier's, with one for each class
+    return not name.startswith(("decoder_", "pixel_"))

@@ -1,0 +1,109 @@
+"""Writing a conversation out as text, with the spans of any filled templates in its turns."""
+
+import datetime
+import re
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from intervene.errors import InputError
+from intervene.inputs.batch import Batch, Characters
+from intervene.inputs.template import Template
+
+# A chat template gets this for today's date, so that a conversation has the same tokens on any
+# day. It is the date that Llama 3.1's template prints.
+_CHAT_DATE = datetime.datetime(2024, 7, 26)
+# Unicode keeps these two for a program's own use, so no text has them. They enclose a span's name.
+_MARK = re.compile("\ufdd0(.*?)\ufdd1")
+
+
+class Chat(str):
+    """A rendered conversation, which already has its special tokens."""
+
+    spans: Mapping[str, Characters]
+
+
+def rendered(tokenizer: Any, value: Any, who: str = "the conversation") -> Any:
+    """`value`, with a conversation, or each of a list of them, written out by the chat template."""
+    if not isinstance(value, list) or not value:
+        return value
+    if not all(isinstance(turn, Mapping) and "role" in turn for turn in value):
+        return [rendered(tokenizer, item, f"row {row}") for row, item in enumerate(value)]
+    if not getattr(tokenizer, "chat_template", None):
+        raise InputError("A conversation needs a tokenizer that has a chat template.")
+    plain, marked = (_with_texts(value, write, who) for write in (lambda x: x.inputs, _marked))
+    chat = Chat(_written_out(tokenizer, plain, who))
+    chat.spans = {}
+    if marked != plain:
+        # A chat template may trim, move or repeat a turn, so the spans go through it as marks.
+        text, chat.spans = _without_marks(_written_out(tokenizer, marked, who))
+        if text != chat:
+            raise InputError(
+                f"The chat template rewrites the slots of the template in {who}, so they cannot be "
+                "found. Give the turn plain text, and name spans with iv.Batch(conversation, ...)."
+            )
+    return chat
+
+
+def _written_out(tokenizer: Any, turns: list[Any], who: str) -> str:
+    answering = turns[-1]["role"] == "assistant"
+    try:
+        text: str = tokenizer.apply_chat_template(
+            turns,
+            tokenize=False,
+            add_generation_prompt=not answering,
+            continue_final_message=answering,
+            chat_template=_with_fixed_date(tokenizer.get_chat_template()),
+        )
+    except Exception as error:  # a template is a program, and may raise anything
+        roles = [turn["role"] for turn in turns]
+        raise InputError(
+            f"The chat template rejects {who}, whose roles are {roles}: {str(error).rstrip('.')}. "
+            "Change its turns to suit tokenizer.chat_template."
+        ) from error
+    return text
+
+
+def _with_fixed_date(template: str) -> str:
+    """`template`, with the text of `_CHAT_DATE` in place of each call that asks for today's."""
+    pattern = r"""strftime_now\(\s*(["'])(.*?)\1\s*\)"""
+    return re.sub(pattern, lambda call: call[1] + _CHAT_DATE.strftime(call[2]) + call[1], template)
+
+
+def _with_texts(value: Any, write: Callable[[Batch], str], who: str) -> Any:
+    """Turns, or a part of one, with what `write` gives in place of each filled template."""
+    if isinstance(value, Mapping):
+        return {key: _with_texts(part, write, who) for key, part in value.items()}
+    if isinstance(value, list):
+        return [_with_texts(part, write, who) for part in value]
+    if isinstance(value, Template):
+        raise InputError(f"A turn of {who} holds {value!r}. Call it first, to fill its slots.")
+    if not isinstance(value, Batch):
+        return value
+    if not isinstance(value.inputs, str):
+        raise InputError(f"A turn of {who} holds several prompts. Make a conversation for each.")
+    if not all(isinstance(span, Characters) for span in value.spans.values()):
+        raise InputError(
+            f"A turn of {who} is an iv.Batch. Give it plain text or a filled iv.Template, and name "
+            "other spans with iv.Batch(conversation, spans=...)."
+        )
+    return write(value)
+
+
+def _marked(filled: Batch) -> str:
+    """The text of a filled template, with a mark at both ends of each slot."""
+    text: str = filled.inputs
+    ends = [(at, name) for name, x in filled.spans.items() for pair in x.ranges for at in pair]
+    for at, name in sorted(ends, reverse=True):
+        text = f"{text[:at]}\ufdd0{name}\ufdd1{text[at:]}"
+    return text
+
+
+def _without_marks(marked: str) -> tuple[str, dict[str, Characters]]:
+    """The text between the marks, and the spans that they enclose."""
+    text, *rest = _MARK.split(marked)
+    ends: dict[str, list[int]] = {}
+    for name, following in zip(rest[::2], rest[1::2], strict=True):
+        ends.setdefault(name, []).append(len(text))
+        text += following
+    ranges = {name: tuple(zip(at[::2], at[1::2], strict=False)) for name, at in ends.items()}
+    return text, {name: Characters(pairs) for name, pairs in ranges.items()}
