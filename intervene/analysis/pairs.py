@@ -17,6 +17,7 @@ _LEAST_ON_SOURCES = {
     "logit_difference": 0.0,
     "probability": 0.1,
     "accuracy": 0.1,
+    "accuracy_among_answers": 0.1,
     "exact_match": 0.1,
 }
 

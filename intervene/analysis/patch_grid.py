@@ -39,6 +39,7 @@ class PatchGrid:
         plan: The shortcuts that ran.
         flags: Reasons to doubt the grid, in plain words.
         metrics: A grid like this one for each measure, by its name. This is that of the first.
+            Where the model mostly gives none of a few answers, `accuracy_among_answers` is added.
         method: `"exact"`, or `"attribution"` if the scores are linear estimates.
         agreement: For attribution, how well some of its scores agree with exact patching.
         counted: For each example, whether it is in the means. `None` means that all are.
@@ -201,4 +202,6 @@ class PatchGrid:
         )
         flags = [textwrap.fill(f"! {flag}", 100, subsequent_indent="  ") for flag in self.flags]
         checked = [textwrap.fill(str(self.agreement), 100)] if self.agreement else []
-        return "\n".join([summary, *checked, *flags])
+        first = next(iter(self.metrics.values()), self)
+        leading = [repr(first)] if first.measure != self.measure else []
+        return "\n".join([*leading, summary, *checked, *flags])

@@ -34,7 +34,7 @@ from intervene.execution.executor import Executor
 from intervene.inputs.layout import positions
 from intervene.inputs.tables import TokenTable
 from intervene.interventions.intervention import Intervention, swaps
-from intervene.metrics import MetricsLike
+from intervene.metrics import AMONG_ANSWERS, MetricsLike
 from intervene.model import IntervenableModel
 from intervene.network import network_of
 from intervene.sites import Across, Location, Site
@@ -221,6 +221,7 @@ class _Patching:
         cells, agreements = [site for row in sites for site in row], dict[str, Agreement]()
         with self._executor(cells, self.examples, self.config) as executor:
             data, (pairs, sources) = executor.data, executor.data.splits.values()
+            asked_first, self.metrics = self.metrics[0], executor.leading(self.metrics)
             counted = counted_pairs(data, pairs, *self.metrics)
             if self.method == "exact":
                 scores, unpatched = self._exact(executor, cells)
@@ -236,6 +237,8 @@ class _Patching:
         for metric, own, before in zip(self.metrics, scores, unpatched, strict=True):
             agreement = agreements.get(metric.name)
             own_flags = nothing_to_restore(metric, *before[:, counted].double().mean(1).tolist())
+            if metric.name == "accuracy" and AMONG_ANSWERS in grids:
+                own_flags = iter(())  # the score among the answers tells what the model knows
             grids[metric.name] = PatchGrid(
                 sites=sites,
                 axis=axis,
@@ -250,7 +253,8 @@ class _Patching:
                 agreement=agreement,
                 counted=None if counted.all() else torch.from_numpy(counted),
             )._on(examples, before)
-        return replace(grids[self.metrics[0].name], metrics=grids)._on(examples, unpatched[0])
+        first = unpatched[self.metrics.index(asked_first)]
+        return replace(grids[asked_first.name], metrics=grids)._on(examples, first)
 
     def _executor(
         self, cells: Sequence[Site], examples: Sequence[Example], config: ExecutionConfig

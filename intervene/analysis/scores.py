@@ -13,7 +13,7 @@ from intervene.analysis.intervals import Clusters
 from intervene.data.dataset import EncodedDataset
 from intervene.data.values import numbered
 from intervene.errors import InputError, suggest
-from intervene.metrics import METRICS
+from intervene.metrics import AMONG_ANSWERS, METRICS
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -111,7 +111,8 @@ def title_of(metric: str) -> str:
 
 def may_be_share(metric: str) -> bool:
     """Whether 0 and 1 may be the ends of a metric's scale, as they may for a user's own."""
-    return metric in ("accuracy", "probability", "exact_match") or metric not in METRICS
+    shares = ("accuracy", AMONG_ANSWERS, "probability", "exact_match")
+    return metric in shares or metric not in METRICS
 
 
 def is_binary(scores: Tensor) -> bool:

@@ -26,7 +26,7 @@ from intervene.indexing import whole_number
 from intervene.inputs.layout import is_open_ended, positions
 from intervene.interventions.intervention import Intervention
 from intervene.interventions.learned import SteeringVector
-from intervene.metrics import METRICS, MetricLike
+from intervene.metrics import AMONG_ANSWERS, METRICS, MetricLike
 from intervene.model import IntervenableModel
 from intervene.network import Network, network_of
 from intervene.sites import Site, require_site
@@ -141,7 +141,7 @@ def sweep_steering(
         indices = run.data.splits["examples"]
         counted = indices[counted_pairs(run.data, indices, measure)]
         clusters = Clusters.in_dataset(run.data, counted)
-        values = run.score(cells, counted, measure)[0]
+        *among_answers, values = run.score(cells, counted, *run.leading([measure]))
         unedited, *effects = (score_of(scores, measure.name, clusters) for scores in values)
     with Executor.open(network, {"neutral": texts}, groups, config, [METRICS["kl"]]) as run:
         damages = _damages(run, cells[1:])
@@ -155,6 +155,11 @@ def sweep_steering(
         }
         for at, (layer, strength) in enumerate(places)
     ]
+    for scores in among_answers:
+        means = scores.double().mean(1).tolist()
+        for at, row in enumerate(rows):
+            row[AMONG_ANSWERS], row["random_among_answers"] = means[1 + 2 * at : 3 + 2 * at]
+            row["no_intervention_among_answers"] = means[0]
     left_out = len(examples) - len(counted)
     return SteeringSweep(rows=rows, metric=measure.name, vectors=steering, left_out=left_out)
 

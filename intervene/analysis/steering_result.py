@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 from intervene.drawing import legend, panels
 from intervene.interventions.intervention import Intervention
 from intervene.io.csv_writer import write_csv
+from intervene.metrics import AMONG_ANSWERS
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -22,7 +23,8 @@ class SteeringSweep:
         rows: A dict for each `layer` and `strength`. `effect` is the metric's mean, with its 95%
             interval from `low` to `high`, and `no_intervention` is that of the unedited model. `kl`
             is the damage to neutral text, in nats for each steered token. `random_effect` and
-            `random_kl` are those of a random direction of the same length.
+            `random_kl` are those of a random direction of the same length. Where the model mostly
+            gives none of a few answers, accuracy comes with `accuracy_among_answers`.
         metric: The name of the metric.
         vectors: Each layer's intervention, at strength 1. `vectors[15].scaled(2)` is that of a row.
         left_out: The number of examples that do not count, because their two labels are equal.
@@ -80,10 +82,14 @@ class SteeringSweep:
         lines = [
             f"The effect is the {self.metric.replace('_', ' ')}, which is "
             f"{self.rows[0]['no_intervention']:.3g} with no intervention.",
-            "layer  strength" + "".join(f"{name:>14}" for name in _COLUMNS),
         ]
+        columns = dict.fromkeys(_COLUMNS, 14)
+        if (unedited := self.rows[0].get("no_intervention_among_answers")) is not None:
+            lines.insert(0, f"The accuracy among answers is {unedited:.3g} with no intervention.")
+            columns = {AMONG_ANSWERS: 24} | columns
+        lines.append("layer  strength" + "".join(f"{x:>{width}}" for x, width in columns.items()))
         for row in self.rows:
-            values = "".join(f"{row[name]:z14.3f}" for name in _COLUMNS)
+            values = "".join(f"{row[name]:z{width}.3f}" for name, width in columns.items())
             lines.append(f"{row['layer']!s:>5}  {row['strength']:8g}{values}")
         if self.left_out:
             lines.append(f"Examples left out, as their label is their base_label: {self.left_out}.")

@@ -258,11 +258,17 @@ def _finish(
     cells: dict[int, Cell], trainer: Trainer, directory: SweepDirectory | None, rescore: bool
 ) -> None:
     """Train each of `cells` from where `directory` has it, and test it."""
+    unchecked = []  # those from a release that never scored among a task's answers
     for index, cell in cells.items():
         if directory and (directory.cell_path(index) / archive.MANIFEST).exists():
             with archive.read(directory.cell_path(index), "sweep cell") as saved:
                 if changed := cell.load(trainer, saved):
                     directory.refuse(changed)
+                if "among answers" not in saved.content:
+                    unchecked.append(cell)
+    if unchecked and trainer.executor.leading(trainer.metrics, fill_cache=False) != trainer.metrics:
+        for cell in unchecked:
+            cell.scores = None
     if waiting := {index: cell for index, cell in cells.items() if cell.scores is None}:
         groups = list(dict.fromkeys(cell.locations for cell in waiting.values()))
         trainer.executor.restrict(groups, together=len(waiting) > 1)
@@ -289,10 +295,19 @@ def _train_and_test(
     controls = [cell.random_control(executor) for cell in distinct.values()]
     control_at = {key: at for at, key in enumerate(distinct, start=1 + len(cells))}
     interventions = [Intervention(), *(state.intervention for state in states), *controls]
-    scores = executor.score(interventions, executor.data.splits["test"], *trainer.metrics)
+    splits, count = executor.data.splits, len(trainer.metrics)
+    scores = executor.score(interventions, splits["test"], *trainer.metrics, *trainer.added_metrics)
+    if trainer.added_metrics:
+        choosers = splits.get("validation", splits["train"])
+        fitted = [state.intervention for state in states]
+        on_choosers = executor.score(fitted, choosers, *trainer.added_metrics)[0].double().mean(1)
     for at, (key, (state, index)) in enumerate(zip(keys, states.items(), strict=True), start=1):
-        cells[index].scores = torch.cat([scores[0, [at, control_at[key], 0]], scores[1:, at]])
-        cells[index].plan = executor.plan
+        cell, with_controls = cells[index], [at, control_at[key], 0]
+        cell.scores = torch.cat([scores[0, with_controls], scores[1:count, at]])
+        if trainer.added_metrics:
+            cell.among_answers = scores[count, with_controls]
+            cell.among_answers_on_choosers = on_choosers[at - 1].item()
+        cell.plan = executor.plan
         save(state)
 
 

@@ -31,6 +31,9 @@ class Cell:
         start: The alignment before training, if the method trains.
         scores: Once it is finished, `[3 or more, test examples]`: the scores with the alignment,
             with a random one of the same sizes, and with no swap. Each further metric adds a row.
+        among_answers: The same three rows for the accuracy among the task's answers, if that was
+            added to the metrics.
+        among_answers_on_choosers: Its mean on the examples that choose the best cell.
     """
 
     sites: tuple[Site, ...]
@@ -40,6 +43,8 @@ class Cell:
     state: TrainState | None = None
     start: Alignment | None = None
     scores: Tensor | None = None
+    among_answers: Tensor | None = None
+    among_answers_on_choosers: float | None = None
     plan: Plan | None = None
 
     @property
@@ -90,6 +95,9 @@ class Cell:
         content = dump_state(state, self.scores, saved.tensors) | saved.content
         content["plan"] = self.plan and asdict(self.plan)
         content["control's sizes"] = self.found_sizes
+        content["among answers"] = self.among_answers_on_choosers
+        if self.among_answers is not None:
+            saved.tensors["among answers"] = self.among_answers
         return replace(saved, kind="sweep cell", content=content)
 
     def load(self, trainer: Trainer, saved: archive.Archive) -> list[str]:
@@ -99,6 +107,8 @@ class Cell:
         # A cell that does not record them had a control of the sizes that were asked for.
         if saved.content.get("control's sizes", [self.sizes] * len(self.sites)) != self.found_sizes:
             self.scores = None
+        self.among_answers = saved.tensors.get("among answers")
+        self.among_answers_on_choosers = saved.content.get("among answers")
         plan = saved.content["plan"]
         self.plan = plan and Plan(**plan | {"shortcuts": tuple(plan["shortcuts"])})
         return changed

@@ -82,13 +82,13 @@ def plot_methods(sweep: "Sweep", label: str, ax: "Axes | None") -> "Figure":
     figure, ax = panel(ax, (6, 3.8))
     lines, layers = [], list(next(iter(by_method.values())))
     for number, by_layer in enumerate(by_method.values()):
-        rows = [sweep._best_of(by_layer[layer]) for layer in layers]
+        scores = [sweep._leading(sweep._best_of(by_layer[layer]))[0] for layer in layers]
         x = np.arange(len(layers)) + 0.04 * (number - (len(by_method) - 1) / 2)  # side by side
-        (line,) = ax.plot(x, [row["iia"] for row in rows], marker="o", markersize=4)
-        low, high = ([row[end] for row in rows] for end in ("low", "high"))
+        (line,) = ax.plot(x, [score.value for score in scores], marker="o", markersize=4)
+        low, high = zip(*(score.interval for score in scores), strict=True)
         ax.vlines(x, low, high, color=line.get_color(), linewidth=1)
         lines.append(line)
-    lines.append(ax.axhline(sweep.best["no_intervention"], color="0.4", linestyle=":", linewidth=1))
+    lines.append(ax.axhline(sweep._leading(sweep.best)[2], color="0.4", linestyle=":", linewidth=1))
     legend(
         figure, lines, [*by_method, "no intervention"], loc="outside right center", fontsize="small"
     )

@@ -14,7 +14,7 @@ from intervene.analysis.scores import Groups, Score, score_of, title_of
 from intervene.analysis.sweep_cell import Cell
 from intervene.errors import InputError, suggest
 from intervene.io.csv_writer import write_csv
-from intervene.metrics import Metric
+from intervene.metrics import AMONG_ANSWERS, Metric
 from intervene.training.fit import Fit, TrainingRun
 
 if TYPE_CHECKING:
@@ -46,10 +46,14 @@ class Sweep:
             `random_iia` (as many random directions) and `no_intervention`. From the `epoch` that
             was kept: `train_iia`, `loss`, `val_iia` and `val_loss`. `trained` is false if the
             loss had no gradient there, and `None` for a method that does not train.
+            Where `accuracy_among_answers` is added, a row has it with `val_` or `train_` too, and
+            with its controls `random_among_answers` and `no_intervention_among_answers`.
         fits: The fit of each row.
         best: The row with the best score on `chosen_on`, and then the lowest loss.
         chosen_on: `"validation"`, or `"train"` if there were no validation examples.
         metric: The name of the first metric.
+        chosen_by: That of the metric that chose the best: the first, or `accuracy_among_answers`
+            where that is added in front of it.
         higher_is_better: Whether the best has its highest value, or its lowest.
     """
 
@@ -58,6 +62,7 @@ class Sweep:
     best: dict[str, Any]
     chosen_on: str
     metric: str = "accuracy"
+    chosen_by: str = "accuracy"
     higher_is_better: bool = True
     _test: tuple[Groups, list[dict[str, Tensor]]] | None = field(
         default=None, init=False, repr=False
@@ -129,17 +134,19 @@ class Sweep:
         """
         write_csv(path, self.rows)
 
-    def plot(self, *, measure: str = "iia") -> "Figure":
+    def plot(self, *, measure: str | None = None) -> "Figure":
         """Draw a heatmap of layers and tokens for each component, method and rank.
 
         Seeds are averaged.
 
         Args:
             measure: `"iia"`, `"val_iia"`, `"train_iia"`, `"random_iia"`, or the name of a metric.
+                The default is the test score of `chosen_by`.
 
         Returns:
             The figure.
         """
+        measure = measure or self._key_of(self.chosen_by)
         labels = {key: text.format(title_of(self.metric)) for key, text in _MEASURES.items()}
         labels |= {key: f"test {key}" for key in self.best if key not in (*_KEYS, *labels)}
         known = [name for name in labels if self.best[name] is not None]
@@ -158,13 +165,30 @@ class Sweep:
         Returns:
             The figure.
         """
-        return sweep_plots.plot_methods(self, f"test {title_of(self.metric)}", ax)
+        return sweep_plots.plot_methods(self, f"test {title_of(self.chosen_by)}", ax)
+
+    def _key_of(self, metric: str) -> str:
+        """The key of the rows that has the test score of `metric`."""
+        return "iia" if metric == self.metric else metric
+
+    def _leading(self, row: dict[str, Any]) -> tuple[Score, float, float]:
+        """A row's test score by `chosen_by`, and those of its random start and of no swap."""
+        if self.chosen_by == self.metric or self._test is None:
+            score = Score(iia=row["iia"], interval=(row["low"], row["high"]), count=0)
+            return score, row["random_iia"], row["no_intervention"]
+        groups, by_row = self._test
+        scores = by_row[self.rows.index(row)][AMONG_ANSWERS]
+        score = score_of(scores, AMONG_ANSWERS, groups.clusters)
+        return score, row["random_among_answers"], row["no_intervention_among_answers"]
+
+    @property
+    def _chooser(self) -> str:
+        """The key of the rows that chooses the best."""
+        return ("train_" if self.chosen_on == "train" else "val_") + self._key_of(self.chosen_by)
 
     def _best_of(self, rows: Sequence[dict[str, Any]]) -> dict[str, Any]:
         sign = 1 if self.higher_is_better else -1
-        score, loss = (
-            ("train_iia", "loss") if self.chosen_on == "train" else ("val_iia", "val_loss")
-        )
+        score, loss = self._chooser, "loss" if self.chosen_on == "train" else "val_loss"
         for row in rows:  # a folder of format 1 may hold such values
             if not (math.isfinite(row[score]) and math.isfinite(row[loss])):
                 raise InputError(
@@ -184,10 +208,19 @@ class Sweep:
         )
         method = f", method {best['method']}" * any(row["method"] != "das" for row in self.rows)
         control = "" if best["method"] == "full" else f"random start {best['random_iia']:.3f}; "
+        among = ""
+        if AMONG_ANSWERS == self.chosen_by != self.metric:
+            score, random, unedited = self._leading(best)
+            start = "" if best["method"] == "full" else f"random start {random:.3f}; "
+            low, high = score.interval
+            among = (
+                f"  test {AMONG_ANSWERS} {score.value:.3f}  [{low:.3f}, {high:.3f}]; "
+                f"{start}no intervention {unedited:.3f}\n"
+            )
         return (
             f"Sweep of {len(self.rows)} cell{'s' * (len(self.rows) > 1)}. "
             f"The best on the {self._choosers}:\n"
-            f"  {best['site']}, {sweep_plots.size_of(best)}, seed {best['seed']}{method}\n"
+            f"  {best['site']}, {sweep_plots.size_of(best)}, seed {best['seed']}{method}\n{among}"
             f"  test {title} {best['iia']:.3f}  [{best['low']:.3f}, {best['high']:.3f}]; "
             f"{control}no intervention {best['no_intervention']:.3f}"
         )
@@ -228,6 +261,15 @@ def summarise(cells: Sequence[Cell], common: TrainingRun) -> Sweep:
         sites, score = cell.sites, score_of(scores[0], metrics[0].name, groups.clusters)
         fits.append(fit)
         by_metric = {m.name: x for m, x in zip(metrics, [scores[0], *scores[3:]], strict=True)}
+        among: dict[str, Any] = {}
+        if cell.among_answers is not None:
+            by_metric[AMONG_ANSWERS], random, unedited = cell.among_answers.double()
+            prefix = "val" if "validation" in data.splits else "train"
+            among = {
+                f"{prefix}_{AMONG_ANSWERS}": cell.among_answers_on_choosers,
+                "random_among_answers": random.mean().item(),
+                "no_intervention_among_answers": unedited.mean().item(),
+            }
         test_scores.append(by_metric)
         rows.append(
             {
@@ -253,12 +295,16 @@ def summarise(cells: Sequence[Cell], common: TrainingRun) -> Sweep:
                 "asked_rank": rank_of(cell.sizes),
             }
             | {name: x.mean().item() for name, x in by_metric.items()}
+            | among
             | {
                 f"iia_{n}": scores[0][x].mean().item() if x.any() else None
                 for n, x in swapped.items()
             }
         )
+    has_among = all(cell.among_answers is not None for cell in cells)
+    is_among = has_among and common.config.may_choose_among_answers
     sweep = Sweep(
+        chosen_by=AMONG_ANSWERS if is_among else metrics[0].name,
         rows=rows,
         fits=fits,
         best=rows[0],

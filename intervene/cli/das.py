@@ -14,7 +14,7 @@ from intervene.analysis.circuits.explain import explain
 from intervene.analysis.circuits.explanation import Explanation
 from intervene.analysis.sweep import sweep_das
 from intervene.analysis.sweep_result import Sweep
-from intervene.cli import few_answers, requirements, summary
+from intervene.cli import requirements, summary
 from intervene.cli.experiment import Experiment
 from intervene.cli.messages import say
 from intervene.cli.run_folder import (
@@ -35,6 +35,7 @@ from intervene.interventions.alignment import Alignment
 from intervene.io import hub
 from intervene.io.archive import read_json
 from intervene.io.csv_writer import write_csv
+from intervene.metrics import AMONG_ANSWERS
 from intervene.report import breakdown
 
 _SETTINGS = ("ranks", "seeds", "epochs", "batch_size", "lr", "isolation", "natural")
@@ -48,12 +49,12 @@ _WHOLE_VECTOR = (
 def run(args: argparse.Namespace) -> None:
     """Run the sweep, the audit and the report, reusing what the output folder already holds."""
     files = {flag: getattr(args, flag) for flag in ("train", "validation", "test")}
-    methods, metrics = args.methods or ["das"], args.metric or ["accuracy"]
+    methods, metrics = args.methods or ["das"], list(args.metric or ["accuracy"])
     # A default is recorded as None, which is also what a folder from before these flags has.
     settings: dict[str, Any] = {name: getattr(args, name) for name in _SETTINGS}
     settings |= {
         "methods": None if methods == ["das"] else methods,
-        "metric": None if metrics == ["accuracy"] else metrics,
+        "metric": None if metrics == ["accuracy"] else list(metrics),
     }
     other_files = [METHODS_PLOT] * (len(methods) > 1)
     experiment = Experiment(args, files, args.components, settings, other_files)
@@ -65,8 +66,6 @@ def run(args: argparse.Namespace) -> None:
         experiment.note(text)
     with experiment.locked(splits), warnings.catch_warnings():
         warnings.filterwarnings("ignore", r"\w+ takes the \d+ distinct labels")  # a note says it
-        if few := few_answers.find(experiment, metrics):
-            say(f"warning: {few.warning}")
         write_csv(out / SPLIT, split_rows(experiment.pairs, splits))
         options: dict[str, Any] = settings | {"methods": methods, "natural": args.natural or False}
         sweep = sweep_das(
@@ -80,9 +79,10 @@ def run(args: argparse.Namespace) -> None:
             progress=not args.quiet,
             **options,
         )
-        results = report.results_of(
-            model, sweep, test, metrics, few.choices if few else None, args.batch_size
-        )
+        has_among = AMONG_ANSWERS in sweep.best and AMONG_ANSWERS not in metrics
+        if has_among:
+            metrics.insert(metrics.index("accuracy"), AMONG_ANSWERS)
+        results = report.results_of(model, sweep, test, metrics, args.batch_size)
         tokens = experiment.column_tokens(test)
         write_csv(out / RESULTS, results.csv_rows(tokens))
         experiment.folder.write(HEATMAP, report.sweep_picture(sweep, tokens))
@@ -93,7 +93,7 @@ def run(args: argparse.Namespace) -> None:
         sweep.fit().alignment.save_pretrained(out / BEST)
         audited = _audit(experiment, sweep, test)
         warned = [_WHOLE_VECTOR] * (sweep.best["method"] == "full")
-        warned += [f"{few.warning} {results.among_answers_text}".strip()] if few else []
+        warned += [summary.AMONG_ANSWERS_NOTE] if has_among else []
         explained = _explanation(experiment, sweep.fit().alignment, test)
         by_group = breakdown.group_scores(
             model, sweep.fit().alignment, test, experiment.by, metrics, args.batch_size
@@ -143,11 +143,14 @@ def _audit(experiment: Experiment, sweep: Sweep, test: Sequence[Example]) -> Aud
         file.replace(file.with_name("audit-format-1.json"))  # format 1 has too narrow intervals
     if file.exists():
         saved = Audit.from_json(file)
-        if args.no_refit or SWITCHED_OFF not in saved.skipped.values():
+        if saved.metric != sweep.chosen_by:
+            file.replace(file.with_name(f"audit-{saved.metric}.json"))
+        elif args.no_refit or SWITCHED_OFF not in saved.skipped.values():
             return saved
     if not args.quiet:
         say("Auditing the best cell" + ", with its refits" * (not args.no_refit) + ".")
     model, fit = experiment.model, sweep.fit()
-    result = audit(model, fit, test, refit=not args.no_refit, progress=not args.quiet)
+    refit, progress = not args.no_refit, not args.quiet
+    result = audit(model, fit, test, refit=refit, metric=sweep.chosen_by, progress=progress)
     result.to_json(file)
     return Audit.from_json(file)

@@ -10,14 +10,13 @@ from intervene import report
 from intervene.analysis.pairs import differentiable
 from intervene.analysis.patch_grid import PatchGrid
 from intervene.analysis.patching import patch_heads, patch_tokens
-from intervene.cli import few_answers, summary
+from intervene.cli import summary
 from intervene.cli.experiment import Experiment
 from intervene.cli.run_folder import BREAKDOWN, HEATMAP, REPORT, RESULTS, heatmap_of
 from intervene.data.examples import Example
 from intervene.io.csv_writer import write_csv
-from intervene.metrics import METRICS
+from intervene.metrics import AMONG_ANSWERS, METRICS
 from intervene.report import breakdown
-from intervene.report.results import AMONG_ANSWERS
 
 
 def run(args: argparse.Namespace) -> None:
@@ -59,11 +58,8 @@ def run(args: argparse.Namespace) -> None:
             picture = report.patch_picture(grid, tokens)
             experiment.folder.write(heatmap_of(name) if at else HEATMAP, picture)
         flags = _flags(list(grids.values()))
-        if few := few_answers.find(experiment, list(grids)):
-            flags.append(few.warning)
-            if few.choices:
-                among = [replace(example, choices=few.choices) for example in examples]
-                grids[AMONG_ANSWERS] = patched(among, ["accuracy"])
+        if AMONG_ANSWERS in grids and AMONG_ANSWERS not in experiment.metrics:
+            flags.append(summary.AMONG_ANSWERS_NOTE)
         texts = tokens.quoted() if tokens else {}
         rows = [
             row | {"measure": name} | ({"token_text": texts[row["token"]]} if texts else {})
@@ -73,14 +69,14 @@ def run(args: argparse.Namespace) -> None:
         write_csv(out / RESULTS, rows)
         if by_group := breakdown.group_grids(grids, experiment.by):
             rows = [
-                {"group": group, "count": grid.scores.shape[2], **row, "measure": name}
+                {"group": group, "count": grid.count, **row, "measure": name}
                 for (group, name), grid in by_group.items()
                 for row in grid.rows
             ]
             write_csv(out / BREAKDOWN, rows)
         page = report.patch_page(grids, flags, tokens, experiment.provenance(), by_group)
         experiment.folder.write(REPORT, page.encode())
-    parts = [repr(replace(grid, measure=name, flags=[])) for name, grid in grids.items()]
+    parts = [repr(replace(grid, flags=[])) for grid in grids.values()]
     print(*parts, *map(summary.flag, flags), f"\nThe report is {out / REPORT}", sep="\n")
 
 

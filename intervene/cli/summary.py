@@ -8,11 +8,17 @@ from intervene.cli.messages import table
 from intervene.report import breakdown
 from intervene.report.results import Results, heading_of
 
+AMONG_ANSWERS_NOTE = (
+    "The model's top token is mostly none of the task's few answers, so accuracy over the whole "
+    "vocabulary (IIA) stays low with any swap. The accuracy among answers takes the distinct "
+    "labels as choices. To name other choices, give --choices."
+)
+
 
 def best_cell(results: Results) -> str:
     """Which cell was chosen, and by what."""
     sweep, best = results.sweep, results.sweep.best
-    by = f", by {heading_of(sweep.metric)}" * (results.metrics != ["accuracy"])
+    by = f", by {heading_of(sweep.chosen_by)}" * (results.metrics != ["accuracy"])
     method = f", method {best['method']}" * (list(results.best_by_method) != ["das"])
     return (
         f"Sweep of {len(sweep.rows)} cell{'s' * (len(sweep.rows) > 1)}. The best on the "

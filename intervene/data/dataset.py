@@ -7,16 +7,15 @@ from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from intervene.activations import Ints
 from intervene.data.answers import LABEL, Answers, Forms
 from intervene.data.labels import Labels
 from intervene.errors import InputError
-from intervene.inputs.tables import (
-    Table,
-    TokenTable,
-)
+from intervene.inputs.row_keys import RowKey, row_keys
+from intervene.inputs.tables import Table, TokenTable
 from intervene.inputs.tokens import TokenRow
 from intervene.sites import Location, Locations
 
@@ -52,7 +51,7 @@ class EncodedDataset:
     ends: Ints
     first_tokens: dict[Location, Ints] = field(default_factory=dict)
     origins: dict[int, str] = field(default_factory=dict)
-    infos: dict[int, Mapping[str, Any]] = field(default_factory=dict)
+    infos: Mapping[int, Mapping[str, Any]] = field(default_factory=dict)
     answers: Answers | None = None
     mask_tokens: Labels | None = None
     base_label_forms: Mapping[int, Forms] = field(default_factory=dict)
@@ -83,6 +82,20 @@ class EncodedDataset:
                 distinct[forms] = None
                 seen.update(forms)
         return list(distinct)
+
+    @cached_property
+    def row_keys(self) -> list[RowKey]:
+        """A key for each example's prompt, as in one batch of its whole split."""
+        keys: list[RowKey] = []
+        for examples in self.splits.values():
+            keys += row_keys(map(self._prompt, self.bases[examples].tolist()))
+        return keys + [keys[parent] for parent in (self.answers.parents if self.answers else ())]
+
+    def _prompt(self, place: int) -> list[Tensor]:
+        if not isinstance(self.table, TokenTable):
+            return [column[place] for column in self.table.columns.values()]
+        row = self.table.rows[place]
+        return [torch.tensor(row.fields["input_ids"][: row.length])]
 
     def rows_of(self, examples: Ints) -> Ints:
         """How many rows each of `examples` runs as: itself, and its extra examples."""

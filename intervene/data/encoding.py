@@ -11,6 +11,7 @@ from intervene.activations import Ints
 from intervene.data.answers import Answers, encode_answers
 from intervene.data.causal.columns import differ
 from intervene.data.causal.data import Counterfactuals
+from intervene.data.causal.infos import DrawnInfos
 from intervene.data.dataset import EncodedDataset, example_name
 from intervene.data.examples import AnyOf, Example
 from intervene.data.labels import Labels
@@ -226,6 +227,7 @@ def _from_arrays(
         Labels.one_each(base_values),
         changes.astype(np.int64),
         np.zeros_like(bases),
+        infos=DrawnInfos([part._info for part in sets]),
     )
 
 

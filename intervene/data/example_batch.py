@@ -11,6 +11,7 @@ from torch import Tensor
 
 from intervene.activations import Bools, Ints, on_device
 from intervene.data.dataset import EncodedDataset
+from intervene.inputs.row_keys import RowKey
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,6 +59,10 @@ class ExampleBatch:
     def info(self) -> list[Mapping[str, Any]]:
         """The `info` of each example."""
         return [self.data.infos.get(index, {}) for index in self.indices.tolist()]
+
+    def row_keys(self) -> list[RowKey]:
+        """What each example's seeded random numbers depend on."""
+        return [self.data.row_keys[index] for index in self.indices.tolist()]
 
     def with_extras(self) -> "ExampleBatch":
         """These examples, followed by the extra ones that run their other answers."""

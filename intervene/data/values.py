@@ -44,7 +44,7 @@ def value_key(value: Any, *, by_identity: bool = False) -> Hashable:
         return frozenset((name, key(item)) for name, item in value.items())
     if isinstance(value, set | frozenset):
         return frozenset(map(key, value))
-    if type(value).__eq__ is object.__eq__:
+    if all("__eq__" not in vars(cls) for cls in type(value).__mro__[:-1]):
         if not by_identity:
             raise InputError(
                 f"A {type(value).__name__} cannot be compared by its value: {value!r:.60}. Use "

@@ -176,14 +176,18 @@ class _Spacer:
 
 
 def log_probabilities(network: Network, examples: list[Example], batch_size: int) -> np.ndarray:
-    """Those of the labels. Labels that cannot be encoded, as for too few masks, have none."""
-    readout = LabelScores("metric")
+    """Those of the labels. One that cannot be scored, as for too few masks, has none."""
     try:
-        data = encoding.build(network, [], {"answers": examples})
+        return _log_probabilities(network, examples, batch_size)
     except InputError:
         if len(examples) == 1:
             return np.array([-np.inf])
         return np.concatenate([log_probabilities(network, [example], 1) for example in examples])
+
+
+def _log_probabilities(network: Network, examples: list[Example], batch_size: int) -> np.ndarray:
+    readout = LabelScores("metric")
+    data = encoding.build(network, [], {"answers": examples})
     runner = Runner(network, data, batch_size=batch_size)
     losses = []
     for start in range(0, len(examples), batch_size):

@@ -186,15 +186,23 @@ def _parts_of_function(function: FunctionType) -> tuple[object, list[tuple[str, 
     if is_installed(module := function.__globals__.get("__name__")):
         name = f"{str(module).partition('.')[0]} {code.co_qualname}"
         return name, _dotted(found)
-    used = [step for inner in _codes(code) for step in dis.get_instructions(inner)]
-    names = dict.fromkeys(step.argval for step in used if step.opname == "LOAD_GLOBAL")
-    found |= {name: function.__globals__[name] for name in names if name in function.__globals__}
+    for name in _names_in(code, "LOAD_GLOBAL"):
+        if name in function.__globals__:
+            found[name] = function.__globals__[name]
+    for name in _names_in(code, "STORE_GLOBAL", "STORE_DEREF"):
+        found.pop(name, None)  # the function changes it as it runs, as it would a counter
     attributes = dict.fromkeys(name for inner in _codes(code) for name in inner.co_names)
     for name, value in list(found.items()):
         if isinstance(value, ModuleType) and not is_installed(value.__name__):
             found |= {f"{name}.{x}": vars(value)[x] for x in attributes if x in vars(value)}
     found |= vars(function) | {"defaults": [function.__defaults__, function.__kwdefaults__]}
     return "function", [(".code", code), *_dotted(found)]
+
+
+def _names_in(code: CodeType, *operations: str) -> list[str]:
+    """The names on which `code` performs one of `operations`."""
+    steps = [step for inner in _codes(code) for step in dis.get_instructions(inner)]
+    return [step.argval for step in steps if step.opname in operations]
 
 
 def _codes(code: CodeType) -> Iterator[CodeType]:
@@ -213,6 +221,10 @@ def _parts_of_class(cls: type) -> tuple[object, list[tuple[str, Any]]]:
         for name, member in vars(cls).items()
         if isinstance(member, FunctionType) or not name.startswith("__")
     }
+    for name, method in list(members.items()):
+        if isinstance(method, FunctionType) and name != "__init__":
+            for changed in _names_in(method.__code__, "STORE_ATTR"):
+                members.pop(changed, None)
     return "class", [("", list(cls.__bases__)), *_dotted(members)]
 
 
@@ -226,7 +238,7 @@ def _state(value: Any) -> list[tuple[str, Any]]:
         return [("", value.__wrapped__)]
     try:
         reduce = copyreg.dispatch_table.get(type(value))
-        saved = reduce(value) if reduce else value.__reduce_ex__(4)
+        saved: Any = reduce(value) if reduce else value.__reduce_ex__(4)
     except Exception:  # an object may refuse to be pickled in any way
         return _dotted(getattr(value, "__dict__", {}))
     if isinstance(saved, str):

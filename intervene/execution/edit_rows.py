@@ -31,6 +31,7 @@ def edits_in(intervention: Intervention, batch: ExampleBatch) -> list[EditRows]:
     """The edits of `intervention` that act on some row of `batch`, in order."""
     found = []
     for edit in intervention._for_batch(batch):
+        edit = edit._for_rows(batch.row_keys)
         asked, variable = edit._row_mask(len(batch)), variable_of(edit)
         rows = asked = np.ones(len(batch), dtype=bool) if asked is None else asked
         if variable is not None:

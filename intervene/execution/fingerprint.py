@@ -16,7 +16,6 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from intervene import __version__
 from intervene.architectures.modifications import custom_classes, modifications
 from intervene.data.dataset import EncodedDataset
 from intervene.execution.contents import Contents, are_close, contents_of
@@ -79,7 +78,8 @@ class Fingerprint:
         before = look()
         with torch.no_grad():
             outputs = {name: x.cpu().nan_to_num(0, 0, 0) for name, x in run().items()}
-        settings, contents = map(_steady, before, look())
+        after = look()
+        settings, contents = _steady(before[0], after[0]), _steady(before[1], after[1])
         casts = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
         facts = {
             "weights": of_weights(net),
@@ -152,9 +152,9 @@ def _steady(before: dict[str, Any], after: dict[str, Any]) -> dict[str, Any]:
 
 @cache
 def _versions() -> list[str]:
-    names = ("torch", "transformers", "peft", "accelerate")
+    names = ("intervene-torch", "torch", "transformers", "peft", "accelerate")
     found = [package for name in names for package in metadata.distributions(name=name)]
-    return [f"intervene {__version__}", *(f"{x.name} {x.version}" for x in found)]
+    return sorted({f"{package.name} {package.version}" for package in found})
 
 
 class ModelSnapshot:

@@ -22,7 +22,7 @@ from intervene.execution.contents import attributes_of, is_installed
 _IGNORED = frozenset(
     "training gradient_checkpointing use_cache name_or_path hf_device_map transformers_version "
     "architectures dtype return_dict output_hidden_states output_attentions warnings_issued "
-    "support_avx512bf16_for_cpu".split()
+    "support_avx512bf16_for_cpu model_type".split()
 )
 # Private attributes that do change results.
 _INCLUDED = frozenset(["_attn_implementation", "_active_adapter", "_disable_adapters"])

@@ -220,8 +220,8 @@ def read_pairs(
     if (at := columns.base_label) is not None and not any(at in x for _, x in records.rows):
         columns = replace(columns, base_label=None)
     info_keys: dict[int, list[str]] = {}
-    for key, column in (columns.others(records.header) | columns.values).items():
-        info_keys.setdefault(column, []).append(key)
+    for key, place in (columns.others(records.header) | columns.values).items():
+        info_keys.setdefault(place, []).append(key)
     examples = []
     for origin, values in records.rows:
         row = Row(records, origin, values)

@@ -1,8 +1,8 @@
 """Making an intervention's parameters the model's for a while, so that other trainers see them.
 
 A `transformers.Trainer` optimises, clips, zeroes and checkpoints the parameters of its model. It
-would never zero the gradients of any others, even with an optimizer that holds them. Of a PEFT model
-it checkpoints the adapter alone, so there the intervention is saved in a file beside that.
+would never zero the gradients of any others, even with an optimizer that holds them. Of a PEFT
+model it checkpoints the adapter alone, so there the intervention is saved in a file beside that.
 """
 
 import contextlib

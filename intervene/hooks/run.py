@@ -92,6 +92,7 @@ def edit_hooks(
     for edit, source in zip(edits, sources, strict=True):
         if source is not None:
             require_paired(edit, len(source.counts), layout.size)
+    edits = [edit._for_rows(layout.row_keys) for edit in edits]
     subspaces = bind_all(edit.subspace for edit in edits)
     changes = [
         Hook(

@@ -16,10 +16,11 @@ def labels_kept_back() -> Tensor | None:
     while frame is not None:
         if frame.f_code.co_name == "compute_loss":
             variables = frame.f_locals
-            for value in (variables.get("labels"), *variables.values()):
-                is_batch = isinstance(value, Tensor) and value.ndim == 2
-                if is_batch and (value is variables.get("labels") or (value == -100).any()):
-                    labels: Tensor = value
-                    return labels
+            named = variables.get("labels")
+            for value in (named, *variables.values()):
+                if not isinstance(value, Tensor) or value.ndim != 2:
+                    continue
+                if value is named or (value == -100).any():
+                    return value
         frame = frame.f_back
     return None

@@ -307,9 +307,6 @@ class Collator:
         size = self.vocabulary_size or math.inf
         return next((token for token in ids if isinstance(token, int) and token < size), 0)
 
-    def _pad_id(self) -> int:
-        return self.pad_id
-
 
 def index_spans(rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
     """`rows` of spans, which must all be token indices, because there is no text to search."""

@@ -1,7 +1,7 @@
 """Where each row's real tokens lie in a padded batch."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 import numpy as np
@@ -10,6 +10,7 @@ from torch import Tensor
 from intervene.activations import Bools, Ints
 from intervene.errors import SiteError, suggest
 from intervene.indexing import Ends, Selector, Token, resolve
+from intervene.inputs.row_keys import RowKey, row_keys
 
 Spans = Mapping[str, Selector]
 # Which sequence lies along an activation's token axis: the input's ("main"), the decoder's, or one
@@ -83,6 +84,7 @@ class Layout:
         decoder: The layout of the decoder's tokens, if they are not the input's.
         answers: For each row, the number of teacher-forced tokens that follow its `columns`.
         prompts: For each row, how many of its `columns` are the prompt, if a user's labels say so.
+        given: What tells one row from another: the tokens, or else every tensor of the input.
     """
 
     size: int
@@ -93,6 +95,7 @@ class Layout:
     decoder: "Layout | None" = None
     answers: Sequence[int] | None = None
     prompts: Sequence[int] | None = None
+    given: Sequence[Tensor] = field(default=(), compare=False, repr=False)
 
     def of(self, stream: Stream) -> "Layout":
         """The layout of `stream`."""
@@ -115,6 +118,16 @@ class Layout:
         for row, columns in enumerate(self.columns or ()):
             mask[row, columns] = True
         return mask
+
+    def row_keys(self) -> list[RowKey]:
+        """A key for each row, which depends on its prompt alone."""
+        columns = self.without_answers().columns
+
+        def prompt(tensor: Tensor, row: int) -> Tensor:
+            has_tokens = columns is not None and tensor.shape[1:2] == (self.length,)
+            return tensor[row, list(columns[row])] if columns and has_tokens else tensor[row]
+
+        return row_keys([prompt(x, row) for x in self.given] for row in range(self.size))
 
     def without_answers(self) -> "Layout":
         """This layout, with no way to select a token of an answer."""
@@ -182,7 +195,7 @@ class Inputs:
 
 def layout_of(size: int, named: Mapping[str, Any], spans: Sequence[Spans] | None) -> Layout:
     """The layout that a model's arguments describe."""
-    layout = _from_mask(size, named, "", spans)
+    layout = replace(_from_mask(size, named, "", spans), given=_given(size, named))
     if any(_holds_tokens(named.get(name)) for name in ("cache", "past_key_values")):
         layout = replace(layout, problem="a cache holds earlier tokens. Use model.generate")
     labels = named.get("labels")
@@ -194,6 +207,16 @@ def layout_of(size: int, named: Mapping[str, Any], spans: Sequence[Spans] | None
             mask = (labels != -100).flip(1).cumsum(1).flip(1) > 0
         return replace(layout, decoder=_from_mask(size, {"attention_mask": mask}, "", None))
     return layout
+
+
+def _given(size: int, named: Mapping[str, Any]) -> list[Tensor]:
+    by_row = {
+        name: value
+        for name, value in named.items()
+        if isinstance(value, Tensor) and value.shape[:1] == (size,) and name != "labels"
+    }
+    tokens = [by_row[name] for name in ("input_ids", "inputs_embeds") if name in by_row]
+    return tokens[:1] or list(by_row.values())
 
 
 def with_prompts(layout: Layout, labels: object, start: int = 0) -> Layout:

@@ -80,5 +80,6 @@ def pad(
     if left:
         columns = [range(mask.shape[1] - row.length, mask.shape[1]) for row in rows]
     spans, answers = [row.spans for row in rows], [len(row) - row.length for row in rows]
-    layout = Layout(len(rows), mask.shape[1], columns, spans, answers=answers)
+    ids = torch.from_numpy(arrays["input_ids"])
+    layout = Layout(len(rows), mask.shape[1], columns, spans, answers=answers, given=[ids])
     return {name: on_device(array, device) for name, array in arrays.items()}, layout

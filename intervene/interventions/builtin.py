@@ -2,15 +2,17 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, Self
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from intervene.activations import Activations, Ints, at_least_float32, length_mask, on_device
 from intervene.errors import Argument, InputError, SiteError
 from intervene.indexing import whole_number
+from intervene.inputs.row_keys import RowKey
 from intervene.interventions.edit import Edit, as_edits
 from intervene.sites import ModuleSite, Site, require_site
 
@@ -144,7 +146,7 @@ class Set(Edit):
     def _depends_on_batch(self) -> str | None:
         return _by_row(self.value) or super()._depends_on_batch()
 
-    def _for_part(self, token_indices: Ints, step: int) -> Self:
+    def _for_part(self, token_indices: Ints) -> Self:
         return self._with(value=_at_tokens(self.value, token_indices, "value"))
 
 
@@ -187,7 +189,7 @@ class Add(Edit):
     def _depends_on_batch(self) -> str | None:
         return _by_row(self.vector) or super()._depends_on_batch()
 
-    def _for_part(self, token_indices: Ints, step: int) -> Self:
+    def _for_part(self, token_indices: Ints) -> Self:
         return self._with(vector=_at_tokens(self.vector, token_indices, "vector"))
 
 
@@ -246,13 +248,16 @@ class Noise(Edit):
         std: The standard deviation of the noise.
         subspace: The coordinates to edit in, such as `basis[name]`. The default is the neurons.
         rows: The rows to edit: a boolean mask `[batch]` or a list of indices. The default is all.
-        seed: A seed that gives the same noise on every call and device, for a batch of the same
-            shape. Without it, torch's global generator is used.
+        seed: Gives each row noise that depends on its input, and not on its batch or device. Equal
+            rows of one call or dataset get different noise. Without a seed, torch's global
+            generator is used.
     """
 
     std: float = 1.0
     _: KW_ONLY
     seed: int | None = None
+    _row_keys: Sequence[RowKey] = field(default=(), init=False, repr=False)
+    _token_indices: Ints | None = field(default=None, init=False, repr=False)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -268,12 +273,28 @@ class Noise(Edit):
             raise InputError(f"std must be finite, not {self.std}.")
         if self.seed is None:
             return values + self.std * torch.randn_like(values)
-        generator = torch.Generator().manual_seed(self.seed)
-        noise = torch.randn(values.shape, generator=generator, device="cpu")
-        return values + self.std * noise.to(values)
+        return values + self.std * self._drawn(self.seed, current).to(values)
 
-    def _for_part(self, token_indices: Ints, step: int) -> Self:
-        return self if self.seed is None else self._with(seed=self.seed + 1_000_003 * step)
+    def _drawn(self, seed: int, current: Activations) -> Tensor:
+        """Noise with a generator for each token of each row, so that padding moves none of it."""
+        rows, tokens, width = current.values.shape
+        # Attention weights have a block for each head, as long as the batch's longest row.
+        keys = width if current.keys is None else int(current.keys.max())
+        heads = width // keys if width % keys == 0 else 1
+        noise = np.zeros((rows, tokens, width), dtype=np.float32)
+        for row, count in enumerate(current.counts.tolist()):
+            key = self._row_keys[row] if len(self._row_keys) == rows else (0, row)
+            for token in range(count):
+                index = token if self._token_indices is None else self._token_indices[row, token]
+                generator = np.random.default_rng([seed % 2**64, int(index), *key])
+                noise[row, token] = generator.standard_normal((width // heads, heads)).T.ravel()
+        return torch.from_numpy(noise)
+
+    def _for_rows(self, keys: Callable[[], Sequence[RowKey]]) -> Self:
+        return self if self.seed is None or self._row_keys else self._with(_row_keys=keys())
+
+    def _for_part(self, token_indices: Ints) -> Self:
+        return self._with(_token_indices=token_indices)
 
 
 @dataclass(frozen=True, eq=False)

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from intervene.activations import Activations, Bools, Ints
 from intervene.errors import InputError, StorageError
 from intervene.indexing import normalise, resolve
+from intervene.inputs.row_keys import RowKey
 from intervene.interventions.bases import Basis, Coordinates, records
 from intervene.interventions.bases.basis import split
 from intervene.interventions.independence import Setting, require_independent
@@ -307,8 +308,12 @@ class Edit:
             require_independent(checked, given, result, current, self._setting)
         return result
 
-    def _for_part(self, token_indices: Ints, step: int) -> Self:
-        """This edit for one forward pass of `generate`: the prompt at step 0, then one new token.
+    def _for_rows(self, keys: Callable[[], Sequence[RowKey]]) -> Self:
+        """This edit for one batch. `keys` gives what each row's random numbers depend on."""
+        return self
+
+    def _for_part(self, token_indices: Ints) -> Self:
+        """This edit for one forward pass of `generate`: the prompt, or one new token.
 
         `token_indices` `[batch, tokens]` has the index of each token of this pass among all the
         tokens that the site selects.

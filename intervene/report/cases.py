@@ -1,7 +1,7 @@
 """Test examples, with the model's answer before and after the swap."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -11,12 +11,13 @@ from intervene.analysis.audit.report import Audit
 from intervene.data import encoding
 from intervene.data.examples import Example, forms_of
 from intervene.data.labels import class_names
+from intervene.data.values import value_key
 from intervene.execution.config import ExecutionConfig
 from intervene.execution.executor import Executor
 from intervene.inputs.batch import as_batch
 from intervene.interventions.alignment import Alignment
 from intervene.interventions.intervention import Intervention
-from intervene.metrics import METRICS
+from intervene.metrics import AMONG_ANSWERS, METRICS
 from intervene.metrics.readouts import Logits
 from intervene.network import Network
 
@@ -63,6 +64,10 @@ def groups_of(
     network: Network, alignment: Alignment, test: Sequence[Example], audit: Audit
 ) -> list[Group]:
     """The examples by what the swap did to their answers."""
+    if audit.metric == AMONG_ANSWERS:
+        labels = (x for e in test for x in (e.label, e.base_label) if x is not None)
+        choices = list({value_key(forms_of(label)): label for label in labels}.values())
+        test = [replace(example, choices=choices) for example in test]
     (before, after), chances = _outcomes(network, alignment, test, audit)
     groups = []
     for (was, now), title in _KINDS.items():
@@ -84,6 +89,8 @@ def _outcomes(
         accuracy, logs = (
             torch.stack([own["none"], own["learned"]]) for own in (found.accuracy, found.closeness)
         )
+        if found.metric == AMONG_ANSWERS:
+            accuracy = torch.stack([found.controls["none"].values, found.learned.values])
         return torch.stack([accuracy, logs.exp()])
     # An older audit.json has only the means.
     config, metrics = ExecutionConfig(batch_size=32), [METRICS["accuracy"], METRICS["probability"]]

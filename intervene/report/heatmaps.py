@@ -1,7 +1,6 @@
 """Heatmaps as tables, whose numbers and tokens can be selected and read aloud."""
 
 import statistics
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -34,15 +33,11 @@ class Heatmap:
     places: int = 2
 
 
-def of_sweep(grid: Sweep, measure: str = "iia", rows: Sequence[Row] = ()) -> list[Heatmap]:
-    """One for each method, component and rank, of `measure` averaged over the seeds.
-
-    Args:
-        rows: Stand in for the grid's, if `measure` is not one of its own.
-    """
+def of_sweep(grid: Sweep, measure: str = "iia") -> list[Heatmap]:
+    """One for each method, component and rank, of `measure` averaged over the seeds."""
     nested: dict[str, dict[str, dict[Any, list[Row]]]] = {}
-    has_methods, rows = any(row["method"] != "das" for row in grid.rows), rows or grid.rows
-    for row in rows:
+    has_methods = any(row["method"] != "das" for row in grid.rows)
+    for row in grid.rows:
         title = f"{row['method']}: " * has_methods + f"{row['component']}, {size_of(row)}"
         panel = nested.setdefault(title, {})
         panel.setdefault(_layer(row["layer"]), {}).setdefault(row["token"], []).append(row)
@@ -52,7 +47,7 @@ def of_sweep(grid: Sweep, measure: str = "iia", rows: Sequence[Row] = ()) -> lis
 
     means = [mean(x) for panel in nested.values() for own in panel.values() for x in own.values()]
     scale, low, high = colour_scale(grid, measure, means)
-    best = rows[grid.rows.index(grid.best)]
+    best = grid.best
 
     def square(cells: list[Row]) -> Square:
         value, lines = mean(cells), []

@@ -12,9 +12,10 @@ from intervene.analysis.circuits.explanation import Explanation
 from intervene.analysis.patch_grid import PatchGrid
 from intervene.data.examples import Example
 from intervene.execution.planner import Plan
+from intervene.metrics import AMONG_ANSWERS
 from intervene.model import IntervenableModel
 from intervene.report import breakdown, cases, heatmaps, pictures
-from intervene.report.results import AMONG_ANSWERS, Results, heading_of, place_of
+from intervene.report.results import Results, heading_of, place_of
 from intervene.report.tokens import Tokens
 
 
@@ -41,13 +42,7 @@ def sweep_page(
 ) -> str:
     """The report of a sweep, with the audit and the explanation of its best cell."""
     grid, trained = results.sweep, results.best_by_method.get("das")
-    maps = {name: heatmaps.of_sweep(grid, name) for name in results.metrics[1:]}
-    if results.among_answers:
-        rows = [
-            row | {AMONG_ANSWERS: x}
-            for row, x in zip(grid.rows, results.among_answers, strict=True)
-        ]
-        maps[AMONG_ANSWERS] = heatmaps.of_sweep(grid, AMONG_ANSWERS, rows)
+    maps = {name: heatmaps.of_sweep(grid, grid._key_of(name)) for name in results.metrics}
     return _render(
         "sweep.html",
         provenance,
@@ -58,7 +53,8 @@ def sweep_page(
         by_group=breakdown.table(by_group) if by_group else [],
         tokens=tokens,
         has_choices=test[0].choices is not None,
-        heatmaps={grid.metric: heatmaps.of_sweep(grid), **maps},
+        shows_choices=test[0].choices is not None or audit.metric == AMONG_ANSWERS,
+        heatmaps=maps,
         methods=pictures.methods_picture(grid) if len(results.best_by_method) > 1 else None,
         trained=trained,
         curves=trained and pictures.curves(grid, trained),

@@ -16,8 +16,9 @@ if TYPE_CHECKING:
 _MOST_CURVES = 6
 
 
-def sweep_picture(grid: Sweep, tokens: Tokens, measure: str = "iia") -> bytes:
+def sweep_picture(grid: Sweep, tokens: Tokens, metric: str | None = None) -> bytes:
     """The heatmap of a sweep."""
+    measure = metric and grid._key_of(metric)
     return png(_with_tokens(grid.plot(measure=measure), tokens))
 
 
@@ -35,9 +36,8 @@ def curves(grid: Sweep, best: dict[str, Any]) -> bytes:
     """The training curves of one cell, and of the best that differ from it only in layer."""
     alike = ("component", "token", "method", "rank", "seed")
     rows = [row for row in grid.rows if all(row[name] == best[name] for name in alike)]
-    chooser = "val_iia" if grid.chosen_on == "validation" else "train_iia"
     sign = 1 if grid.higher_is_better else -1
-    rows.sort(key=lambda row: (row is not best, -sign * row[chooser]))
+    rows.sort(key=lambda row: (row is not best, -sign * row[grid._chooser]))
     fits = {
         "embeddings" if row["layer"] is None else f"layer {row['layer']}": grid.fit(row)
         for row in rows[:_MOST_CURVES]

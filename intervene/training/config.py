@@ -13,7 +13,15 @@ from intervene.data.dataset import EncodedDataset
 from intervene.errors import Argument, InputError
 from intervene.execution.fingerprint import describe_examples
 from intervene.indexing import whole_number
-from intervene.metrics import METRICS, Metric, MetricLike, MetricsLike, as_metric, as_metrics
+from intervene.metrics import (
+    AMONG_ANSWERS,
+    METRICS,
+    Metric,
+    MetricLike,
+    MetricsLike,
+    as_metric,
+    as_metrics,
+)
 from intervene.metrics.isolation import IsolationLoss
 
 Optimizer = Callable[..., torch.optim.Optimizer]
@@ -74,6 +82,12 @@ class TrainConfig:
     def scored(self) -> list[Metric]:
         """The loss, the metric that chooses, and any further metrics."""
         return [as_metric(self.loss, "loss"), *as_metrics(self.metric)]
+
+    @property
+    def may_choose_among_answers(self) -> bool:
+        """Whether accuracy chooses, so that the accuracy among a few answers can stand in."""
+        names = [metric.name for metric in self.scored[1:]]
+        return self.scored[1] is METRICS["accuracy"] and AMONG_ANSWERS not in names
 
     def lr_factor(self, step: int, total: int) -> float:
         """The share of the learning rate for a step, counted from 0, as in transformers."""

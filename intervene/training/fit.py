@@ -11,8 +11,7 @@ from typing import Any, Self, cast
 
 from torch import Tensor
 
-from intervene.data.causal.data import Counterfactuals
-from intervene.data.encoding import checked_examples
+from intervene.data.encoding import rereadable
 from intervene.data.examples import Example
 from intervene.errors import InputError, SiteError
 from intervene.execution.distributed import SplitBatches, find_processes
@@ -60,7 +59,8 @@ class Fit:
         alignment: The trained copy, on the model's device. For `train`, see `intervention`.
         history: A row for each epoch: `epoch` (from 1), `loss` and `iia`, both averaged over its
             steps, and with validation data `val_loss` and `val_iia`, measured at its end. Of
-            several metrics, `iia` is the first, and each also has `val_` and its name. A method
+            several metrics, `iia` is the first, and each also has `val_` and its name. So does
+            `accuracy_among_answers` where it is added, and it then chooses the epoch. A method
             that does not train has one row, for epoch 0. Where a sweep compares DAS with those,
             the last row's `final_loss` and `final_iia` are of the finished fit.
         losses: The loss of every step.
@@ -172,13 +172,6 @@ def training_splits(
     """The examples to train and validate on, in a form that can be read again."""
     given = {"train": train} if validation is None else {"train": train, "validation": validation}
     return {name: rereadable(examples, name) for name, examples in given.items()}
-
-
-def rereadable(examples: Iterable[Example], name: str) -> Counterfactuals | list[Example]:
-    """`examples` as a sequence of their own."""
-    if isinstance(examples, Counterfactuals) and len(examples):
-        return examples
-    return checked_examples(examples, name)
 
 
 def require_alignment(alignment: object, model: Wrapper | None = None) -> None:

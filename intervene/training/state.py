@@ -9,6 +9,7 @@ from torch import Tensor
 
 from intervene.errors import InputError
 from intervene.interventions.intervention import Intervention
+from intervene.metrics import AMONG_ANSWERS
 from intervene.training.config import TrainConfig
 from intervene.training.natural import NaturalRotation
 
@@ -55,7 +56,10 @@ class TrainState:
         """The first with the best validation score and then the lowest loss, or else the last."""
         rows, sign = self.history, self.config.scored[1].sign
         if rows and self.can_go_back and "val_iia" in rows[0]:
-            rows = [max(rows, key=lambda row: (sign * row["val_iia"], -row["val_loss"]))]
+            score, among = "val_iia", f"val_{AMONG_ANSWERS}"
+            if self.config.may_choose_among_answers and all(among in row for row in rows):
+                score = among
+            rows = [max(rows, key=lambda row: (sign * row[score], -row["val_loss"]))]
         return int(rows[-1]["epoch"]) if rows else 0
 
     @property

@@ -4,6 +4,7 @@ import contextlib
 import math
 import warnings
 from collections.abc import Callable, Hashable, Iterator, Sequence
+from functools import cached_property
 from typing import cast
 
 import numpy as np
@@ -45,6 +46,11 @@ class Trainer:
         self.examples = executor.data.splits["train"]
         self.steps = math.ceil(len(self.examples) / config.batch_size)
         self._orders: dict[int, tuple[torch.Generator, int, Ints]] = {}
+
+    @cached_property
+    def added_metrics(self) -> list[Metric]:
+        """The accuracy among the task's answers, if that is needed and was not asked for."""
+        return [x for x in self.executor.leading(self.metrics) if x not in self.metrics]
 
     def require_sources(self) -> None:
         """Raise if no training example has a source, and warn if some variable has none."""
@@ -171,9 +177,10 @@ class Trainer:
         self._validate(states)
 
     def _validate(self, states: Sequence[TrainState]) -> None:
-        if (examples := self.executor.data.splits.get("validation")) is not None:
-            means = self._means(states, examples, self.metrics)
-            names = [metric.name for metric in self.metrics] if self.metrics[1:] else []
+        if states and (examples := self.executor.data.splits.get("validation")) is not None:
+            metrics = [*self.metrics, *self.added_metrics]
+            means = self._means(states, examples, metrics)
+            names = [metric.name for metric in metrics] if metrics[1:] else []
             for state, (loss, *scores) in zip(states, means, strict=True):
                 state.record_validation(loss, scores[0], dict(zip(names, scores, strict=False)))
 

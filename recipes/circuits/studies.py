@@ -72,9 +72,8 @@ def indirect_objects(
         def measure(edges: iv.Circuit = edges) -> Row:
             return {"rows": edges.curve(model, test).rows}
 
-        curve = iv.FaithfulnessCurve(
-            rows=run.step(f"ioi-{method}-curve", measure)["rows"], flags=[]
-        )
+        rows = run.step(f"ioi-{method}-curve", measure)["rows"]
+        curve = iv.FaithfulnessCurve(rows=rows, count=len(test), left_out=0, flags=[])
         curve.plot(ax=ax)
         ax.set_title(f"{title}: {ax.get_title()}", size=10)
         body.append([title, *_areas(method, curve.cmd, curve.cpr), _error(edges)])

@@ -50,7 +50,7 @@ class Study:
 
         def compute() -> Row:
             asked = task.questions(bases)
-            kept = asked if keep_wrong else iv.keep_correct(self.model, asked)
+            kept = asked if keep_wrong else iv.keep_correct(self.model, asked, metric="accuracy")
             return {"texts": [example.base for example in kept]}
 
         pairs = task.pairs_among(bases, self.run.step(f"correct-{split}", compute)["texts"])

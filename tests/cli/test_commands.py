@@ -168,7 +168,8 @@ def test_token_ids_give_what_their_text_does(command, model, tmp_path, capsys):
     assert [row[name] for row in numbers] == [row[name] for row in text]
     assert "differs in its labels-are-ids" in error_of(argv(ids, "ids"), capsys)
     assert "its labels-are-ids" in error_of(argv(ids, "text", "--labels-are-ids"), capsys)
-    assert main(argv(ids, "digits")) == 0
+    # This tokenizer has one id for all numbers, which leaves patching no two labels to compare.
+    assert main(argv(ids, "digits")) == {"das": 0, "patch": 1}[command]
     assert capsys.readouterr().err.count("If they are token ids") == 1
 
 

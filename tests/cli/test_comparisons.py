@@ -2,7 +2,6 @@
 
 import json
 import re
-import shlex
 import shutil
 import statistics
 
@@ -17,7 +16,7 @@ from tests.commands import das, read_rows, rows, save_model, save_rows
 
 CAT, DOG = (zoo.WORDS.index(word) for word in ("cat", "dog"))
 SMALL = ("--layers=1", "--no-refit")
-WARNING = "Accuracy (IIA) can hide a real effect"
+WARNING = "top token is mostly none of the task"
 
 
 @pytest.fixture(scope="module")
@@ -125,7 +124,10 @@ def test_two_answers_that_the_model_does_not_give(model, pairs, tmp_path, capsys
     assert float(row["accuracy_among_answers"]) == share > float(row["iia"])
     for shown in (text, page):
         assert WARNING in shown
-        assert f"the best cell's test accuracy is {share:.3f}" in shown.replace("&#39;", "'")
+        assert f"test accuracy_among_answers of {share:.2f}" in shown
+    assert text.index("accuracy among answers") < text.index("IIA")
+    audit = iv.Audit.from_json(tmp_path / "out" / "best" / "audit.json")
+    assert (audit.metric, audit.learned.value) == ("accuracy_among_answers", share)
 
     # The defaults by name are the same run, and the folder is as an earlier release wrote it.
     record = json.loads((file := tmp_path / "out" / "run.json").read_text())
@@ -136,7 +138,7 @@ def test_two_answers_that_the_model_does_not_give(model, pairs, tmp_path, capsys
 
     shutil.rmtree(tmp_path / "out")
     capsys.readouterr()
-    assert main([*argv, *shlex.split(re.search(r"--choices \S+(?=,)", text)[0])]) == 0
+    assert main([*argv, "--choices=cat,dog"]) == 0
     assert WARNING not in "".join(capsys.readouterr())
 
 
@@ -154,7 +156,7 @@ def test_patching_with_several_metrics(model, pairs, tmp_path, capsys):
     assert main(patch(model, pairs, tmp_path, "--metric=log_odds,accuracy,kl")) == 0
     found = {row["measure"]: float(row["value"]) for row in read_rows(tmp_path / "results.csv")}
     whole, none = (differences(pairs, scale * torch.eye(zoo.WIDTH)) for scale in (1, 0))
-    assert list(found) == ["log_odds", "accuracy", "kl", "accuracy_among_answers"]
+    assert list(found) == ["log_odds", "accuracy_among_answers", "accuracy", "kl"]
     gain = statistics.mean(whole) - statistics.mean(none)
     assert found["log_odds"] == pytest.approx(gain, abs=1e-4)
     assert found["accuracy_among_answers"] == share_above_zero(whole)

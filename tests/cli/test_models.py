@@ -22,6 +22,7 @@ def patch(model, pairs, out, *more):
 def by_hand(net, tokenizer, found, block, position, logits_of):
     """The mean probability of the label, with one token of `block` taken from the source."""
     total, seen = 0.0, []
+    found = [row for row in found if row["label"] != row["base_label"]]
 
     def hook(module, inputs, output):
         hidden = output[0] if isinstance(output, tuple) else output

@@ -84,5 +84,4 @@ def test_by_gives_the_mean_of_each_group_for_each_metric():
     assert {key: x.count for key, x in result.by("odd").items()} == {0: 4, 1: 2, None: 1}
     with pytest.raises(iv.InputError, match="No example has 'kinds' in its info.*'kind'"):
         result.by("kinds")
-    with pytest.raises(iv.InputError, match="must be text, numbers or tuples"):
-        result.by("all")
+    assert sum(score.count for score in result.by("all").values()) == result.count

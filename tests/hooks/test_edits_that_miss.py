@@ -85,20 +85,18 @@ def test_logits_that_cannot_be_reached():
 def test_an_edit_of_router_logits_says_what_to_edit_instead(records):
     model, path = iv.IntervenableModel(families.build("mixtral")), "model.layers.1.mlp.gate"
     clean, options = model.net(IDS).logits, {"output_router_logits": records}
-    with pytest.warns(UserWarning, match="already chosen its experts.*key=1"):
-        missed = model(IDS, iv.Zero(iv.Site.module(path)), forward_kwargs=options)
-    assert torch.equal(missed.output.logits, clean)
+    with pytest.raises(iv.SiteError, match="already chosen its experts.*key=1"):
+        model(IDS, iv.Zero(iv.Site.module(path)), forward_kwargs=options)
     for site in (iv.Site.module(path, key=1), iv.Site.module(path, side="input")):
         assert not torch.allclose(model(IDS, iv.Zero(site)).output.logits, clean)
 
 
-def test_an_edit_of_an_output_that_the_model_ignores_warns():
+def test_an_edit_of_an_output_that_the_model_ignores_is_refused():
     model, path = iv.IntervenableModel(families.build("llama", "eager")), "model.layers.1.self_attn"
     weights = iv.Site.module(path, key=1)
-    with pytest.warns(UserWarning, match="does not use this output"):
-        result = model(IDS, iv.Zero(weights), read={"w": weights})
-    assert type(result.reads["w"]) is torch.Tensor
-    with pytest.warns(UserWarning, match="does not use"), model.editing(iv.Zero(weights)):
+    with pytest.raises(iv.SiteError, match="does not use this output"):
+        model(IDS, iv.Zero(weights), read={"w": weights})
+    with pytest.raises(iv.SiteError, match="does not use"), model.editing(iv.Zero(weights)):
         model.net(IDS)
 
 

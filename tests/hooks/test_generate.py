@@ -321,8 +321,8 @@ def test_rows_end_where_they_do_alone():
     assert together.tokens == [model.generate(text, **options).tokens[0] for text in PROMPTS]
     assert together.counts["x"].tolist() == [len(own) for own in together.tokens]
     assert len(together.tokens[0]) < len(together.tokens[1])
-    with pytest.raises(iv.InputError, match="padded on the right"):
-        model.generate(model.tokenizer(PROMPTS, padding=True, return_tensors="pt"), **GREEDY)
+    on_the_right = model.tokenizer(PROMPTS, padding=True, return_tensors="pt")
+    assert model.generate(on_the_right, **GREEDY).tokens == tokens
 
 
 def test_whisper_whose_output_has_no_prompt():

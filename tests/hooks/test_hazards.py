@@ -3,7 +3,6 @@
 import collections
 import gc
 import threading
-import warnings
 import weakref
 
 import accelerate
@@ -56,12 +55,11 @@ def test_padded_rows_give_what_they_give_alone(family, side, form):
 
 
 @pytest.mark.parametrize("family", zoo.FAMILIES)
-def test_left_padding_warns_only_where_it_shifts_positions(family):
+def test_left_padding_shifts_no_positions(family):
     inputs = zoo.tokenizer(padding_side="left")(SHORT_AND_LONG, padding=True, return_tensors="pt")
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        wrap(family)(inputs)
-    assert any("Left padding" in str(w.message) for w in caught) == (family in ("gpt2", "bert"))
+    model, read = wrap(family), {"last": iv.Site("block_output", layer=1, token=-1)}
+    alone = [model(text, read=read).reads["last"] for text in SHORT_AND_LONG]
+    torch.testing.assert_close(model(inputs, read=read).reads["last"], torch.cat(alone))
 
 
 def test_padding_without_a_mask_warns():

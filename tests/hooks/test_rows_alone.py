@@ -119,7 +119,9 @@ VECTORS = torch.randn(4, 16, generator=torch.Generator().manual_seed(0))
 
 
 def edits_for(case, rows, sources):
-    return [iv.Swap(case.site(-1), sources), iv.Add(case.site(None), VECTORS[list(rows)])]
+    every = case.site(None)
+    noise = iv.Noise(every, 0.3, seed=0)
+    return [iv.Swap(case.site(-1), sources), iv.Add(every, VECTORS[list(rows)]), noise]
 
 
 def real_logits(logits, inputs, row, case):
@@ -186,3 +188,61 @@ def test_generate(case):
                 close(torch.stack(output.logits)[:, at], torch.stack(alone.output.logits)[:, 0])
             close(together.reads["h"][at, : together.counts["h"][at]], alone.reads["h"][0])
             assert together.tokens[at] == alone.tokens[0]
+
+
+@every_case
+def test_collect_and_steer(case):
+    model, site = case.model, case.site(-1)
+    options = {"batch_size": case.batch_size, "progress": False}
+
+    def alone(rows):
+        with torch.no_grad():
+            return torch.cat([model(case.alone(row), read={"h": site}).reads["h"] for row in rows])
+
+    bases, sources = ([torch.tensor(row) for row in rows] for rows in (case.bases, case.sources))
+    collected = iv.collect(model, bases, {"h": site}, **options)["h"]
+    close(collected.flatten(1), alone(case.bases).flatten(1))
+    steering = iv.steer(model, [*zip(bases, sources, strict=True)], site, **options)
+    close(steering.edits[0].vector, (alone(case.bases) - alone(case.sources)).mean(0).flatten())
+
+
+@pytest.mark.parametrize(
+    "case",
+    [case for case in CASES if case.generates],
+    ids=lambda case: f"{case.name}, {case.side}",
+)
+def test_a_dataset(case):
+    model, site, label = case.model, case.site(-1), 5
+    noise = iv.Noise(case.site(None), 0.3, seed=0)
+    pairs = list(zip(case.bases, case.sources, strict=True))
+    examples = [iv.Example(torch.tensor(b), {"X": torch.tensor(s)}, label) for b, s in pairs]
+    edits = [iv.Swap(site, iv.SourceOf("X")), noise]
+    options = {"batch_size": case.batch_size, "metric": "cross_entropy", "progress": False}
+    expected = []
+    for base, source in pairs:
+        base_text, source_text = (" ".join(zoo.WORDS[x] for x in row) for row in (base, source))
+        with torch.no_grad():
+            logits = model(base_text, [iv.Swap(site, source_text), noise]).output.logits
+        expected.append(-logits[0, -1].log_softmax(0)[label])
+    for replay in (True, False):
+        scores = iv.evaluate(model, edits, examples, replay=replay, **options).scores
+        close(scores, torch.stack(expected))
+
+
+def test_equal_rows_get_other_noise_in_a_call_and_in_a_dataset():
+    model, noise = wrapped("gpt2")[0], iv.Noise(iv.Site("block_output", layer=0), seed=0)
+    with torch.no_grad():
+        logits = model(["the cat sat"] * 3, noise).output.logits[:, -1]
+    expected = -logits.log_softmax(1)[:, 5]
+    assert len(expected.unique()) == 3
+    examples = [iv.Example("the cat sat", label=5)] * 3
+    options = {"metric": "cross_entropy", "batch_size": 1, "progress": False}
+    close(iv.evaluate(model, noise, examples, **options).scores, expected)
+
+
+@torch.no_grad()
+def test_noise_on_attention_weights_ignores_the_longest_row():
+    model = iv.IntervenableModel(families.build("llama", "eager"), tokenizer=zoo.tokenizer())
+    noise = iv.Noise(iv.Site("attention_weights", layer=0), seed=0)
+    together = model(["the cat", "the dog sat on a mat"], noise).output.logits
+    close(together[0, :2], model("the cat", noise).output.logits[0])

@@ -77,13 +77,15 @@ def test_every_edit_acts_on_the_mapped_features():
     basis, (base, source) = bent(), draw(2, 6, 8)
     model = iv.IntervenableModel(nn.Sequential(nn.Identity()))
     theirs, part = features_by_hand(basis, source), {"subspace": basis["X"]}
+    bare = iv.IntervenableModel(torch.nn.Sequential(torch.nn.Identity()))
+    noise = (bare(base, iv.Noise(iv.Site.module("0"), seed=3)).output - base)[:, :2]
     for edit, function in [
         (iv.Swap(SITE, source, **part), lambda _: theirs),
         (iv.Set(SITE, 2, **part), lambda x: 0 * x + 2),
         (iv.Add(SITE, 0.5, **part), lambda x: x + 0.5),
         (iv.Zero(SITE, **part), lambda x: 0 * x),
         (iv.Mean(SITE, source, **part), lambda _: theirs.mean(0)),
-        (iv.Noise(SITE, seed=3, **part), lambda x: x + draw(6, 2, seed=3)),
+        (iv.Noise(SITE, seed=3, **part), lambda x: x + noise),
         (iv.Apply(SITE, torch.neg, **part), torch.neg),
     ]:
         expected = edited_by_hand(basis, base, function).float()

@@ -328,7 +328,9 @@ def test_answers_as_ids_and_for_a_model_inside_a_module():
 
 
 @pytest.mark.parametrize("replay", [False, True])
-def test_a_model_that_ignores_the_mask_warns(replay):
+def test_a_model_that_ignores_the_mask_gives_each_example_its_own_score(replay):
     model = iv.IntervenableModel(Wrapper(lambda logits: logits[:, -1]), tokenizer=zoo.tokenizer())
-    with pytest.warns(UserWarning, match="depend on the batch"):
-        evaluate(model, align(LAST), text_examples(), replay=replay)
+    options = {"metric": "probability", "replay": replay}
+    alone = [evaluate(model, align(LAST), [x], **options).scores for x in text_examples()]
+    together = evaluate(model, align(LAST), text_examples(), **options).scores
+    torch.testing.assert_close(together, torch.cat(alone))

@@ -22,7 +22,7 @@ def test_the_parts_share_nothing_and_the_rule_is_strict():
 
 
 def test_it_runs(tmp_path):
-    tokenizer = zoo.tokenizer(eos_token="[SEP]", unk_token="[UNK]")
+    tokenizer = zoo.tokenizer(eos_token="[SEP]")
     tokenizer.chat_template = "{{ messages[0].content }} and "
     zoo.build("llama", max_position_embeddings=64).save_pretrained(tmp_path / "model")
     tokenizer.save_pretrained(tmp_path / "model")

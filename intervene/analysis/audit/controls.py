@@ -16,7 +16,7 @@ from intervene.interventions.bases.whole import Whole
 from intervene.interventions.builtin import Set
 from intervene.interventions.edit import Edit
 from intervene.interventions.intervention import Intervention
-from intervene.metrics import Metric
+from intervene.metrics import AMONG_ANSWERS, Metric
 from intervene.sites import Location
 
 _RANDOM_DRAWS = 5
@@ -68,9 +68,19 @@ def majority(audited: AuditSet) -> Scores:
         answers = [tuple(x.tolist()) for x in values.split(labels.counts[audited.test].tolist())]
         ((commonest, _),) = Counter(answers).most_common(1)
         audited.accuracy["majority"] = torch.tensor([float(x == commonest) for x in answers])
-        if name in ("accuracy", "exact_match"):
+        if name in ("accuracy", AMONG_ANSWERS, "exact_match"):
             return Scores(audited.accuracy["majority"])
     raise Unavailable("it is defined for accuracy, exact_match and squared_error")
+
+
+def among_answers(audited: AuditSet, swapped: Mapping[str, Intervention]) -> dict[str, Tensor]:
+    """`Evidence.among_answers` for no swap and for each of `swapped`."""
+    *added, _ = audited.executor.leading([audited.metric])
+    if not added:
+        return {}
+    interventions = {"none": Intervention(), **swapped}
+    (scores,) = audited.executor.score([*interventions.values()], audited.test, *added)
+    return dict(zip(interventions, scores, strict=True))
 
 
 def task(audited: AuditSet) -> Scores:

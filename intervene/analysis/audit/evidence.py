@@ -32,6 +32,8 @@ class Evidence:
         margins: For `none`, `learned` and `full`, how much closer the answer is to the label than
             to `base_label`. For classes it is their log odds. It is empty if no label changes.
         accuracy: Where the labels are classes, the accuracy of some controls, whatever `metric` is.
+        among_answers: For `none`, `learned` and `full`, the accuracy among the task's few answers,
+            if `metric` is accuracy and the model mostly gives none of them.
         from_itself: The task's scores when each base is its own source, if a site takes a mean.
         arbitrary_none: The scores with no swap on the labels of the control `arbitrary_labels`.
         leaked: The number of test examples with an input from training.
@@ -52,6 +54,7 @@ class Evidence:
     closeness: Mapping[str, Tensor]
     margins: Mapping[str, Tensor]
     accuracy: Mapping[str, Tensor]
+    among_answers: Mapping[str, Tensor]
     from_itself: Tensor | None
     arbitrary_none: Tensor | None
     contributions: list[Contribution]
@@ -178,6 +181,8 @@ class Evidence:
         read |= {key: tensor(record[key]) for key in ("from_itself", "arbitrary_none")}
         for key in ("closeness", "margins", "accuracy"):
             read[key] = {name: tensor(own) for name, own in record[key].items()}
+        among = record.get("among_answers", {})
+        read["among_answers"] = {name: tensor(scores) for name, scores in among.items()}
         return cls(**{**record, **read})
 
 

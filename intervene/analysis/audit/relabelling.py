@@ -68,7 +68,8 @@ def relabelled_data(data: EncodedDataset, new: Mapping[str, Ints]) -> EncodedDat
         both[:, data.splits[name]] = own
     labels, base_labels = map(Labels.one_each, torch.from_numpy(both))
     changes = np.where(both[1] < 0, -1, both[0] != both[1])
-    return replace(data, labels=labels, base_labels=base_labels, changes=changes)
+    splits = {name: data.splits[name] for name in new}  # the others' answers no longer compete
+    return replace(data, splits=splits, labels=labels, base_labels=base_labels, changes=changes)
 
 
 def relabelled_examples(given: Iterable[Example], new: Ints, choices: list[int]) -> list[Example]:

@@ -21,10 +21,11 @@ from intervene.analysis.audit.flags import Flag, Flags, concerns
 from intervene.analysis.audit.limits import Limits
 from intervene.analysis.audit.verdict import verdict
 from intervene.analysis.intervals import Clusters
-from intervene.analysis.scores import Score, may_be_share, title_of
+from intervene.analysis.scores import Score, may_be_share, score_of, title_of
 from intervene.drawing import panel
 from intervene.errors import InputError, StorageError, suggest
 from intervene.io import archive
+from intervene.metrics import AMONG_ANSWERS
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -148,6 +149,17 @@ class Audit:
         return self.learned.iia
 
     @property
+    def among_answers(self) -> dict[str, Score]:
+        """The accuracy among the task's answers, for `"learned"`, `"none"` and `"full"`.
+
+        It is empty unless `metric` is accuracy, and the model mostly gives none of a few answers.
+        """
+        if (found := self._evidence) is None:
+            return {}
+        every = found.among_answers.items()
+        return {name: score_of(scores, AMONG_ANSWERS, found.clusters) for name, scores in every}
+
+    @property
     def verdict(self) -> str:
         """Three lines in plain words: what was found, how far to trust it, and what to try next."""
         return verdict(self)
@@ -223,7 +235,7 @@ class Audit:
         rows, title = [["", "score", "95% interval", "n", ""]], title_of(self.metric)
         for name, own in {"learned": self.learned, **self.controls}.items():
             meaning = MEANINGS.get(name, f"{title} of the alignment")
-            if (of_task := title_of(self._task_metric)) != "IIA":
+            if (of_task := title_of(self._task_metric)) not in ("IIA", AMONG_ANSWERS):
                 meaning = meaning.replace("task accuracy", f"the task's {of_task}")
             if name not in ("cause", "isolation", "ablated") or len(own.details) > 1:
                 meaning += "".join(

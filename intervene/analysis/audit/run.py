@@ -17,6 +17,7 @@ from intervene.analysis.audit.report import Audit
 from intervene.analysis.audit.verdict import SWITCHED_OFF
 from intervene.analysis.intervals import Clusters
 from intervene.analysis.scores import is_share
+from intervene.data.encoding import rereadable
 from intervene.data.examples import Example
 from intervene.errors import InputError, suggest
 from intervene.execution.budget import Budget
@@ -30,7 +31,7 @@ from intervene.metrics import MetricLike, as_metric
 from intervene.model import IntervenableModel
 from intervene.network import network_of
 from intervene.sites import Location
-from intervene.training.fit import Fit, require_alignment, rereadable
+from intervene.training.fit import Fit, require_alignment
 
 _REFITS = (
     "shuffled_labels",
@@ -129,6 +130,7 @@ def audit(
         for name, measure in simple.items():
             with trying(name):
                 found[name] = measure()
+        among_answers = controls.among_answers(audited, swapped)
         margins: dict[str, Tensor] = {}
         with trying("excess"):
             if "task" in skipped:
@@ -180,6 +182,7 @@ def audit(
         closeness=audited.closeness,
         margins=margins,
         accuracy=audited.accuracy,
+        among_answers=among_answers,
         from_itself=from_itself,
         arbitrary_none=arbitrary_none,
         contributions=each,

@@ -72,6 +72,17 @@ _SHORTFALLS = {
 
 def verdict(report: "Audit") -> str:
     """A line for each of the three."""
+    if among := report.among_answers:
+        low, high = among["learned"].interval
+        return (
+            f"Found: Among the task's answers, the swaps reach a test accuracy of "
+            f"{among['learned'].value:.2f} (95% interval {low:.2f} to {high:.2f}), against "
+            f"{among['none'].value:.2f} with no swap and {among['full'].value:.2f} with the whole "
+            f"vector. Over the whole vocabulary the IIA is {report.iia:.2f}.\n"
+            "Trust: The model's top token is mostly none of the answers, so controls that count "
+            "only the top token cannot judge this result.\n"
+            "Next: Audit with metric='accuracy_among_answers', or give each example choices."
+        )
     flags = [own if isinstance(own, Flag) else Flag(own) for own in report.flags]
     failed = any(flag.name == "no_better" and flag.variable is None for flag in flags)
     names = {flag.name for flag in flags}

@@ -32,7 +32,7 @@ def apply_at_step(
     if not selected.rows.any():
         return x
     if selection.extends_past_prompt:
-        edit = edit._for_part(selected.slots, step)
+        edit = edit._for_part(selected.slots)
         if isinstance(edit, Swap) and source is not None and edit.site.across == "each":
             source = _source_for_step(source, selected)
     edit = edit._with(site=replace(edit.site, token=STEP_SPAN))

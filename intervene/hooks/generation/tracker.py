@@ -81,6 +81,7 @@ class GenerationTracker:
         self._collator, self.most_tokens = network.collator, math.inf
         locate = self._architecture.locate
         self._reads = [_TrackedSite(site, locate(site)) for site in reads]
+        edits = [edit._for_rows(prompt.row_keys) for edit in edits]
         masks, subspaces = row_masks(edits, prompt.size), bind_all(edit.subspace for edit in edits)
         self._targets = [
             _TrackedSite(edit.site, locate(edit.site), rows, edit, subspace, source)
