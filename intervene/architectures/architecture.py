@@ -13,6 +13,7 @@ from intervene.architectures.components import COMPONENTS, Component
 from intervene.architectures.families import FAMILIES
 from intervene.architectures.modifications import custom_classes
 from intervene.architectures.points import HookPoint, TensorSpec
+from intervene.architectures.rope import static_rope_length
 from intervene.architectures.stacks import Stack, find_stacks, modules_along, stream_at
 from intervene.architectures.wrappers import core_of, unparallel
 from intervene.errors import Argument, PythonOnly, SiteError, suggest
@@ -84,29 +85,7 @@ class Architecture:
     @property
     def static_rope_length(self) -> float:
         """The length up to which rotary angles do not depend on the longest row of a batch."""
-        limits = [math.inf]
-        for rotary in self._dynamic_rotaries:
-            # Before transformers 5, the config held these settings itself.
-            parameters = getattr(rotary.config, "rope_parameters", None) or vars(rotary.config)
-            limits.append(getattr(rotary, "original_max_seq_len", 0))
-            limits.append(parameters.get("original_max_position_embeddings") or math.inf)
-        return min(limits)
-
-    def reset_rope(self) -> None:
-        """Make dynamic rotary angles forget the longest row that an earlier pass has shown them."""
-        for rotary in self._dynamic_rotaries:
-            for name, length in list(vars(rotary).items()):
-                if name.endswith("max_seq_len_cached") and length > rotary.original_max_seq_len:
-                    kind = name.removesuffix("max_seq_len_cached")  # a type of layer, or nothing
-                    device = getattr(rotary, f"{kind}inv_freq").device
-                    original = getattr(rotary, f"{kind}original_inv_freq")
-                    setattr(rotary, f"{kind}inv_freq", original.to(device))
-                    setattr(rotary, name, rotary.original_max_seq_len)
-
-    @cached_property
-    def _dynamic_rotaries(self) -> list[Any]:
-        kinds = {module: str(getattr(module, "rope_type", "")) for module in self.net.modules()}
-        return [module for module, kind in kinds.items() if "dynamic" in kind or "longrope" in kind]
+        return static_rope_length(self.net)
 
     @property
     def plain_mask_length(self) -> float:

@@ -8,6 +8,7 @@ import contextlib
 import copyreg
 import dis
 import hashlib
+import inspect
 import sys
 from collections import Counter
 from collections.abc import Iterator, Mapping
@@ -223,7 +224,7 @@ def _parts_of_class(cls: type) -> tuple[object, list[tuple[str, Any]]]:
     }
     for name, method in list(members.items()):
         if isinstance(method, FunctionType) and name != "__init__":
-            for changed in _names_in(method.__code__, "STORE_ATTR"):
+            for changed in _names_in(inspect.unwrap(method).__code__, "STORE_ATTR"):
                 members.pop(changed, None)
     return "class", [("", list(cls.__bases__)), *_dotted(members)]
 
@@ -241,9 +242,9 @@ def _state(value: Any) -> list[tuple[str, Any]]:
         saved: Any = reduce(value) if reduce else value.__reduce_ex__(4)
     except Exception:  # an object may refuse to be pickled in any way
         return _dotted(getattr(value, "__dict__", {}))
-    if isinstance(saved, str):
+    if not isinstance(saved, tuple):
         return [("", saved)]
-    arguments, state, items, pairs = (*saved, None, None, None)[1:5]
+    arguments, state, items, pairs = [*saved, None, None, None][1:5]
     rest = [*arguments, *(items or ()), *(pairs or ())]
     return [("", rest), *(_dotted(state) if type(state) is dict else [("", [state])])]
 

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from intervene.architectures import HookPoint, quantization
+from intervene.architectures.rope import reset_rope
 from intervene.architectures.wrappers import core_of, unparallel
 from intervene.errors import SiteError, error_context
 from intervene.hooks import checkpointing
@@ -174,6 +175,7 @@ def forward(
     """Call `net` with `hooks`. With `stop_early`, end after the last hook and return `None`."""
     hooked_pass = HookedPass(hooks, stop_early)
     output = None
+    reset_rope(net)
     with (
         prepared(net, inputs.layout),
         hooked_pass.installed(net, exclusive=True),

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from intervene.activations import Bools, on_device
 from intervene.architectures.padding import Padding
+from intervene.architectures.rope import reset_rope
 from intervene.errors import InputError
 from intervene.hooks.core import Finished, Hook, active_passes, forward, paused
 from intervene.hooks.monkeypatch import overridden
@@ -66,7 +67,6 @@ def forward_unpadded(
     network: Network, net: nn.Module, inputs: Inputs, hooks: Sequence[Hook], *, stop_early: bool
 ) -> Any:
     """`forward` of `net`, the model or a wrapper of it, on a user's batch that may be padded."""
-    network.architecture.reset_rope()
     remedy = remedy_for(network, inputs.layout) if inputs.are_tokens else None
     arguments = inputs.args, dict(inputs.kwargs)
     with remedied(network, network.net, arguments, remedy, inputs.layout.mask) as (args, kwargs):
@@ -136,7 +136,7 @@ def _in_groups(
             for group in groups:
                 for hooked_pass in passes:
                     hooked_pass.start(group)
-                architecture.reset_rope()
+                reset_rope(network.net)
                 some_args, some_kwargs = with_changes(parameters, args, kwargs, arguments_of(group))
                 try:
                     outputs.append(call(*some_args, **some_kwargs))

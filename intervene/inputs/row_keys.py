@@ -23,5 +23,7 @@ def row_keys(rows: Iterable[Iterable[Tensor]]) -> list[RowKey]:
 
 
 def _digest(tensor: Tensor) -> int:
+    if tensor.is_floating_point():
+        tensor = tensor.bfloat16()  # so that inputs which differ by rounding have one key
     values = tensor.detach().to("cpu", torch.float64).numpy()
     return int.from_bytes(hashlib.sha256(values.tobytes()).digest()[:8])

@@ -113,7 +113,7 @@ def test_das_gives_what_the_library_does(family, labels, first, tmp_path, capsys
     ((site, best),) = iv.Alignment.from_pretrained(out / "best").items()
     torch.testing.assert_close(best.matrix, grid.fit().alignment[site].matrix)
     report = iv.Audit.from_json(out / "best" / "audit.json")
-    assert (report.iia, report.leakage) == (grid.best["iia"], 0)
+    assert (report.learned.value, report.leakage) == (grid.best[grid.chosen_by], 0)
     assert "random_model" in report.controls
 
     capsys.readouterr()

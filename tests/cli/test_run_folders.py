@@ -169,4 +169,6 @@ def test_a_run_in_format_1_goes_on(tmp_path, monkeypatch, capsys):
         assert float(now["low"]) <= float(then.pop("low"))
         assert then.items() <= now.items()
     audits = [iv.Audit.from_json(f"out/best/{name}.json") for name in ("audit", "audit-format-1")]
-    assert audits[0].iia == audits[1].iia
+    (row,) = read_rows(Path("out/results.csv"))
+    assert audits[0].learned.value == float(row["accuracy_among_answers"])
+    assert audits[1].iia == float(row["iia"])

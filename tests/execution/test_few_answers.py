@@ -65,3 +65,59 @@ def test_keep_correct_asks_for_choices():
     differences = llama.table(examples, edited=False)["logit_difference"]
     expected = [examples[at] for at in torch.nonzero(differences < 0)]
     assert iv.keep_correct(llama.model, examples, metric=AMONG) == expected
+
+
+def with_choices(examples, answers):
+    return [replace(example, choices=answers) for example in examples]
+
+
+@pytest.mark.parametrize("validates", [False, True])
+def test_a_sweep_chooses_by_it_and_resumes(validates, tmp_path):
+    model, answers = setup("llama").model, TASKS["tokens"]
+    examples = task("llama", answers, 24)
+    parts = {"train": examples[:12], "test": examples[18:]}
+    parts |= {"validation": examples[12:18]} if validates else {}
+    options = {"epochs": 3, "lr": 0.1, "progress": False}
+    sweep = iv.sweep_das(model, **parts, **options, out=tmp_path)
+    choosers = with_choices(parts.get("validation", parts["train"]), answers)
+    on_choosers = []
+    for row, fit in zip(sweep.rows, sweep.fits, strict=True):
+        tested = iv.evaluate(model, fit.alignment, with_choices(parts["test"], answers))
+        assert row[AMONG] == pytest.approx(tested.value)
+        assert row["no_intervention_among_answers"] == pytest.approx(tested.no_intervention.value)
+        assert row["iia"] == iv.evaluate(model, fit.alignment, parts["test"]).value
+        on_choosers.append(iv.evaluate(model, fit.alignment, choosers).value)
+        if validates:
+            assert on_choosers[-1] == max(epoch[f"val_{AMONG}"] for epoch in fit.history)
+    assert on_choosers[sweep.rows.index(sweep.best)] == max(on_choosers)
+    assert str(sweep).index(AMONG) < str(sweep).index("IIA")
+    assert iv.sweep_das(model, **parts, **options, out=tmp_path).rows == sweep.rows
+
+
+def test_grids_steering_and_audits_have_it():
+    model, answers = setup("llama").model, TASKS["tokens"]
+    examples = task("llama", answers)
+    chosen = with_choices(examples, answers)
+    grid, expected = (
+        iv.patch_tokens(model, x, tokens=-1, measure="accuracy") for x in (examples, chosen)
+    )
+    assert torch.equal(grid.metrics[AMONG].scores, expected.scores)
+    assert str(grid).count("accuracy among answers") == 1
+
+    pairs = [(example.base, *example.sources.values()) for example in examples]
+    steering, expected = (
+        iv.sweep_steering(model, pairs, x, [examples[0].base], metric="accuracy")
+        for x in (examples, chosen)
+    )
+    assert [row[AMONG] for row in steering.rows] == [row["effect"] for row in expected.rows]
+
+    site = iv.Site("block_output", layer=0, token=-1)
+    start = iv.Alignment({site: iv.Rotation(model.width(site), {"X": 2}, seed=0)})
+    fit = iv.train_das(model, start, examples, epochs=1, progress=False)
+    expected = iv.audit(model, fit, chosen, refit=False, progress=False)
+    audit = iv.audit(model, fit, examples, refit=False, progress=False)
+    assert audit.among_answers["learned"].value == expected.iia
+    assert audit.verdict.startswith("Found: Among the task's answers")
+    by_it = iv.audit(model, fit, examples, metric=AMONG, progress=False)
+    for name, control in expected.controls.items():
+        assert by_it.controls[name].value == control.value

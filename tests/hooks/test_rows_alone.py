@@ -106,7 +106,8 @@ def drawn(seed):
     draw, names = random.Random(seed), [*UNUSUAL, *UNUSUAL, *USUAL]
 
     def rows():
-        return [[draw.randrange(4, 24) for _ in range(draw.randint(1, 7))] for _ in range(4)]
+        firsts = draw.sample(range(4, 24), 4)  # equal rows would get different noise
+        return [[x, *draw.choices(range(4, 24), k=draw.randint(0, 6))] for x in firsts]
 
     side = draw.choice(["text", "left", "left", "right", "both", "gaps"])
     name = names[seed % len(names)]

@@ -231,6 +231,7 @@ def test_every_edit_works_in_every_basis_and_after_saving(kind, tmp_path):
     assert (type(loaded), loaded.sizes) == (type(basis), basis.sizes)
     own, other = basis["Y"].encode(base), basis["Y"].encode(source)
     assert own.shape == (5, 3, basis.sizes["Y"])
+    noise = (IDENTITY(base, iv.Noise(SITE, seed=0)).output - base)[..., : basis.sizes["Y"]]
     for edit, features in (
         (partial(iv.Swap, SITE, source), other),
         (partial(iv.Set, SITE, other), other),
@@ -238,10 +239,7 @@ def test_every_edit_works_in_every_basis_and_after_saving(kind, tmp_path):
         (partial(iv.Zero, SITE), own * 0),
         (partial(iv.Mean, SITE), own.mean((0, 1)).expand_as(own)),
         (partial(iv.Apply, SITE, torch.neg), -own),
-        (
-            partial(iv.Noise, SITE, seed=0),
-            own + torch.randn(own.shape, generator=torch.Generator().manual_seed(0)),
-        ),
+        (partial(iv.Noise, SITE, seed=0), own + noise),
     ):
         before, after = (IDENTITY(base, edit(subspace=b["Y"])).output for b in (basis, loaded))
         assert torch.equal(before, after)

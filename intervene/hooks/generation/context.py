@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from intervene.architectures.padding import IS_PROBING
+from intervene.architectures.rope import reset_rope
 from intervene.errors import InputError
 from intervene.hooks.compilation import uncompiled
 from intervene.hooks.core import Hook, HookedPass, prepared, prepared_layout
@@ -175,7 +176,7 @@ class _EditContext:
             if remedy == "groups":
                 named |= {name: value for name, value in _NO_CACHE.items() if option(name)}
                 named["use_cache"] = False
-        network.architecture.reset_rope()
+        reset_rope(network.net)
         processors = LogitsProcessorList([*(named.get("logits_processor") or ()), tracker])
         if stops.strings is not None:
             criteria = [*(named.get("stopping_criteria") or ()), stops.strings]
@@ -252,7 +253,7 @@ class _EditContext:
         if inner is None and named.get("position_ids") is None:
             collator.warn_past_context(inputs.layout.longest)
         if inputs.layout.problem is None:  # or a cache holds keys with the present angles
-            self.network.architecture.reset_rope()
+            reset_rope(self.network.net)
         return inputs
 
     def _hooks(self, module: nn.Module, layout: Layout) -> list[Hook]:
