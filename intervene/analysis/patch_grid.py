@@ -185,8 +185,9 @@ class PatchGrid:
             f"{self._title}\n{name}: {self.base:.3g} on the bases, "
             f"{self.source:.3g} on the sources",
             size=10,
+            parse_math=False,
         )
-        figure.colorbar(image, label=f"change in {name}")
+        figure.colorbar(image).set_label(f"change in {name}", parse_math=False)
         return figure
 
     def __repr__(self) -> str:

@@ -102,7 +102,7 @@ def against_prior(
         heights = [-reach, -reach, reach, reach]
         ax.fill_between(ends, heights, color="0.9", label="prior allows", gid="intervene")
     ax.set_xlabel(titles[0], parse_math=False)
-    ax.set_ylabel(titles[1])
+    ax.set_ylabel(titles[1], parse_math=False)
     ours = {str(a.get_label()): a for a in ax.get_children() if a.get_gid() == "intervene"}
     legend(ax, list(ours.values()), list(ours), fontsize="x-small")
     return figure

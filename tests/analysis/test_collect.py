@@ -1,6 +1,9 @@
 """`collect` against a hand-written hook on each input alone."""
 
+import errno
+import io
 import random
+import tempfile
 from functools import partial
 
 import pytest
@@ -78,3 +81,14 @@ def test_a_padded_batch_gives_what_its_texts_give():
 def test_inputs_must_be_several(inputs):
     with pytest.raises(iv.InputError):
         collect(wrap("gpt2"), inputs, {"h": iv.Site("block_output", layer=1)})
+
+
+def test_a_full_disk_is_an_error(monkeypatch):
+    class Full(io.BytesIO):
+        def write(self, data):
+            raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(tempfile, "TemporaryFile", lambda **_: Full())
+    model, read = iv.IntervenableModel(torch.nn.Sequential(torch.nn.ReLU())), iv.Site.module("0")
+    with pytest.raises(iv.InputError, match="No space left"):
+        iv.collect(model, torch.randn(500, 64), {"h": read}, budget=iv.Budget(host=1000))

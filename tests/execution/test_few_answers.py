@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import intervene as iv
+from tests import zoo
 from tests.metrics.by_hand import setup
 
 AMONG = "accuracy_among_answers"
@@ -96,7 +97,7 @@ def test_a_sweep_chooses_by_it_and_resumes(validates, tmp_path):
 
 def test_grids_steering_and_audits_have_it():
     model, answers = setup("llama").model, TASKS["tokens"]
-    examples = task("llama", answers)
+    examples = [x for x in task("llama", answers, 24) if list(x.sources) == ["X"]]
     chosen = with_choices(examples, answers)
     grid, expected = (
         iv.patch_tokens(model, x, tokens=-1, measure="accuracy") for x in (examples, chosen)
@@ -112,7 +113,7 @@ def test_grids_steering_and_audits_have_it():
     assert [row[AMONG] for row in steering.rows] == [row["effect"] for row in expected.rows]
 
     site = iv.Site("block_output", layer=0, token=-1)
-    start = iv.Alignment({site: iv.Rotation(model.width(site), {"X": 2}, seed=0)})
+    start = iv.Alignment({site: iv.Rotation(zoo.WIDTH, {"X": 2}, seed=0)})
     fit = iv.train_das(model, start, examples, epochs=1, progress=False)
     expected = iv.audit(model, fit, chosen, refit=False, progress=False)
     audit = iv.audit(model, fit, examples, refit=False, progress=False)

@@ -27,7 +27,8 @@ def test_a_metric_and_a_variable_with_awkward_names(tmp_path):
     sweep = iv.sweep_das(model, examples, examples, **options)
     grid = iv.patch_tokens(model, examples, measure=Named(), progress=False)
 
-    for figure in (iv.plot_training({NAME: fit}), sweep.plot(), sweep.plot_methods()):
+    figures = [iv.plot_training({NAME: fit}), sweep.plot(), sweep.plot_methods(), grid.plot()]
+    for figure in figures:
         named = [text for text in figure.findobj(Text) if "$ % cost" in text.get_text()]
         pyplot.close(figure)
         assert named

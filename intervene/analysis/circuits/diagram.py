@@ -75,7 +75,7 @@ def draw(
     handles = [Line2D([], [], color=colour, linestyle=line) for colour, line in keys.values()]
     legend(ax, handles, [*keys], loc="upper left", bbox_to_anchor=(1, 1), fontsize=8)
     ax.set(xlim=(-width / 2 - 0.3, width / 2 + 0.3), ylim=(-0.6, rows + 0.6))
-    ax.set_title(title, size=10)
+    ax.set_title(title, size=10, parse_math=False)
     ax.set_axis_off()
     return figure
 

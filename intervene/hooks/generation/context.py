@@ -176,6 +176,8 @@ class _EditContext:
             if remedy == "groups":
                 named |= {name: value for name, value in _NO_CACHE.items() if option(name)}
                 named["use_cache"] = False
+        if "state" in network.collator.parameters and prompt.size > 1:
+            named["use_cache"] = False  # a step from RWKV's cached state mixes the rows of a batch
         reset_rope(network.net)
         processors = LogitsProcessorList([*(named.get("logits_processor") or ()), tracker])
         if stops.strings is not None:
