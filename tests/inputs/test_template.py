@@ -174,3 +174,12 @@ def test_as_to_input_each_prompt_is_swapped_at_its_own_slot(replay):
             logits = own.run(texts[0], label[:-1])[-len(label) :]
         expected = logits.softmax(1)[range(len(label)), label].prod()
         assert score.item() == pytest.approx(expected.item(), rel=1e-3)
+
+
+def test_a_filled_template_in_a_conversation_keeps_its_text_and_spans():
+    tokenizer = zoo.tokenizer()
+    tokenizer.chat_template = "{% for turn in messages %}{{ 'not ' + turn['content'] }}{% endfor %}"
+    model = iv.IntervenableModel(zoo.build("llama"), tokenizer=tokenizer)
+    conversation = [{"role": "user", "content": PROMPT(subject="red cat", place="mat")}]
+    assert model.tokens(conversation, site(None)) == ["not the red cat sat on the mat".split()]
+    assert model.tokens(conversation, site("subject")) == [["red", "cat"]]
