@@ -244,7 +244,8 @@ def _state(value: Any) -> list[tuple[str, Any]]:
         return _dotted(getattr(value, "__dict__", {}))
     if not isinstance(saved, tuple):
         return [("", saved)]
-    arguments, state, items, pairs = [*saved, None, None, None][1:5]
+    padded: list[Any] = [*saved, None, None, None]
+    arguments, state, items, pairs = padded[1:5]
     rest = [*arguments, *(items or ()), *(pairs or ())]
     return [("", rest), *(_dotted(state) if type(state) is dict else [("", [state])])]
 
