@@ -56,8 +56,8 @@ def test_padded_rows_give_what_they_give_alone(family, side, form):
 
 @pytest.mark.parametrize("family", zoo.FAMILIES)
 def test_left_padding_shifts_no_positions(family):
-    inputs = zoo.tokenizer(padding_side="left")(SHORT_AND_LONG, padding=True, return_tensors="pt")
     model, read = wrap(family), {"last": iv.Site("block_output", layer=1, token=-1)}
+    inputs = model.tokenizer(SHORT_AND_LONG, padding=True, padding_side="left", return_tensors="pt")
     alone = [model(text, read=read).reads["last"] for text in SHORT_AND_LONG]
     torch.testing.assert_close(model(inputs, read=read).reads["last"], torch.cat(alone))
 

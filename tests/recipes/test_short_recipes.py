@@ -115,7 +115,7 @@ def test_the_heads_are_those_of_wang_et_al(tmp_path, capsys):
 
 def test_tracing_has_its_known_cells():
     model = wrap("gpt2")
-    grid, answer, clean, noisy = tracing.trace(model, "the big cat sat on", "big cat", 3, seed=0)
+    grid, answer, clean, noisy = tracing.trace(model, "the big cat sat on", "big cat sat", 3, 0)
     assert clean == pytest.approx(
         model.net(torch.tensor([[4, 20, 6, 9, 12]])).logits[0, -1].softmax(-1)[answer].item()
     )
