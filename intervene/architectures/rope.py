@@ -25,7 +25,8 @@ def reset_rope(net: nn.Module) -> None:
     for rotary in _dynamic_rotaries(net):
         for name, length in list(vars(rotary).items()):
             if name.endswith("max_seq_len_cached") and length > rotary.original_max_seq_len:
-                kind = name.removesuffix("max_seq_len_cached")  # a type of layer, or nothing
+                # The prefix is a type of layer, or nothing, which transformers 5.0 spells "None_".
+                kind = name.removesuffix("max_seq_len_cached").removeprefix("None_")
                 device = getattr(rotary, f"{kind}inv_freq").device
                 original = getattr(rotary, f"{kind}original_inv_freq")
                 setattr(rotary, f"{kind}inv_freq", original.to(device))

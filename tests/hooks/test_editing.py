@@ -108,7 +108,7 @@ def test_a_trainer_learns_what_it_does_under_a_hook(checkpointing, tmp_path):
         )
 
     found = trained(lambda model: model.editing(iv.Zero(site(-2, "mlp_output"))), checkpointing)
-    assert_close(found, trained(by_hand, False))
+    assert_close(found, trained(by_hand, checkpointing))
 
 
 def test_a_cache_filled_by_hand_is_refused_where_positions_matter():

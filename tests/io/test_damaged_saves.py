@@ -65,7 +65,8 @@ def test_one_tensor_does_not_make_many_bases(tmp_path):
 
 def test_an_empty_tensor_cannot_claim_a_width(tmp_path):
     archive.write(tmp_path, archive.Archive("alignment", {}, {"a": torch.zeros(HUGE, 0)}, None))
-    with pytest.raises(iv.StorageError, match="a has the shape"):
+    # The oldest safetensors refuses an empty tensor itself.
+    with pytest.raises(iv.StorageError, match="a has the shape|buffer length"):
         iv.Alignment.from_pretrained(tmp_path)
 
 
