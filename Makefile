@@ -9,11 +9,11 @@ OLDEST := $(VENV)/oldest
 # These depend on the insides of transformers, so they also run on its oldest releases.
 MODEL_TESTS := tests/architectures/test_conformance.py tests/architectures/test_loaded_models.py \
 	tests/hooks/test_generate.py tests/hooks/test_editing.py tests/hooks/test_hazards.py \
-	tests/execution/test_planner.py tests/execution/test_shortcuts.py \
-	tests/execution/test_assumptions.py tests/execution/test_gpu_step.py
+	tests/execution/test_planner.py tests/execution/shortcuts/test_shortcuts.py \
+	tests/execution/shortcuts/test_assumptions.py tests/execution/passes/test_gpu_step.py
 # These use the other dependencies, so they also run on the oldest of those.
-DEPENDENCY_TESTS := tests/cli/test_models.py tests/files/test_formats.py tests/io \
-	tests/analysis/test_intervals.py tests/analysis/circuits/test_edges.py
+DEPENDENCY_TESTS := tests/cli/test_models.py tests/example_files/test_formats.py tests/saving \
+	tests/results/test_intervals.py tests/analysis/circuits/test_edges.py
 PARALLEL := --numprocesses=logical --dist=worksteal
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest $(PARALLEL)
 

@@ -9,10 +9,10 @@ from typing import Any, cast
 import torch
 from torch import Tensor, nn
 
-from intervene.activations import Activations
+from intervene.architectures.network import Network
 from intervene.errors import InputError, error_context
-from intervene.hooks.attaching import as_submodule
 from intervene.hooks.generation.context import editing, generate
+from intervene.hooks.integrations.attaching import as_submodule
 from intervene.hooks.module_sites import declared_sites, measured_sites
 from intervene.hooks.run import run
 from intervene.hooks.selection import joined
@@ -20,9 +20,9 @@ from intervene.inputs.text import continuation
 from intervene.interventions.builtin import Swap
 from intervene.interventions.edit import Edit, as_edits
 from intervene.interventions.intervention import Edits, Intervention
-from intervene.io.identity import Identity
-from intervene.network import Network
+from intervene.saving.identity import Identity
 from intervene.sites import Site, require_site
+from intervene.utils.activations import Activations
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

@@ -4,7 +4,7 @@ from dataclasses import KW_ONLY, asdict, dataclass, fields
 from typing import Any, Literal, NamedTuple
 
 from intervene.errors import SiteError, suggest
-from intervene.indexing import Ends, Selector, Token, hashable, normalise, whole_number
+from intervene.utils.indexing import Ends, Selector, Token, hashable, normalise, whole_number
 
 Across = Literal["each", "concat", "mean"]
 Side = Literal["input", "output"]

@@ -3,6 +3,8 @@ import pytest
 from matplotlib import pyplot
 
 from intervene.architectures import modifications
+from tests.support.command_errors import no_weights  # noqa: F401
+from tests.support.hub import hub  # noqa: F401
 
 matplotlib.use("Agg")
 

@@ -9,16 +9,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from intervene.architectures.network import network_of
 from intervene.data.examples import Example
 from intervene.errors import InputError
-from intervene.execution.budget import HOST, Budget, MemoryTracker, OverBudget
 from intervene.execution.config import ExecutionConfig
 from intervene.execution.executor import Executor
+from intervene.execution.storage.budget import HOST, Budget, MemoryTracker, OverBudget
 from intervene.inputs.batch import Batch, as_batch, as_entry, spans_by_row
 from intervene.inputs.layout import positions
 from intervene.inputs.tables import TokenTable
 from intervene.model import IntervenableModel, as_read, checked_reads
-from intervene.network import network_of
 from intervene.sites import Location, Site
 
 _BYTES_AT_ONCE = 2**24

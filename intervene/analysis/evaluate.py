@@ -8,21 +8,21 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from intervene.analysis.scores import Groups, Score, is_binary, is_share, score_of, title_of
+from intervene.architectures.network import network_of
 from intervene.data.encoding import checked_examples
 from intervene.data.examples import Example
 from intervene.errors import InputError
-from intervene.execution.budget import Budget
 from intervene.execution.config import ExecutionConfig
 from intervene.execution.executor import Executor
 from intervene.execution.planner import Plan
-from intervene.execution.shared_cache import Cache
+from intervene.execution.storage.budget import Budget
+from intervene.execution.storage.shared_cache import Cache
 from intervene.hooks.freezing import evaluating
 from intervene.interventions.intervention import Edits, Intervention, for_a_dataset
 from intervene.metrics import AMONG_ANSWERS, MetricLike, MetricsLike, as_metric, as_metrics
 from intervene.metrics.readouts import Generated
 from intervene.model import IntervenableModel
-from intervene.network import network_of
+from intervene.results.scores import Groups, Score, is_binary, is_share, score_of, title_of
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

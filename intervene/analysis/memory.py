@@ -2,8 +2,8 @@
 
 from dataclasses import replace
 
-from intervene.execution.budget import Budget, MemoryTracker
 from intervene.execution.executor import Executor
+from intervene.execution.storage.budget import Budget, MemoryTracker
 
 
 def fit_batches(executor: Executor, bytes_per_example: int) -> None:

@@ -17,10 +17,10 @@ from intervene.architectures.rope import static_rope_length
 from intervene.architectures.stacks import Stack, find_stacks, modules_along, stream_at
 from intervene.architectures.wrappers import core_of, unparallel
 from intervene.errors import Argument, PythonOnly, SiteError, suggest
-from intervene.indexing import resolve
 from intervene.inputs.layout import Stream
-from intervene.io.identity import Identity
+from intervene.saving.identity import Identity
 from intervene.sites import ModuleSite, Site
+from intervene.utils.indexing import resolve
 
 # These components are in the decoder, but their tokens are the encoder's.
 _ENCODER_TOKEN_COMPONENTS = ("cross_key_output", "cross_value_output")

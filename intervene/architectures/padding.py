@@ -13,7 +13,7 @@ from intervene.architectures.architecture import Architecture
 from intervene.architectures.modes import evaluating
 from intervene.inputs.collate import Collator
 from intervene.inputs.layout import positions_from
-from intervene.tolerance import mismatch
+from intervene.utils.tolerance import mismatch
 
 # Where the padding of a row lies: after its tokens, or before them.
 Padding = Literal["right", "left"]

@@ -132,13 +132,9 @@ def _add_patch_flags(command: argparse.ArgumentParser) -> None:
         default="exact",
         help="run every patch, or estimate all of them from one gradient (default: exact)",
     )
-    either = measuring.add_mutually_exclusive_group()
-    either.add_argument(
-        "--measure",
-        choices=("logit_difference", "probability", "accuracy"),
-        help="one metric (default: logit_difference given base labels, else probability)",
-    )
-    either.add_argument("--metric", type=_names, help=f"any of {_METRICS}, with commas between")
+    default = "logit_difference given base labels, else probability"
+    text = f"any of {_METRICS}, with commas between (default: {default})"
+    measuring.add_argument("--metric", type=_names, help=text)
     add("--batch-size", type=_count, default=20, metavar="N", help="rows per batch (default: 20)")
     _add_run_flags(command)
 

@@ -12,8 +12,8 @@ from intervene.analysis.audit.run import audit
 from intervene.analysis.audit.verdict import SWITCHED_OFF
 from intervene.analysis.circuits.explain import explain
 from intervene.analysis.circuits.explanation import Explanation
-from intervene.analysis.sweep import sweep_das
-from intervene.analysis.sweep_result import Sweep
+from intervene.analysis.sweeps.result import Sweep
+from intervene.analysis.sweeps.run import sweep_das
 from intervene.cli import requirements, summary
 from intervene.cli.experiment import Experiment
 from intervene.cli.messages import say
@@ -32,11 +32,11 @@ from intervene.cli.splits import split_examples, split_rows
 from intervene.data.examples import Example
 from intervene.errors import InterveneError
 from intervene.interventions.alignment import Alignment
-from intervene.io import hub
-from intervene.io.archive import read_json
-from intervene.io.csv_writer import write_csv
 from intervene.metrics import AMONG_ANSWERS
 from intervene.report import breakdown
+from intervene.saving import hub
+from intervene.saving.archive import read_json
+from intervene.saving.csv_writer import write_csv
 
 _SETTINGS = ("ranks", "seeds", "epochs", "batch_size", "lr", "isolation", "natural")
 _EXPLAINED = 64  # the most test examples from which the report finds writers and readers
@@ -128,7 +128,7 @@ def _explanation(
         )
     except InterveneError as error:
         experiment.note(f"The best cell's writers and readers were not found. {error}")
-        return Explanation(measure="")
+        return Explanation(metric="")
 
 
 def _format_of(file: Path) -> object:

@@ -15,7 +15,7 @@ from typing import Any
 import matplotlib
 
 from intervene import __version__
-from intervene.analysis.grid import layers_of
+from intervene.architectures.grid import layers_of
 from intervene.cli import requirements
 from intervene.cli.loading import Checkpoint, checked_device, hide_transformers_warnings
 from intervene.cli.masks import MASK, with_mask_spans
@@ -23,8 +23,8 @@ from intervene.cli.messages import say
 from intervene.cli.run_folder import BREAKDOWN, RunFolder, fingerprint_of, flags_of, heatmap_of
 from intervene.data.examples import Example
 from intervene.errors import InputError
-from intervene.execution.fingerprint import of_weights
-from intervene.files.reading import Pairs, read_pairs
+from intervene.example_files.reading import Pairs, read_pairs
+from intervene.execution.storage.fingerprint import of_weights
 from intervene.inputs.batch import as_batch
 from intervene.model import IntervenableModel
 from intervene.report import Provenance
@@ -75,7 +75,7 @@ class Experiment:
         self.pairs = {flag: _read(file, args, spans) for flag, file in self.files.items()}
         scored = next(self.pairs[flag] for flag in ("test", "train", "pairs") if flag in self.pairs)
         self.by = requirements.breakdown_columns(args.by or [], scored)
-        self.metrics: list[str] = args.metric or [*filter(None, [vars(args).get("measure")])]
+        self.metrics: list[str] = args.metric or []
         requirements.check_metrics(self.metrics, self.pairs.values())
         requirements.check_methods(vars(args).get("methods") or [], self.pairs.get("train"))
         self.model = self.checkpoint.with_tokenizer()

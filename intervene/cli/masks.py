@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from intervene.errors import InputError
-from intervene.files.reading import Pairs
+from intervene.example_files.reading import Pairs
 from intervene.inputs.batch import Batch, as_batch
 
 MASK = "mask"

@@ -7,26 +7,24 @@ from dataclasses import replace
 from typing import Any
 
 from intervene import report
-from intervene.analysis.pairs import differentiable
-from intervene.analysis.patch_grid import PatchGrid
-from intervene.analysis.patching import patch_heads, patch_tokens
+from intervene.analysis.patching.pairs import differentiable
+from intervene.analysis.patching.result import PatchGrid
+from intervene.analysis.patching.run import patch_heads, patch_tokens
 from intervene.cli import summary
 from intervene.cli.experiment import Experiment
 from intervene.cli.run_folder import BREAKDOWN, HEATMAP, REPORT, RESULTS, heatmap_of
 from intervene.data.examples import Example
-from intervene.io.csv_writer import write_csv
 from intervene.metrics import AMONG_ANSWERS, METRICS
 from intervene.report import breakdown
+from intervene.saving.csv_writer import write_csv
 
 
 def run(args: argparse.Namespace) -> None:
     """Patch, and write a heatmap for each metric."""
-    # One metric is recorded as --measure records it, so that either flag resumes the folder.
-    measure = args.measure or (args.metric and ",".join(args.metric))
     # The defaults are recorded as None, which is also what a folder from before these flags has.
     is_exact = args.method == "exact"
     settings = {
-        "measure": measure,
+        "measure": args.metric and ",".join(args.metric),
         "heads": args.heads,
         "method": None if is_exact else args.method,
     }
@@ -40,7 +38,7 @@ def run(args: argparse.Namespace) -> None:
     def patched(examples: Sequence[Example], metrics: Sequence[str]) -> PatchGrid:
         options: dict[str, Any] = {
             **{"component": component, "layers": args.layers, "across": args.across},
-            **{"measure": metrics or None, "method": args.method, "stack": experiment.stack},
+            **{"metric": metrics or None, "method": args.method, "stack": experiment.stack},
             **{"batch_size": args.batch_size, "progress": not args.quiet},
         }
         if not args.heads:
@@ -62,14 +60,14 @@ def run(args: argparse.Namespace) -> None:
             flags.append(summary.AMONG_ANSWERS_NOTE)
         texts = tokens.quoted() if tokens else {}
         rows = [
-            row | {"measure": name} | ({"token_text": texts[row["token"]]} if texts else {})
+            row | {"metric": name} | ({"token_text": texts[row["token"]]} if texts else {})
             for name, grid in grids.items()
             for row in grid.rows
         ]
         write_csv(out / RESULTS, rows)
         if by_group := breakdown.group_grids(grids, experiment.by):
             rows = [
-                {"group": group, "count": grid.count, **row, "measure": name}
+                {"group": group, "count": grid.count, **row, "metric": name}
                 for (group, name), grid in by_group.items()
                 for row in grid.rows
             ]
@@ -84,6 +82,6 @@ def _flags(grids: Sequence[PatchGrid]) -> list[str]:
     """Each flag once. One that only some of the metrics raise names them."""
     found = []
     for flag in dict.fromkeys(flag for grid in grids for flag in grid.flags):
-        names = [grid.measure for grid in grids if flag in grid.flags]
+        names = [grid.metric for grid in grids if flag in grid.flags]
         found.append(f"By {' and '.join(names)}: " * (len(names) < len(grids)) + flag)
     return found

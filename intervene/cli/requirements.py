@@ -4,8 +4,8 @@ from collections.abc import Collection, Iterator, Sequence
 
 from intervene.data.examples import Example
 from intervene.errors import InputError, suggest
-from intervene.files.reading import Pairs
-from intervene.files.records import column_key
+from intervene.example_files.reading import Pairs
+from intervene.example_files.records import column_key
 from intervene.methods import METHODS
 from intervene.methods.supervised import Supervised
 from intervene.metrics import METRICS

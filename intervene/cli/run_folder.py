@@ -11,13 +11,13 @@ from typing import Any
 import filelock
 from torch import nn
 
+from intervene.architectures.network import Network
 from intervene.data.examples import Example
 from intervene.data.values import info_keys
 from intervene.errors import StorageError
-from intervene.execution.contents import of_tokenizer
-from intervene.execution.fingerprint import Fingerprint
-from intervene.io import archive
-from intervene.network import Network
+from intervene.execution.storage.contents import of_tokenizer
+from intervene.execution.storage.fingerprint import Fingerprint
+from intervene.saving import archive
 
 RECORD, SWEEP, BEST = "run.json", "sweep", "best"
 RESULTS, SPLIT, HEATMAP, REPORT = "results.csv", "split.csv", "heatmap.png", "report.html"

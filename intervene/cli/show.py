@@ -9,7 +9,7 @@ from intervene.errors import StorageError
 from intervene.interventions.alignment import Alignment
 from intervene.interventions.edit import Edit
 from intervene.interventions.intervention import Intervention
-from intervene.io import archive, hub
+from intervene.saving import archive, hub
 
 
 def run(args: argparse.Namespace) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from intervene.data.examples import Example
 from intervene.data.split import Splitter
 from intervene.errors import InputError
-from intervene.files.reading import Pairs
+from intervene.example_files.reading import Pairs
 
 Splits = dict[str, list[Example]]
 _TEST, _VALIDATION = 0.2, 0.15

@@ -3,7 +3,7 @@
 import textwrap
 from collections.abc import Sequence
 
-from intervene.analysis.sweep_plots import size_of
+from intervene.analysis.sweeps.plots import size_of
 from intervene.cli.messages import table
 from intervene.report import breakdown
 from intervene.report.results import Results, heading_of

@@ -11,11 +11,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from intervene.activations import Ints
+from intervene.architectures.network import Network
 from intervene.data.examples import AnyOf, Example
 from intervene.data.labels import encode
 from intervene.errors import InputError
-from intervene.network import Network
+from intervene.utils.activations import Ints
 
 Tokens = tuple[int, ...]
 Forms = tuple[Tokens, ...]  # those of one answer

@@ -10,7 +10,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from intervene.activations import Ints
 from intervene.data.answers import LABEL, Answers, Forms
 from intervene.data.labels import Labels
 from intervene.errors import InputError
@@ -18,6 +17,7 @@ from intervene.inputs.row_keys import RowKey, row_keys
 from intervene.inputs.tables import Table, TokenTable
 from intervene.inputs.tokens import TokenRow
 from intervene.sites import Location, Locations
+from intervene.utils.activations import Ints
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from functools import partial
 import numpy as np
 import torch
 
-from intervene.activations import Ints
+from intervene.architectures.network import Network
 from intervene.data.answers import Answers, encode_answers
 from intervene.data.causal.columns import differ
 from intervene.data.causal.data import Counterfactuals
@@ -16,7 +16,6 @@ from intervene.data.dataset import EncodedDataset, example_name
 from intervene.data.examples import AnyOf, Example
 from intervene.data.labels import Labels
 from intervene.errors import Argument, InputError, SiteError, error_context, suggest
-from intervene.indexing import hashable
 from intervene.inputs.batch import Batch, as_batch
 from intervene.inputs.layout import positions
 from intervene.inputs.tables import (
@@ -30,8 +29,9 @@ from intervene.inputs.tables import (
 )
 from intervene.inputs.text import rendered
 from intervene.inputs.tokens import TokenRow
-from intervene.network import Network
 from intervene.sites import Location, ModuleSite, Site
+from intervene.utils.activations import Ints
+from intervene.utils.indexing import hashable
 
 
 def build(

@@ -9,9 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from intervene.activations import Bools, Ints, on_device
 from intervene.data.dataset import EncodedDataset
 from intervene.inputs.row_keys import RowKey
+from intervene.utils.activations import Bools, Ints, on_device
 
 
 @dataclass(frozen=True, eq=False)

@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from intervene.activations import Ints
+from intervene.architectures.network import Network
 from intervene.errors import InputError, suggest
-from intervene.network import Network
+from intervene.utils.activations import Ints
 
 
 class AsWritten(str):

@@ -12,10 +12,10 @@ from typing import Any
 
 import numpy as np
 
-from intervene.activations import Ints
 from intervene.data.examples import Example
 from intervene.errors import InputError
 from intervene.inputs.batch import Batch
+from intervene.utils.activations import Ints
 
 
 def value_key(value: Any, *, by_identity: bool = False) -> Hashable:

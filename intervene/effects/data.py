@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from intervene.errors import InputError, suggest
-from intervene.indexing import whole_number
+from intervene.utils.indexing import whole_number
 
 
 def as_numbers(data: Any, what: str) -> Tensor:

@@ -20,7 +20,7 @@ from intervene.effects.function import (
 )
 from intervene.effects.torch_modes import Float64Mode
 from intervene.errors import InputError, suggest
-from intervene.indexing import whole_number
+from intervene.utils.indexing import whole_number
 
 Method = Literal["exact", "taylor", "hessian_free"]
 DEFAULT_MEMORY = 2**27

@@ -12,7 +12,7 @@ from intervene.effects.torch_modes import CallRecorder
 from intervene.errors import InputError, InterveneError
 from intervene.hooks.freezing import frozen
 from intervene.model import IntervenableModel
-from intervene.tolerance import mismatch
+from intervene.utils.tolerance import mismatch
 
 Function = Callable[[Tensor], Any]
 

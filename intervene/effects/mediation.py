@@ -17,7 +17,7 @@ from intervene.effects.priors import SIGNS, Prior, prior_slopes
 from intervene.effects.slopes import EffectKind, Reference, reference_of, require_kind, row_slopes
 from intervene.effects.value_grids import plan_grid
 from intervene.errors import InputError
-from intervene.indexing import whole_number
+from intervene.utils.indexing import whole_number
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

@@ -12,7 +12,7 @@ from torch import Tensor
 from intervene.effects.data import as_numbers, as_rows, column_index, feature_names, for_float64
 from intervene.effects.function import differentiating, gradient, not_differentiable
 from intervene.errors import InputError
-from intervene.indexing import whole_number
+from intervene.utils.indexing import whole_number
 
 Equation = Callable[[Tensor], Tensor]
 

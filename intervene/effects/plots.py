@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING
 import numpy as np
 from torch import Tensor
 
-from intervene.drawing import legend, panel, panels
 from intervene.effects.data import column_index
 from intervene.effects.value_grids import Curve
 from intervene.errors import InputError
+from intervene.utils.plotting import legend, panel, panels
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

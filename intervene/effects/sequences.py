@@ -22,7 +22,7 @@ from intervene.effects.function import (
 )
 from intervene.effects.value_grids import plan_grid
 from intervene.errors import InputError
-from intervene.indexing import whole_number
+from intervene.utils.indexing import whole_number
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from intervene.activations import Ints, at_least_float32
+from intervene.architectures.network import network_of
 from intervene.data.example_batch import ExampleBatch
 from intervene.data.examples import Example
 from intervene.data.labels import encode
@@ -25,8 +25,8 @@ from intervene.interventions.builtin import Set
 from intervene.interventions.intervention import Intervention
 from intervene.metrics.readouts import Logits
 from intervene.model import IntervenableModel
-from intervene.network import network_of
 from intervene.sites import Location, Site
+from intervene.utils.activations import Ints, at_least_float32
 
 
 class _SetEach(Intervention):

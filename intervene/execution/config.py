@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 
 from intervene.errors import InputError
-from intervene.execution.budget import Budget
-from intervene.execution.shared_cache import Cache
-from intervene.indexing import whole_number
+from intervene.execution.storage.budget import Budget
+from intervene.execution.storage.shared_cache import Cache
+from intervene.utils.indexing import whole_number
 
 # Work that takes no gradient holds far less than a training step, so it may take this many batches.
 BATCHES_AT_ONCE = 8

@@ -9,14 +9,14 @@ import numpy as np
 import torch
 from torch import Tensor, distributed
 
-from intervene.activations import on_device
+from intervene.architectures.network import Network
 from intervene.data.dataset import EncodedDataset
 from intervene.data.example_batch import ExampleBatch
 from intervene.errors import InputError
-from intervene.execution.runner import Outputs, PreparedStep, Runner
+from intervene.execution.passes.runner import Outputs, PreparedStep, Runner
 from intervene.interventions.intervention import Intervention
 from intervene.metrics.readouts import Readout
-from intervene.network import Network
+from intervene.utils.activations import on_device
 
 T = TypeVar("T")
 _ON_ITS_OWN = "For a job of its own in each process, pass distributed=False."

@@ -14,24 +14,24 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from tqdm.auto import tqdm
 
-from intervene.activations import Activations, Ints
+from intervene.architectures.network import Network
 from intervene.data import dataset, encoding
 from intervene.data.example_batch import ExampleBatch
 from intervene.data.examples import Example
 from intervene.errors import InputError
-from intervene.execution import few_answers
-from intervene.execution.answer_spacing import with_spaces
+from intervene.execution.answers import few_answers
+from intervene.execution.answers.spacing import with_spaces
 from intervene.execution.attention_backend import without_cudnn
-from intervene.execution.budget import Budget, MemoryTracker
+from intervene.execution.batching.length_groups import with_equal
 from intervene.execution.config import BATCHES_AT_ONCE, ExecutionConfig
 from intervene.execution.distributed import SplitBatches
-from intervene.execution.fingerprint import ModelSnapshot
-from intervene.execution.generation import generate_texts
-from intervene.execution.hooked_batch import HookedBatch
-from intervene.execution.length_groups import with_equal
+from intervene.execution.passes.generation import generate_texts
+from intervene.execution.passes.hooked_batch import HookedBatch
+from intervene.execution.passes.runner import Outputs, PreparedStep, Runner
+from intervene.execution.passes.unedited import UneditedOutputs
 from intervene.execution.planner import Plan, choose_runner
-from intervene.execution.runner import Outputs, PreparedStep, Runner
-from intervene.execution.unedited import UneditedOutputs
+from intervene.execution.storage.budget import Budget, MemoryTracker
+from intervene.execution.storage.fingerprint import ModelSnapshot
 from intervene.hooks.core import forward
 from intervene.hooks.freezing import evaluating, frozen
 from intervene.hooks.monkeypatch import overridden
@@ -41,8 +41,8 @@ from intervene.interventions.bases.basis import BoundBases
 from intervene.interventions.intervention import Intervention
 from intervene.metrics import AMONG_ANSWERS, METRICS, Metric
 from intervene.metrics.readouts import AmongAnswers, Generated, LabelScores, Readout, WithUnedited
-from intervene.network import Network
 from intervene.sites import Locations, Site
+from intervene.utils.activations import Activations, Ints
 
 # A larger cache is freed when its fit returns, since most fits are never audited.
 _KEPT_SHARE_OF_BUDGET = 0.1

@@ -7,19 +7,19 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from intervene.activations import Ints
 from intervene.errors import InterveneError
-from intervene.execution.budget import Budget, MemoryTracker, OverBudget
-from intervene.execution.cache_fill import fill
+from intervene.execution.batching.graph_capture import NEEDS_STACKED_SWAPS, NOT_ON_CUDA
 from intervene.execution.config import ExecutionConfig
-from intervene.execution.graph_capture import NEEDS_STACKED_SWAPS, NOT_ON_CUDA
-from intervene.execution.plan import ExecutionPlan
-from intervene.execution.runner import Runner
+from intervene.execution.passes.cache_fill import fill
+from intervene.execution.passes.runner import Runner
+from intervene.execution.self_check import SelfCheck
 from intervene.execution.shortcuts import SHORTCUTS
 from intervene.execution.shortcuts.base import Shortcut
-from intervene.execution.verify import SelfCheck
-from intervene.execution.workload import Needs, Workload
+from intervene.execution.shortcuts.plan import ExecutionPlan
+from intervene.execution.shortcuts.workload import Needs, Workload
+from intervene.execution.storage.budget import Budget, MemoryTracker, OverBudget
 from intervene.sites import Locations
+from intervene.utils.activations import Ints
 
 # The shortcuts to use, each with the number of its variant.
 _Choice = Mapping[str, int]

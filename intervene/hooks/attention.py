@@ -9,9 +9,9 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from intervene.activations import at_least_float32
 from intervene.errors import SiteError
 from intervene.hooks.containers import Change
+from intervene.utils.activations import at_least_float32
 
 _SOFTMAXES = (functional.softmax, torch.softmax, Tensor.softmax)
 

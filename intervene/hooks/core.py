@@ -14,10 +14,10 @@ from intervene.architectures import HookPoint, quantization
 from intervene.architectures.rope import reset_rope
 from intervene.architectures.wrappers import core_of, unparallel
 from intervene.errors import SiteError, error_context
-from intervene.hooks import checkpointing
 from intervene.hooks.attention import attention_weights_hook
-from intervene.hooks.compilation import uncompiled
 from intervene.hooks.containers import Change, change_input, change_logits, change_output
+from intervene.hooks.integrations import checkpointing
+from intervene.hooks.integrations.compilation import uncompiled
 from intervene.hooks.row_groups import RowGroup, WholeActivation
 from intervene.hooks.unused_edits import UnusedEdits
 from intervene.inputs import Inputs, Layout

@@ -7,12 +7,12 @@ from typing import Any
 import torch
 from torch import nn
 
+from intervene.architectures.network import Network
 from intervene.errors import SiteError
-from intervene.hooks.compilation import uncompiled
 from intervene.hooks.containers import tensor_in
 from intervene.hooks.freezing import frozen
+from intervene.hooks.integrations.compilation import uncompiled
 from intervene.inputs import Inputs
-from intervene.network import Network
 from intervene.sites import Site
 
 

@@ -12,7 +12,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
-from intervene.activations import Bools, on_device
+from intervene.architectures.network import Network
 from intervene.architectures.padding import Padding
 from intervene.architectures.rope import reset_rope
 from intervene.errors import InputError
@@ -22,7 +22,7 @@ from intervene.hooks.row_groups import ONE_LENGTH, RowGroup, groups_of, merged
 from intervene.inputs import Inputs, Layout
 from intervene.inputs.arguments import Arguments, by_name, parameters_of, with_changes
 from intervene.inputs.layout import positions_from
-from intervene.network import Network
+from intervene.utils.activations import Bools, on_device
 
 Remedy = Literal["positions", "groups"]
 

@@ -8,11 +8,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from intervene.activations import Bools, Ints, on_device
 from intervene.architectures import TensorSpec
 from intervene.errors import InputError, SiteError
 from intervene.hooks.containers import Change
 from intervene.inputs.arguments import is_per_token
+from intervene.utils.activations import Bools, Ints, on_device
 
 ONE_LENGTH = "Padding changes this model's results, so rows of each length run on their own, but"
 _USE_ONE_LENGTH = "Give it rows of one length, with no padding."

@@ -9,8 +9,8 @@ from einops import rearrange
 from torch import Tensor
 from torch.nn import functional
 
-from intervene.activations import Activations, Bools, at_least_float32
 from intervene.architectures import HookPoint, TensorSpec
+from intervene.architectures.network import Network
 from intervene.errors import InputError, SiteError, error_context
 from intervene.hooks.core import Hook, forward
 from intervene.hooks.padding import forward_unpadded
@@ -22,8 +22,8 @@ from intervene.interventions.bases.basis import bind_all
 from intervene.interventions.bases.coordinates import Projection
 from intervene.interventions.builtin import Apply, Mean, SourceOf, Swap
 from intervene.interventions.edit import Edit
-from intervene.network import Network
 from intervene.sites import Site
+from intervene.utils.activations import Activations, Bools, at_least_float32
 
 
 @dataclass

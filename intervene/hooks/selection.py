@@ -8,12 +8,12 @@ from einops import rearrange
 from torch import Tensor
 from torch.nn import functional
 
-from intervene.activations import Activations, Bools, length_mask, on_device
 from intervene.architectures import TensorSpec
 from intervene.errors import SiteError
-from intervene.indexing import resolve
 from intervene.inputs import Layout
 from intervene.sites import Site
+from intervene.utils.activations import Activations, Bools, length_mask, on_device
+from intervene.utils.indexing import resolve
 
 
 class SiteSelection:

@@ -6,7 +6,7 @@ from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
 from intervene.errors import InputError
-from intervene.indexing import normalise, whole_number
+from intervene.utils.indexing import normalise, whole_number
 
 
 @dataclass(frozen=True, eq=False)

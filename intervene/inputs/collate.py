@@ -14,7 +14,6 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
-from intervene.activations import Bools, Ints, on_device
 from intervene.errors import InputError
 from intervene.inputs.arguments import by_name, parameters_of, with_changes
 from intervene.inputs.batch import as_batch, is_search, spans_by_row
@@ -22,6 +21,7 @@ from intervene.inputs.layout import Inputs, Layout, Spans, is_packed, layout_of,
 from intervene.inputs.text import is_text, rendered, tokenise
 from intervene.inputs.tokens import TokenRow, pad
 from intervene.inputs.unmasked import inferred_masks
+from intervene.utils.activations import Bools, Ints, on_device
 
 
 @dataclass(eq=False, repr=False)

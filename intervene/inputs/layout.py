@@ -7,10 +7,10 @@ from typing import Any, Literal
 import numpy as np
 from torch import Tensor
 
-from intervene.activations import Bools, Ints
 from intervene.errors import SiteError, suggest
-from intervene.indexing import Ends, Selector, Token, resolve
 from intervene.inputs.row_keys import RowKey, row_keys
+from intervene.utils.activations import Bools, Ints
+from intervene.utils.indexing import Ends, Selector, Token, resolve
 
 Spans = Mapping[str, Selector]
 # Which sequence lies along an activation's token axis: the input's ("main"), the decoder's, or one

@@ -8,13 +8,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from intervene.activations import Ints, on_device
 from intervene.errors import InputError
 from intervene.inputs.batch import Batch, spans_by_row
 from intervene.inputs.collate import Collator, index_spans
 from intervene.inputs.layout import Inputs, Spans
 from intervene.inputs.text import is_text, tokenise
 from intervene.inputs.tokens import TokenRow, spans_key
+from intervene.utils.activations import Ints, on_device
 
 _TOKEN_FIELDS = {"input_ids", "token_type_ids", "position_ids", "attention_mask"}
 Who = Callable[[int], str]  # names the input at an index, for errors

@@ -7,9 +7,9 @@ from functools import cached_property
 import numpy as np
 import torch
 
-from intervene.activations import Ints, length_mask, on_device
-from intervene.indexing import hashable
 from intervene.inputs.layout import Layout, Spans
+from intervene.utils.activations import Ints, length_mask, on_device
+from intervene.utils.indexing import hashable
 
 
 @dataclass(frozen=True)

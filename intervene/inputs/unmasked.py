@@ -5,8 +5,8 @@ from collections.abc import Sequence, Set
 
 import numpy as np
 
-from intervene.activations import Bools, Ints
 from intervene.errors import InputError
+from intervene.utils.activations import Bools, Ints
 
 
 def inferred_masks(

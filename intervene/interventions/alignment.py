@@ -5,15 +5,15 @@ from collections.abc import Iterator, Mapping
 from functools import partial
 from typing import Any, Self
 
+from intervene.architectures.network import Wrapper
 from intervene.errors import InputError, suggest
-from intervene.interventions import pyvene, saved_alignment
 from intervene.interventions.bases import Basis
 from intervene.interventions.builtin import SourceOf, Swap
 from intervene.interventions.edit import Rows
+from intervene.interventions.formats import pyvene, saved_alignment
 from intervene.interventions.intervention import Intervention
-from intervene.io import archive, hub
-from intervene.io.identity import identity_of
-from intervene.network import Wrapper
+from intervene.saving import archive, hub
+from intervene.saving.identity import identity_of
 from intervene.sites import Site, require_site
 
 

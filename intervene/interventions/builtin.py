@@ -9,12 +9,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from intervene.activations import Activations, Ints, at_least_float32, length_mask, on_device
 from intervene.errors import Argument, InputError, SiteError
-from intervene.indexing import whole_number
 from intervene.inputs.row_keys import RowKey
 from intervene.interventions.edit import Edit, as_edits
 from intervene.sites import ModuleSite, Site, require_site
+from intervene.utils.activations import Activations, Ints, at_least_float32, length_mask, on_device
+from intervene.utils.indexing import whole_number
 
 
 @dataclass(frozen=True)

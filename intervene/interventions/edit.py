@@ -10,16 +10,16 @@ from typing import Any, ClassVar, Self, cast
 import numpy as np
 from torch import Tensor, nn
 
-from intervene.activations import Activations, Bools, Ints
 from intervene.errors import InputError, StorageError
-from intervene.indexing import normalise, resolve
 from intervene.inputs.row_keys import RowKey
 from intervene.interventions.bases import Basis, Coordinates, records
 from intervene.interventions.bases.basis import split
 from intervene.interventions.independence import Setting, require_independent
-from intervene.io import archive, hub
-from intervene.io.identity import Identified, Identity, identity_of
+from intervene.saving import archive, hub
+from intervene.saving.identity import Identified, Identity, identity_of
 from intervene.sites import Site, require_site, site_from_record, site_to_record
+from intervene.utils.activations import Activations, Bools, Ints
+from intervene.utils.indexing import normalise, resolve
 
 Rows = Tensor | Sequence[bool] | Sequence[int]
 

@@ -11,8 +11,8 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from intervene.activations import Activations
 from intervene.errors import InputError
+from intervene.utils.activations import Activations
 
 # What an edit meets: the user's own batch, a dataset's, or a dataset's with answers after prompts.
 Setting = Literal["call", "dataset", "answers"]

@@ -8,17 +8,17 @@ from typing import Any, Self, TypeAlias
 import torch
 from torch import Tensor, nn
 
-from intervene.activations import Ints
+from intervene.architectures.network import Wrapper
 from intervene.data.example_batch import ExampleBatch
 from intervene.errors import InputError
-from intervene.interventions import pyreft, saved_edits
 from intervene.interventions.bases.basis import Coordinates, split
 from intervene.interventions.builtin import SourceOf, Swap
 from intervene.interventions.edit import Edit, as_edits
-from intervene.io import archive, hub
-from intervene.io.identity import Identity, identity_of
-from intervene.network import Wrapper
+from intervene.interventions.formats import pyreft, saved_edits
+from intervene.saving import archive, hub
+from intervene.saving.identity import Identity, identity_of
 from intervene.sites import Location, Locations, Site
+from intervene.utils.activations import Ints
 
 
 class Intervention(nn.Module):

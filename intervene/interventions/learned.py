@@ -7,12 +7,12 @@ import torch
 from torch import Tensor, nn
 
 from intervene.errors import InputError, SiteError
-from intervene.indexing import whole_number
 from intervene.interventions.bases import Coordinates
 from intervene.interventions.bases.coordinates import no_autocast
 from intervene.interventions.bases.rotation import q_factor
 from intervene.interventions.edit import Edit, Rows
 from intervene.sites import Site
+from intervene.utils.indexing import whole_number
 
 
 class _Learned(Edit):

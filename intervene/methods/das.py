@@ -4,18 +4,18 @@ from collections.abc import Iterable
 
 import torch
 
+from intervene.architectures.network import network_of
 from intervene.data.examples import Example
 from intervene.errors import InputError
-from intervene.execution.budget import Budget
 from intervene.execution.config import ExecutionConfig
 from intervene.execution.executor import Executor
-from intervene.execution.shared_cache import Cache
+from intervene.execution.storage.budget import Budget
+from intervene.execution.storage.shared_cache import Cache
 from intervene.interventions.alignment import Alignment
 from intervene.interventions.bases import Basis, Nested, Rotation
 from intervene.methods.random import Random
 from intervene.metrics import MetricLike, MetricsLike
 from intervene.model import IntervenableModel
-from intervene.network import network_of
 from intervene.training.config import EPOCHS, Optimizer, TrainConfig
 from intervene.training.fit import Fit, fit_intervention, require_alignment, training_splits
 

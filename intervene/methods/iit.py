@@ -4,6 +4,7 @@ from collections.abc import Iterable
 
 import torch
 
+from intervene.architectures.network import network_of
 from intervene.data.examples import Example
 from intervene.errors import InputError
 from intervene.execution.config import ExecutionConfig
@@ -11,7 +12,6 @@ from intervene.execution.executor import Executor
 from intervene.interventions.alignment import Alignment
 from intervene.metrics import MetricLike, MetricsLike
 from intervene.model import IntervenableModel
-from intervene.network import network_of
 from intervene.training.config import EPOCHS, Optimizer, TrainConfig
 from intervene.training.fit import Fit, fit_intervention, require_alignment, training_splits
 

@@ -5,19 +5,19 @@ from collections.abc import Iterable
 
 import torch
 
+from intervene.architectures.network import network_of
 from intervene.data.examples import Example
 from intervene.errors import InputError
-from intervene.execution.budget import Budget
 from intervene.execution.config import ExecutionConfig
 from intervene.execution.executor import Executor
-from intervene.execution.shared_cache import Cache
-from intervene.indexing import whole_number
+from intervene.execution.storage.budget import Budget
+from intervene.execution.storage.shared_cache import Cache
 from intervene.interventions.intervention import Edits, for_a_dataset
 from intervene.metrics import MetricLike, MetricsLike
 from intervene.model import IntervenableModel
-from intervene.network import network_of
 from intervene.training.config import EPOCHS, Optimizer, TrainConfig
 from intervene.training.fit import Fit, fit_intervention, training_splits
+from intervene.utils.indexing import whole_number
 
 
 def train(

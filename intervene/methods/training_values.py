@@ -6,7 +6,6 @@ from dataclasses import replace
 
 import numpy as np
 
-from intervene.activations import Ints
 from intervene.data.causal.data import Counterfactuals
 from intervene.data.examples import Example
 from intervene.data.values import Values, info_keys, read_values
@@ -15,6 +14,7 @@ from intervene.execution.config import ExecutionConfig
 from intervene.execution.executor import Executor
 from intervene.interventions.intervention import Intervention
 from intervene.metrics import METRICS
+from intervene.utils.activations import Ints
 
 _MOST_TRIED = 64  # the examples on which the model is asked
 _MOST_AT_ODDS = 0.2  # the share of labels that may be mistakes

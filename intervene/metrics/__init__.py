@@ -30,7 +30,7 @@ MetricsLike = MetricLike | Sequence[MetricLike]
 
 
 def as_metric(given: MetricLike | None, argument: str = "metric") -> Metric:
-    """The metric that a user means by the argument `metric`, `measure` or `loss`."""
+    """The metric that a user means by the argument `metric` or `loss`."""
     if given is None:
         given = "cross_entropy" if argument == "loss" else "accuracy"
     if isinstance(given, Metric):

@@ -6,10 +6,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from intervene.activations import Ints, at_least_float32, on_device
 from intervene.data.answers import FIRST_OTHER_CHOICE, LABEL, Answers
 from intervene.data.example_batch import ExampleBatch
 from intervene.errors import InputError
+from intervene.utils.activations import Ints, at_least_float32, on_device
 
 
 def score_answers(logits: Tensor, batch: ExampleBatch, answers: Answers) -> tuple[Tensor, Tensor]:

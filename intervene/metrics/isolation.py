@@ -7,11 +7,11 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from intervene.activations import Bools, on_device
 from intervene.data.dataset import EncodedDataset
 from intervene.data.example_batch import ExampleBatch
 from intervene.errors import Argument, InputError
 from intervene.metrics.base import Metric
+from intervene.utils.activations import Bools, on_device
 
 
 class IsolationLoss(Metric):

@@ -7,13 +7,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from intervene.activations import Ints, at_least_float32, on_device
 from intervene.data.answers import BASE_LABEL, LABEL
 from intervene.data.dataset import EncodedDataset
 from intervene.data.example_batch import ExampleBatch
 from intervene.errors import InputError
+from intervene.kernels.fused_head import fused_linear_cross_entropy, selected_logits
 from intervene.metrics.answer_scores import require_known, score_answers
-from intervene.metrics.fused_head import fused_linear_cross_entropy, selected_logits
+from intervene.utils.activations import Ints, at_least_float32, on_device
 
 
 class Readout:

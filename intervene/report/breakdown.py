@@ -5,12 +5,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from intervene.analysis.evaluate import evaluate
-from intervene.analysis.patch_grid import PatchGrid
-from intervene.analysis.scores import Score
+from intervene.analysis.patching.result import PatchGrid
 from intervene.data.examples import Example
 from intervene.interventions.alignment import Alignment
 from intervene.model import IntervenableModel
 from intervene.report.results import heading_of, with_interval
+from intervene.results.scores import Score
 
 Row = dict[str, Any]
 

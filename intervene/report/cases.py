@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from intervene.analysis.audit.report import Audit
+from intervene.architectures.network import Network
 from intervene.data import encoding
 from intervene.data.examples import Example, forms_of
 from intervene.data.labels import class_names
@@ -19,7 +20,6 @@ from intervene.interventions.alignment import Alignment
 from intervene.interventions.intervention import Intervention
 from intervene.metrics import AMONG_ANSWERS, METRICS
 from intervene.metrics.readouts import Logits
-from intervene.network import Network
 
 _SHOWN = 5
 # By whether the answer is the label before the swap, and after it.

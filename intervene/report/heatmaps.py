@@ -4,10 +4,10 @@ import statistics
 from dataclasses import dataclass
 from typing import Any
 
-from intervene.analysis.patch_grid import PatchGrid
-from intervene.analysis.sweep_plots import colour_scale, size_of
-from intervene.analysis.sweep_result import Sweep
-from intervene.drawing import decimal_places, ink_on
+from intervene.analysis.patching.result import PatchGrid
+from intervene.analysis.sweeps.plots import colour_scale, size_of
+from intervene.analysis.sweeps.result import Sweep
+from intervene.utils.plotting import decimal_places, ink_on
 
 Row = dict[str, Any]
 
@@ -33,8 +33,8 @@ class Heatmap:
     places: int = 2
 
 
-def of_sweep(grid: Sweep, measure: str = "iia") -> list[Heatmap]:
-    """One for each method, component and rank, of `measure` averaged over the seeds."""
+def of_sweep(grid: Sweep, column: str = "iia") -> list[Heatmap]:
+    """One for each method, component and rank, of `column` averaged over the seeds."""
     nested: dict[str, dict[str, dict[Any, list[Row]]]] = {}
     has_methods = any(row["method"] != "das" for row in grid.rows)
     for row in grid.rows:
@@ -43,17 +43,17 @@ def of_sweep(grid: Sweep, measure: str = "iia") -> list[Heatmap]:
         panel.setdefault(_layer(row["layer"]), {}).setdefault(row["token"], []).append(row)
 
     def mean(cells: list[Row]) -> float:
-        return statistics.fmean(row[measure] for row in cells)
+        return statistics.fmean(row[column] for row in cells)
 
     means = [mean(x) for panel in nested.values() for own in panel.values() for x in own.values()]
-    scale, low, high = colour_scale(grid, measure, means)
+    scale, low, high = colour_scale(grid, column, means)
     best = grid.best
 
     def square(cells: list[Row]) -> Square:
         value, lines = mean(cells), []
         for row in cells:
-            lines.append(f"seed {row['seed']}: {row[measure]:.3f}")
-            if measure == "iia":
+            lines.append(f"seed {row['seed']}: {row[column]:.3f}")
+            if column == "iia":
                 lines[-1] += " ({low:.2f} to {high:.2f})".format(**row)
                 lines[-1] += f"; random {row['random_iia']:.3f}" * (row["method"] != "full")
         colours = _colours(scale, (value - low) / (high - low) if high > low else 0.5)

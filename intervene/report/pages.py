@@ -9,7 +9,7 @@ import jinja2
 
 from intervene.analysis.audit.report import Audit
 from intervene.analysis.circuits.explanation import Explanation
-from intervene.analysis.patch_grid import PatchGrid
+from intervene.analysis.patching.result import PatchGrid
 from intervene.data.examples import Example
 from intervene.execution.planner import Plan
 from intervene.metrics import AMONG_ANSWERS

@@ -4,11 +4,11 @@ import io
 import warnings
 from typing import TYPE_CHECKING, Any
 
-from intervene.analysis.patch_grid import PatchGrid
-from intervene.analysis.plots import plot_training
-from intervene.analysis.sweep_result import Sweep
-from intervene.drawing import name_columns, panels
+from intervene.analysis.patching.result import PatchGrid
+from intervene.analysis.sweeps.result import Sweep
 from intervene.report.tokens import Tokens
+from intervene.training.plots import plot_training
+from intervene.utils.plotting import name_columns, panels
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -18,8 +18,8 @@ _MOST_CURVES = 6
 
 def sweep_picture(grid: Sweep, tokens: Tokens, metric: str | None = None) -> bytes:
     """The heatmap of a sweep."""
-    measure = metric and grid._key_of(metric)
-    return png(_with_tokens(grid.plot(measure=measure), tokens))
+    column = metric and grid._key_of(metric)
+    return png(_with_tokens(grid.plot(column=column), tokens))
 
 
 def methods_picture(grid: Sweep) -> bytes:
@@ -44,7 +44,7 @@ def curves(grid: Sweep, best: dict[str, Any]) -> bytes:
     }
     figure, (left, right) = panels(1, 2, (9, 3.2), share_y=False)
     plot_training(fits, ax=left)
-    plot_training(fits, measure="loss", ax=right)
+    plot_training(fits, column="loss", ax=right)
     if (extra := left.get_legend()) and (legend := right.get_legend()):
         extra.remove()
         legend.set(loc="upper left", bbox_to_anchor=(1, 1))

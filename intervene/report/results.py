@@ -5,9 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from intervene.analysis.scores import Groups, Score, score_of, title_of
-from intervene.analysis.sweep_plots import size_of
-from intervene.analysis.sweep_result import Sweep
+from intervene.analysis.sweeps.plots import size_of
+from intervene.analysis.sweeps.result import Sweep
 from intervene.data.examples import Example
 from intervene.execution.config import ExecutionConfig
 from intervene.execution.executor import Executor
@@ -15,6 +14,7 @@ from intervene.interventions.intervention import Intervention
 from intervene.metrics import METRICS
 from intervene.model import IntervenableModel
 from intervene.report.tokens import Tokens
+from intervene.results.scores import Groups, Score, score_of, title_of
 
 Row = dict[str, Any]
 

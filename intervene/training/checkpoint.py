@@ -10,12 +10,12 @@ import torch
 from torch import Tensor
 
 from intervene.errors import Argument, PythonOnly, StorageError
-from intervene.execution.contents import of_tokenizer
 from intervene.execution.distributed import DistributedContext
-from intervene.execution.fingerprint import OUTPUT, Fingerprint, of_info_in_format_2
+from intervene.execution.storage.contents import of_tokenizer
+from intervene.execution.storage.fingerprint import OUTPUT, Fingerprint, of_info_in_format_2
 from intervene.hooks.freezing import evaluating
-from intervene.io import archive
 from intervene.metrics.readouts import Logits
+from intervene.saving import archive
 from intervene.training.state import TrainState
 from intervene.training.trainer import Trainer
 

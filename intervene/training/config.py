@@ -11,8 +11,7 @@ from torch import Tensor
 
 from intervene.data.dataset import EncodedDataset
 from intervene.errors import Argument, InputError
-from intervene.execution.fingerprint import describe_examples
-from intervene.indexing import whole_number
+from intervene.execution.storage.fingerprint import describe_examples
 from intervene.metrics import (
     AMONG_ANSWERS,
     METRICS,
@@ -23,6 +22,7 @@ from intervene.metrics import (
     as_metrics,
 )
 from intervene.metrics.isolation import IsolationLoss
+from intervene.utils.indexing import whole_number
 
 Optimizer = Callable[..., torch.optim.Optimizer]
 EPOCHS = 10  # the default, except for a Boundless

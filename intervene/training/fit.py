@@ -11,23 +11,23 @@ from typing import Any, Self, cast
 
 from torch import Tensor
 
+from intervene.architectures.network import Wrapper
 from intervene.data.encoding import rereadable
 from intervene.data.examples import Example
 from intervene.errors import InputError, SiteError
 from intervene.execution.distributed import SplitBatches, find_processes
 from intervene.execution.executor import Executor
-from intervene.execution.fingerprint import of_weights
 from intervene.execution.planner import Plan
-from intervene.indexing import whole_number
+from intervene.execution.storage.fingerprint import of_weights
 from intervene.interventions.alignment import Alignment
 from intervene.interventions.bases import Boundless
 from intervene.interventions.edit import Edit
 from intervene.interventions.intervention import Intervention, variable_of
-from intervene.network import Wrapper
 from intervene.training.config import TrainConfig
 from intervene.training.resuming import TrainingDirectory
 from intervene.training.state import TrainState
 from intervene.training.trainer import Trainer
+from intervene.utils.indexing import whole_number
 
 _LEAST_TRAVEL = 3  # times that the boundary of a Boundless could cross its whole range
 

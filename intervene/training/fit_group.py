@@ -7,13 +7,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from intervene.activations import Ints, on_device
 from intervene.data.example_batch import ExampleBatch
 from intervene.execution.executor import Executor
 from intervene.interventions.intervention import Intervention, PerExample
 from intervene.metrics import Metric
 from intervene.training import optimizers
 from intervene.training.state import TrainState
+from intervene.utils.activations import Ints, on_device
 
 
 class FitGroup:

@@ -16,13 +16,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from intervene.activations import at_least_float32, on_device
 from intervene.execution.executor import Executor
 from intervene.interventions.alignment import Alignment
 from intervene.interventions.bases import Rotation
 from intervene.interventions.bases.coordinates import no_autocast
 from intervene.interventions.bases.rotation import q_factor
 from intervene.sites import Site
+from intervene.utils.activations import at_least_float32, on_device
 
 _MOST_INPUTS = _MOST_POINTS = 2048
 _FLOOR = 0.05  # of the mean variance, added in every direction so that S has an inverse

@@ -6,7 +6,7 @@ import os
 import torch
 
 from intervene.execution.distributed import DistributedContext
-from intervene.io import archive
+from intervene.saving import archive
 from intervene.training.checkpoint import SweepDirectory, dump_state, load_state
 from intervene.training.state import TrainState
 from intervene.training.trainer import Trainer

@@ -12,7 +12,6 @@ import torch
 from torch import Tensor
 from tqdm.auto import tqdm
 
-from intervene.activations import Ints
 from intervene.data.example_batch import ExampleBatch
 from intervene.errors import InputError
 from intervene.execution.executor import Executor
@@ -22,6 +21,7 @@ from intervene.training.config import TrainConfig
 from intervene.training.fit_group import FitGroup
 from intervene.training.natural import Covariances
 from intervene.training.state import TrainState
+from intervene.utils.activations import Ints
 
 
 class Trainer:

@@ -33,13 +33,13 @@ _ROLE_OF = {
 
 def greater_than(run: Run, model: iv.IntervenableModel, examples: list[iv.Example]) -> str:
     """The top 200 edges, found and scored on the same pairs, as in the authors' notebook."""
-    measure, body = tasks.later_years(model.tokenizer), []
+    metric, body = tasks.later_years(model.tokenizer), []
     for method, title in METHODS.items():
-        edges = _edges(run, f"greater-than-{method}", model, examples, method, measure)
+        edges = _edges(run, f"greater-than-{method}", model, examples, method, metric)
         circuit = edges.top(200)
 
         def evaluate(circuit: iv.Circuit = circuit) -> Row:
-            result = circuit.evaluate(model, examples, measure=measure)
+            result = circuit.evaluate(model, examples, metric=metric)
             return {name: getattr(result, name) for name in ("value", "faithfulness", "random")}
 
         row = run.step(f"greater-than-{method}-200", evaluate)
@@ -145,12 +145,12 @@ def _edges(
     model: iv.IntervenableModel,
     examples: list[iv.Example],
     method: str,
-    measure: Callable[..., Any] | None,
+    metric: Callable[..., Any] | None,
 ) -> iv.Circuit:
     folder = run.folder / "circuits" / name
 
     def compute() -> Row:
-        iv.patch_edges(model, examples, method=method, measure=measure).save_pretrained(folder)
+        iv.patch_edges(model, examples, method=method, metric=metric).save_pretrained(folder)
         return {}
 
     run.step(name, compute)

@@ -37,16 +37,16 @@ def greater_than(folder: Path, tokenizer: Any) -> list[iv.Example]:
 
 
 def later_years(tokenizer: Any) -> Callable[[Tensor, Tensor], Tensor]:
-    """The measure: the probability of the years after the label, less that of the other years."""
+    """The metric: the probability of the years after the label, less that of the other years."""
     years = torch.tensor(tokenizer.convert_tokens_to_ids([f"{year:02}" for year in range(100)]))
 
-    def measure(logits: Tensor, labels: Tensor) -> Tensor:
+    def metric(logits: Tensor, labels: Tensor) -> Tensor:
         ids = years.to(logits.device)
         is_label = ids == labels[:, None]
         is_later = (is_label.cumsum(1) > 0) & ~is_label
         return (logits.softmax(1)[:, ids] * torch.where(is_later, 1, -1)).sum(1)
 
-    return measure
+    return metric
 
 
 def indirect_objects(

@@ -9,8 +9,7 @@ from typing import Any
 from tqdm.auto import tqdm
 
 from recipes.monli import corpus, report, table
-from recipes.monli.authors import cells
-from recipes.monli.authors import report as authors_report
+from recipes.monli.authors import cells, report as authors_report
 from recipes.monli.finetune import accuracy, fine_tuned, require_model
 from recipes.monli.profiles import PROFILES, PROTOCOLS
 from recipes.monli.search import search

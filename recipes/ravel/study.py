@@ -107,7 +107,7 @@ def scan_layers(
         for target in cities.PROMPTS
         for example in cities.examples(validation, target, "cause", count, seed)
     ]
-    grid = iv.patch_tokens(model, examples, tokens=[TOKEN], measure="accuracy")
+    grid = iv.patch_tokens(model, examples, tokens=[TOKEN], metric="accuracy")
     return {"layers": [site.layer for (site,) in grid.sites], "cause": grid.values[:, 0].tolist()}
 
 

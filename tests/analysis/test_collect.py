@@ -11,8 +11,8 @@ import torch
 from torch.testing import assert_close
 
 import intervene as iv
-from tests import zoo
-from tests.helpers import sentence, wrap
+from tests.support import zoo
+from tests.support.helpers import sentence, wrap
 
 collect = partial(iv.collect, batch_size=3, progress=False)
 RANDOM = random.Random(0)

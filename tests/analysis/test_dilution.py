@@ -7,9 +7,9 @@ import torch
 from torch.testing import assert_close
 
 import intervene as iv
-from tests.analysis.circuits import by_hand
-from tests.analysis.circuits.pairs import QUIET, pairs
-from tests.families import VOCABULARY, WIDTH
+from tests.support import circuits_by_hand as by_hand
+from tests.support.families import VOCABULARY, WIDTH
+from tests.support.pairs import QUIET, pairs
 
 FLIPS = pairs(4)
 STAYS = [replace(e, base_label=e.label) for e in pairs(3, seed=1)]
@@ -31,10 +31,10 @@ def printed(result):
 
 
 @pytest.mark.parametrize("method", ["exact", "attribution"])
-@pytest.mark.parametrize("measure", ["logit_difference", "probability"])
-def test_a_grid(model, method, measure):
+@pytest.mark.parametrize("metric", ["logit_difference", "probability"])
+def test_a_grid(model, method, metric):
     alone, mixed = (
-        iv.patch_heads(model, examples, layers=1, method=method, measure=measure, **QUIET)
+        iv.patch_heads(model, examples, layers=1, method=method, metric=metric, **QUIET)
         for examples in (FLIPS, MIXED)
     )
     assert mixed.scores.shape[2] == 7
@@ -70,7 +70,7 @@ def test_edges(model, method, tmp_path):
 
 
 def test_faithfulness_and_its_curve(model):
-    options = {"measure": "probability", **QUIET}
+    options = {"metric": "probability", **QUIET}
     edges = iv.patch_edges(model, FLIPS, method="eap", check=0, **options)
     alone, mixed = (edges.top(40).evaluate(model, x, **QUIET) for x in (FLIPS, MIXED))
     for name in ("value", "faithfulness", "interval", "random"):
@@ -95,7 +95,7 @@ def test_an_explanation(model):
 def test_a_difference_of_equal_labels_is_refused_but_their_probability_is_not(model, patch):
     with pytest.raises(iv.InputError, match="logit_difference is always 0"):
         patch(model, STAYS, **QUIET)
-    assert patch(model, STAYS, measure="probability", **QUIET).count == 3
+    assert patch(model, STAYS, metric="probability", **QUIET).count == 3
 
 
 def steering_row(model, examples, neutral, **options):

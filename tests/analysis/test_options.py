@@ -8,12 +8,12 @@ import torch
 from torch.testing import assert_close
 
 import intervene as iv
-from intervene.analysis.intervals import Clusters
-from intervene.execution.hooked_batch import HookedBatch
+from intervene.execution.passes.hooked_batch import HookedBatch
 from intervene.metrics.builtin import KL
-from tests.analysis.circuits import by_hand
-from tests.analysis.circuits.pairs import QUIET, pairs
-from tests.families import VOCABULARY
+from intervene.results.intervals import Clusters
+from tests.support import circuits_by_hand as by_hand
+from tests.support.families import VOCABULARY
+from tests.support.pairs import QUIET, pairs
 
 ONE_EDGE = partial(iv.patch_edges, edges=["m0->logits"])
 

@@ -12,9 +12,9 @@ import torch
 from torch.testing import assert_close
 
 import intervene as iv
-from tests import families
-from tests.families import FAMILIES, HEADS, activation, hooked, inputs, places
-from tests.helpers import first_step
+from tests.support import families
+from tests.support.families import FAMILIES, HEADS, activation, hooked, inputs, places
+from tests.support.helpers import first_step
 
 PAGE = Path(__file__).parents[2] / "docs" / "reference" / "models.md"
 LAYER, TOKEN, HEAD = 1, -2, 1

@@ -12,38 +12,19 @@ from torch.testing import assert_close
 
 import intervene as iv
 from intervene.architectures.families import FAMILIES
-from tests import families, zoo
-from tests.helpers import (
+from tests.support import families, zoo
+from tests.support.generation import GREEDY, PROMPTS, VECTOR, site
+from tests.support.helpers import (
     MAIN_SHORTCUTS,
     align,
     both_paths,
     main_shortcuts,
     text_examples,
 )
-from tests.hooks.test_generate import GREEDY, PROMPTS, VECTOR, site
+from tests.support.loaded_models import adapted, quantised
 
 BASE, SOURCE = families.inputs("llama", 0), families.inputs("llama", 1)
 LLAMA = families.FAMILIES["llama"].stacks[0]
-
-
-def adapted(net, folder):
-    config = peft.LoraConfig(
-        r=2, target_modules="all-linear", init_lora_weights=False, task_type="CAUSAL_LM"
-    )
-    return peft.get_peft_model(net, config).eval()
-
-
-def quantised(net, folder, repack=False):
-    """With `repack`, it acts as on a CPU with AVX512-BF16, where such narrow layers would fail."""
-    net.save_pretrained(folder)
-    config = transformers.BitsAndBytesConfig(load_in_4bit=True)
-    net = transformers.AutoModelForCausalLM.from_pretrained(
-        folder, quantization_config=config, device_map="cpu", dtype=torch.float32
-    )
-    assert not net.model.layers[0].mlp.down_proj.weight.is_floating_point()
-    for module in net.modules():
-        module.support_avx512bf16_for_cpu = repack
-    return net
 
 
 def offloaded(net, folder):

@@ -6,7 +6,7 @@ import transformers
 from torch import nn
 
 import intervene as iv
-from tests import families, zoo
+from tests.support import families, zoo
 
 
 def network(net):

@@ -8,8 +8,8 @@ import torch
 from torch import nn
 
 import intervene as iv
-from tests import zoo
-from tests.helpers import wrap
+from tests.support import zoo
+from tests.support.helpers import wrap
 
 
 def test_sites_are_frozen_hashable_values():

@@ -12,8 +12,9 @@ import transformers
 
 import intervene as iv
 from intervene.cli import arguments, main
-from tests import helpers, zoo
-from tests.commands import das, read_rows, rows, save_model, save_rows
+from tests.support import helpers, zoo
+from tests.support.command_errors import error_of
+from tests.support.commands import das, read_rows, rows, save_model, save_rows
 
 ROOT = Path(__file__).parents[2]
 
@@ -26,22 +27,6 @@ def model(tmp_path_factory):
 @pytest.fixture
 def train(tmp_path):
     return save_rows(tmp_path / "pairs.csv", rows())
-
-
-@pytest.fixture
-def no_weights(monkeypatch):
-    def refuse(*args, **options):
-        pytest.fail("The weights were loaded.")
-
-    monkeypatch.setattr(transformers.PreTrainedModel, "from_pretrained", refuse)
-
-
-def error_of(argv, capsys):
-    capsys.readouterr()
-    assert main([*map(str, argv)]) == 1
-    (line,) = [x for x in capsys.readouterr().err.splitlines() if not x.startswith("note: ")]
-    assert line.startswith("error: ")
-    return line
 
 
 @pytest.mark.parametrize("command", [[], ["das"], ["patch"], ["sites"], ["show"]])

@@ -10,9 +10,9 @@ import torch
 
 import intervene as iv
 from intervene.cli import main
-from tests import zoo
-from tests.cli.test_commands import error_of, no_weights  # noqa: F401
-from tests.commands import das, read_rows, rows, save_model, save_rows
+from tests.support import zoo
+from tests.support.command_errors import error_of
+from tests.support.commands import das, read_rows, rows, save_model, save_rows
 
 CAT, DOG = (zoo.WORDS.index(word) for word in ("cat", "dog"))
 SMALL = ("--layers=1", "--no-refit")
@@ -154,7 +154,7 @@ def test_no_warning_where_the_model_gives_the_answers(model, pairs, tmp_path, ca
 
 def test_patching_with_several_metrics(model, pairs, tmp_path, capsys):
     assert main(patch(model, pairs, tmp_path, "--metric=log_odds,accuracy,kl")) == 0
-    found = {row["measure"]: float(row["value"]) for row in read_rows(tmp_path / "results.csv")}
+    found = {row["metric"]: float(row["value"]) for row in read_rows(tmp_path / "results.csv")}
     whole, none = (differences(pairs, scale * torch.eye(zoo.WIDTH)) for scale in (1, 0))
     assert list(found) == ["log_odds", "accuracy_among_answers", "accuracy", "kl"]
     gain = statistics.mean(whole) - statistics.mean(none)
@@ -163,13 +163,6 @@ def test_patching_with_several_metrics(model, pairs, tmp_path, capsys):
     assert printed(capsys).count(WARNING) == 1
     assert (tmp_path / "heatmap-kl.png").exists()
     assert "measure (then log_odds,accuracy,kl" in error_of(patch(model, pairs, tmp_path), capsys)
-
-
-def test_metric_resumes_what_measure_began(model, pairs, tmp_path):
-    for flag in ("--measure", "--metric"):
-        assert main(patch(model, pairs, tmp_path, f"{flag}=probability")) == 0
-    with pytest.raises(SystemExit, match="2"):
-        main(patch(model, pairs, tmp_path, "--measure=accuracy", "--metric=kl"))
 
 
 def test_lower_is_better_with_no_das(model, pairs, tmp_path, capsys):

@@ -9,13 +9,13 @@ import transformers
 
 import intervene as iv
 from intervene.cli import main
-from tests import helpers, zoo
-from tests.commands import das, read_rows, rows, save_model, save_rows
+from tests.support import helpers, zoo
+from tests.support.commands import das, read_rows, rows, save_model, save_rows
 
 
 def patch(model, pairs, out, *more):
     words = ["patch", model, "--pairs", pairs, "--out", out, "--device", "cpu", "--quiet", *more]
-    assert main([*map(str, words), "--measure", "probability", "--traceback"]) == 0
+    assert main([*map(str, words), "--metric", "probability", "--traceback"]) == 0
     return read_rows(out / "results.csv")
 
 

@@ -4,9 +4,9 @@ import pytest
 
 import intervene as iv
 from intervene.cli import main
-from tests import helpers
-from tests.cli.test_commands import error_of, no_weights  # noqa: F401
-from tests.commands import read_rows, rows, save_model, save_rows
+from tests.support import helpers
+from tests.support.command_errors import error_of
+from tests.support.commands import read_rows, rows, save_model, save_rows
 
 
 @pytest.fixture(scope="module")

@@ -15,8 +15,8 @@ import torch
 
 import intervene as iv
 from intervene.cli import main
-from tests import zoo
-from tests.commands import das, read_rows, rows, save_model, save_rows
+from tests.support import zoo
+from tests.support.commands import das, read_rows, rows, save_model, save_rows
 
 ROOT = Path(__file__).parents[2]
 SMALL = ("--layers=0,1", "--no-refit")

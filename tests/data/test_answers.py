@@ -3,7 +3,7 @@
 import pytest
 
 import intervene as iv
-from tests.metrics.by_hand import setup
+from tests.support.metrics_by_hand import setup
 
 PETS = [" cat", " dog"]
 

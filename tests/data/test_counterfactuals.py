@@ -8,12 +8,11 @@ import warnings
 import numpy as np
 import pytest
 import torch
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 
 import intervene as iv
-from tests import zoo
-from tests.helpers import align, train, wrap
+from tests.support import zoo
+from tests.support.helpers import align, train, wrap
 
 MECHANISMS = {"X": lambda a: a % 3, "Y": lambda b: b % 3, "out": lambda X, Y: (X + Y) % 3}
 MODEL = iv.CausalModel(["a", "b"], MECHANISMS)

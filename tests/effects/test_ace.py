@@ -5,14 +5,13 @@ import types
 import numpy as np
 import pytest
 import torch
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 from sklearn.linear_model import BayesianRidge, LogisticRegression
 from torch import nn
 from torch.testing import assert_close
 
 import intervene as iv
-from tests import zoo
+from tests.support import zoo
 
 METHODS = ["exact", "taylor", "hessian_free"]
 ROWS = torch.tensor([[0.0, 0, 0], [1, 1, 2], [2, 2, 2], [3, 5, 4]])

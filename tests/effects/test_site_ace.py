@@ -5,8 +5,8 @@ import torch
 from torch.testing import assert_close
 
 import intervene as iv
-from tests import zoo
-from tests.helpers import wrap
+from tests.support import zoo
+from tests.support.helpers import wrap
 
 pytestmark = pytest.mark.usefixtures("unseen_hooks")
 

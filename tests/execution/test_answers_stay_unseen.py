@@ -5,7 +5,7 @@ import torch
 from torch.testing import assert_close
 
 import intervene as iv
-from tests import zoo
+from tests.support import zoo
 
 QUIET = {"progress": False}
 

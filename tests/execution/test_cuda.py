@@ -7,10 +7,10 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.testing import assert_close
 
 import intervene as iv
-from tests import families, zoo
-from tests.execution.test_cuda_graphs import pairs, start
-from tests.execution.test_gpu_step import circuits_and_reft
-from tests.helpers import align, both_paths, tensor_examples, text_examples, train, wrap
+from tests.support import families, zoo
+from tests.support.gpu_jobs import circuits_and_reft
+from tests.support.graph_fits import pairs, start
+from tests.support.helpers import align, both_paths, tensor_examples, text_examples, train, wrap
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 SITE = iv.Site("block_output", layer=1, token=-2)

@@ -11,8 +11,8 @@ import torch
 from torch.testing import assert_close
 
 import intervene as iv
-from tests import zoo
-from tests.helpers import align, tensor_examples, text_examples, train, wrap
+from tests.support import zoo
+from tests.support.helpers import align, tensor_examples, text_examples, train, wrap
 
 SITE = iv.Site("block_output", layer=1, token=-2)
 

@@ -13,8 +13,8 @@ from intervene.metrics.readouts import Logits
 from intervene.training.config import TrainConfig
 from intervene.training.state import TrainState
 from intervene.training.trainer import Trainer
-from tests import zoo
-from tests.helpers import MAIN_SHORTCUTS, main_shortcuts, wrap
+from tests.support import zoo
+from tests.support.helpers import MAIN_SHORTCUTS, main_shortcuts, wrap
 
 SITE = iv.Site("block_output", layer=1, token=-1)
 EXAMPLES = [iv.Example(text, {}, 5) for text in (*zoo.TEXTS, *zoo.OTHERS)]

@@ -6,13 +6,12 @@ import random
 
 import pytest
 import torch
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 from torch import nn
 
 import intervene as iv
-from tests import families, zoo
-from tests.helpers import (
+from tests.support import families, zoo
+from tests.support.helpers import (
     MAIN_SHORTCUTS,
     align,
     both_paths,

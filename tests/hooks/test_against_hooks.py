@@ -6,8 +6,8 @@ from torch.nn.functional import cross_entropy
 from torch.testing import assert_close
 
 import intervene as iv
-from tests import zoo
-from tests.helpers import (
+from tests.support import zoo
+from tests.support.helpers import (
     MAIN_SHORTCUTS,
     align,
     first_step,

@@ -9,8 +9,8 @@ import transformers
 from torch.testing import assert_close
 
 import intervene as iv
-from tests import families, zoo
-from tests.hooks.test_generate import GREEDY, PROMPTS, VECTOR, place, site, wrap
+from tests.support import families, zoo
+from tests.support.generation import GREEDY, PROMPTS, VECTOR, place, site, wrap
 
 IDS = families.inputs("llama", 0)
 

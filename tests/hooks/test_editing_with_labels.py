@@ -10,7 +10,7 @@ import transformers
 from torch.testing import assert_close
 
 import intervene as iv
-from tests import zoo
+from tests.support import zoo
 
 IDS = torch.randint(4, 24, (4, 8), generator=torch.Generator().manual_seed(0))
 PROMPT_LENGTHS = torch.tensor([5, 3, 6, 4])

@@ -10,8 +10,8 @@ from torch import nn
 from torch.testing import assert_close
 
 import intervene as iv
-from tests import families, zoo
-from tests.helpers import wrap
+from tests.support import families, zoo
+from tests.support.helpers import wrap
 
 IDS = torch.tensor([[4, 6, 9, 12], [5, 7, 10, 13]])
 LOGITS = iv.Site("logits", token=-1)

@@ -8,26 +8,12 @@ import torch
 from torch.testing import assert_close
 
 import intervene as iv
-from tests import families, zoo
-from tests.families import FAMILIES, hooked, places
+from tests.support import families, zoo
+from tests.support.families import FAMILIES, hooked
+from tests.support.generation import GREEDY, NEW, PROMPTS, VECTOR, place, site, wrap
 
-PROMPTS, NEW = ["the cat sat on", "a dog"], 5
-VECTOR = torch.linspace(-4, 4, 16)
-GREEDY = {"max_new_tokens": NEW, "do_sample": False, "eos_token_id": 30, "suppress_tokens": [30, 1]}
 SCORED = {"return_dict_in_generate": True, "output_logits": True}
 close = functools.partial(assert_close, atol=2e-4, rtol=2e-4)
-
-
-def wrap(name="llama"):
-    return iv.IntervenableModel(families.build(name), tokenizer=zoo.tokenizer())
-
-
-def site(token, component="block_output", **options):
-    return iv.Site(component, layer=1, token=token, **options)
-
-
-def place(model, component="block_output", stack=-1):
-    return places(model.net, FAMILIES[model.net.config.model_type].stacks[stack], 1)[component]
 
 
 def ids_of(model, text):

@@ -14,8 +14,8 @@ from torch.utils.checkpoint import checkpoint
 from transformers.modeling_outputs import BaseModelOutput
 
 import intervene as iv
-from tests import zoo
-from tests.helpers import (
+from tests.support import zoo
+from tests.support.helpers import (
     MAIN_SHORTCUTS,
     align,
     both_paths,

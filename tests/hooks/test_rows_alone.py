@@ -10,7 +10,7 @@ import transformers
 from torch.testing import assert_close
 
 import intervene as iv
-from tests import families, zoo
+from tests.support import families, zoo
 
 close = functools.partial(assert_close, atol=3e-4, rtol=3e-4)
 DYNAMIC_ROPE = {"rope_type": "dynamic", "factor": 4.0}

@@ -7,8 +7,8 @@ import torch
 from torch import nn
 
 import intervene as iv
-from tests import zoo
-from tests.helpers import wrap
+from tests.support import zoo
+from tests.support.helpers import wrap
 
 
 def span_tokens(inputs, span, special=False):

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 import intervene as iv
-from tests import zoo
-from tests.metrics.by_hand import setup
+from tests.support import zoo
+from tests.support.metrics_by_hand import setup
 
 
 def tokens(name, inputs, token, **options):

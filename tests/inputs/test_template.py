@@ -9,13 +9,12 @@ import torch
 from torch.testing import assert_close
 
 import intervene as iv
-from tests import zoo
-from tests.inputs import test_text
-from tests.metrics.by_hand import setup
+from tests.support import tokenizer_kinds, zoo
+from tests.support.metrics_by_hand import setup
 
 PROMPT = iv.Template("the {subject} sat on the {place}")
-each_tokenizer = pytest.mark.parametrize("kind", test_text.KINDS)
-wrap = functools.cache(test_text.wrap)
+each_tokenizer = pytest.mark.parametrize("kind", tokenizer_kinds.KINDS)
+wrap = functools.cache(tokenizer_kinds.wrap)
 
 
 def site(token, **options):

@@ -7,8 +7,8 @@ import pytest
 import torch
 
 import intervene as iv
-from tests import zoo
-from tests.helpers import text_examples, wrap
+from tests.support import zoo
+from tests.support.helpers import text_examples, wrap
 
 SITE = iv.Site("block_output", layer=1, token=-1)
 QUIET = {"progress": False}

@@ -2,14 +2,13 @@
 
 import pytest
 import torch
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 from torch import nn
 from torch.testing import assert_close
 
 import intervene as iv
-from tests import zoo
-from tests.helpers import align, both_paths, text_examples, wrap
+from tests.support import zoo
+from tests.support.helpers import align, both_paths, text_examples, wrap
 
 
 class Echo(nn.Module):

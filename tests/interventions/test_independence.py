@@ -5,7 +5,7 @@ import torch
 from torch.testing import assert_close
 
 import intervene as iv
-from tests import helpers, zoo
+from tests.support import helpers, zoo
 
 EVERY_TOKEN = iv.Site("block_output", layer=0)
 RAGGED = [iv.Example(text, label=5) for text in zoo.TEXTS]

@@ -10,8 +10,8 @@ from torch import nn
 from torch.testing import assert_close
 
 import intervene as iv
-from tests import zoo
-from tests.helpers import text_examples, wrap
+from tests.support import zoo
+from tests.support.helpers import text_examples, wrap
 
 WIDTH = 6
 SITE = iv.Site.module("0")

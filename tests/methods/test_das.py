@@ -9,8 +9,8 @@ from torch import nn
 from torch.testing import assert_close
 
 import intervene as iv
-from tests import zoo
-from tests.helpers import align, both_paths, tensor_examples, text_examples, train, wrap
+from tests.support import zoo
+from tests.support.helpers import align, both_paths, tensor_examples, text_examples, train, wrap
 
 LAST = iv.Site("block_output", layer=1, token=-1)
 HIDDEN = iv.Site.module("0")

@@ -7,7 +7,7 @@ from torch.testing import assert_close
 
 import intervene as iv
 from intervene.methods import METHODS
-from tests.helpers import text_examples, wrap
+from tests.support.helpers import text_examples, wrap
 
 pytestmark = pytest.mark.parametrize("name", METHODS)
 VALUES = [{"X": at % 2, "source_X": 1 - at % 2, "Y": at % 2, "source_Y": 1} for at in range(18)]

@@ -12,15 +12,11 @@ from torch.testing import assert_close
 
 import intervene as iv
 from intervene.training.state import TrainState
-from tests import families, helpers, zoo
-from tests.architectures.test_loaded_models import adapted, quantised
-from tests.helpers import wrap
-from tests.interventions.test_learned_edits import GREEDY, SITE, Gate, by_hand, formula, made
-
-ANSWERS = [" red dog", " mat", " a big tree", " blue bird", " house"]
-PROMPTS = [*zoo.TEXTS, *zoo.OTHERS[:2]]
-EXAMPLES = [iv.Example(prompt, {}, answer) for prompt, answer in zip(PROMPTS, ANSWERS, strict=True)]
-OPTIONS = {"epochs": 3, "batch_size": 5, "lr": 0.01, "progress": False}
+from tests.support import families, helpers, zoo
+from tests.support.helpers import wrap
+from tests.support.learned_edits import GREEDY, SITE, Gate, by_hand, formula, made
+from tests.support.loaded_models import adapted, quantised
+from tests.support.reft_examples import ANSWERS, EXAMPLES, OPTIONS, PROMPTS
 
 
 def loss_by_hand(model, function, tokens_of):

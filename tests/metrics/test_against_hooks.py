@@ -9,55 +9,16 @@ from torch.testing import assert_close
 
 import intervene as iv
 from intervene.metrics import METRICS
-from tests import zoo
-from tests.helpers import train
-from tests.metrics.by_hand import setup
+from tests.support import zoo
+from tests.support.helpers import train
+from tests.support.metrics_by_hand import setup
+from tests.support.scored_examples import (
+    ANSWERS,
+    CLOSE,
+    examples_of,
+    expected_of,
+)
 
-PETS, PLACES = iv.AnyOf(" cat", " red dog"), iv.AnyOf(" tree", " red house", " big mat")
-# For each kind of answer: (label, base_label, choices), which the examples take in turn.
-ANSWERS = {
-    "one token": [(" cat", " dog", None), (" ran", " ran", None), (" mat", " a", None)],
-    "several tokens": [
-        (" big red cat", " dog", None),
-        (" cat", " small blue dog", None),
-        (" red cat", " red dog", None),
-        (" red", " red bird sat", None),
-        (" a tree", " the big house", None),
-    ],
-    "choices": [
-        (" cat", " dog", [" dog", " cat"]),
-        (" dog", " cat", [" dog", " cat", " bird"]),
-        (" on", " over", [" on", " over"]),
-    ],
-    "long choices": [
-        (" red cat", " dog", [" dog", " red cat", " red bird sat", " a big tree"]),
-        (" dog", " red cat", [" red cat", " dog"]),
-        (" a mat", " the mat", [" a mat", " the mat", " a house"]),
-    ],
-    "any of": [
-        (PETS, PLACES, None),
-        (PLACES, PETS, [PETS, PLACES, " bird"]),
-        (iv.AnyOf(" red", " red cat", " dog", " dog"), iv.AnyOf(" a mat", " a"), None),
-        (" cat", iv.AnyOf(" dog", " bird"), None),
-    ],
-    "numbers": [(1.5, None, [" cat", " dog"]), (-0.25, None, [" on", " a"])],
-    "numbers, long choices": [
-        (1.5, None, [" cat", " big red dog"]),
-        (-0.25, None, [" a mat", " the tree"]),
-        (0.0, None, [PETS, " bird"]),
-    ],
-    "two masks": [
-        (" red cat", " a dog", None),
-        (" a dog", " a cat", [" a cat", " a dog", " the mat"]),
-    ],
-    "classes": [("yes", "no", None), (3, 1, None), (2, "yes", None)],
-    "some classes": [
-        ("yes", "no", ["no", "yes"]),
-        (iv.AnyOf(0, 3), 1, [iv.AnyOf(0, 3), 1, 2]),
-        (iv.AnyOf("maybe", "always"), "no", None),
-    ],
-    "numbers, classes": [(1.5, None, ["yes", "no"]), (-2.0, None, [4, 2])],
-}
 CASES = [
     *(("gpt2", kind) for kind in list(ANSWERS)[:7]),
     *(("llama", kind) for kind in ("several tokens", "any of")),
@@ -66,39 +27,6 @@ CASES = [
     *(("masked", kind) for kind in ("one token", "choices", "numbers", "two masks")),
     *(("classifier", kind) for kind in ("classes", "some classes", "numbers, classes")),
 ]
-CLOSE = {"atol": 1e-4, "rtol": 2e-4}
-
-
-@functools.cache
-def examples_of(name, kind):
-    """One in three gets the label that the edited model gives, so that accuracy is not all 0."""
-    own, answers, examples = setup(name), ANSWERS[kind], []
-    for at, example in enumerate(own.prompts(7, masks=1 + (kind == "two masks"))):
-        label, base_label, choices = answers[at % len(answers)]
-        example = replace(example, label=label, base_label=base_label, choices=choices)
-        if at % 3 == 0 and not isinstance(label, float):
-            example = replace(example, label=likeliest(own, example))
-        examples.append(example)
-    return examples
-
-
-@torch.no_grad()
-def likeliest(own, example):
-    if example.choices:
-        each = [own.metrics(replace(example, label=x))["probability"] for x in example.choices]
-        return example.choices[each.index(max(each))]
-    if own.classifies:
-        return own.logits(example, [0], True).argmax().item()
-    ids = []
-    for step in range(len(own.forms(example.label)[0])):
-        ids.append(own.logits(example, [*ids, 0], True)[step].argmax().item())
-    return iv.AnyOf(" the house", ids) if isinstance(example.label, iv.AnyOf) else ids
-
-
-@functools.cache
-@torch.no_grad()
-def expected_of(name, kind, edited=True):
-    return setup(name).table(examples_of(name, kind), edited)
 
 
 def assert_scores(scores, expected, metric):

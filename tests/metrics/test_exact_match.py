@@ -9,8 +9,8 @@ import transformers
 from tokenizers import Tokenizer, decoders, models
 
 import intervene as iv
-from tests import zoo
-from tests.metrics.by_hand import setup
+from tests.support import zoo
+from tests.support.metrics_by_hand import setup
 
 
 def ordinary(own, ids):

@@ -8,8 +8,8 @@ from torch.testing import assert_close
 
 import intervene as iv
 from intervene.metrics import METRICS
-from tests.helpers import train
-from tests.metrics.by_hand import setup
+from tests.support.helpers import train
+from tests.support.metrics_by_hand import setup
 
 pytestmark = pytest.mark.parametrize("name", METRICS)
 

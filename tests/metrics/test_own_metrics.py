@@ -7,7 +7,8 @@ import torch
 from torch.testing import assert_close
 
 import intervene as iv
-from tests.metrics.test_against_hooks import CLOSE, examples_of, expected_of, setup
+from tests.support.metrics_by_hand import setup
+from tests.support.scored_examples import CLOSE, examples_of, expected_of
 
 
 class Weighted(iv.Metric):

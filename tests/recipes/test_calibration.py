@@ -9,8 +9,7 @@ import pytest
 import torch
 
 from intervene.analysis.audit.limits import Limits
-from recipes.calibration import __main__ as command
-from recipes.calibration import report, rule, zoo
+from recipes.calibration import __main__ as command, report, rule, zoo
 from recipes.calibration.networks import SITE
 from recipes.runs import select
 

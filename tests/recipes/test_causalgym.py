@@ -14,7 +14,7 @@ import intervene as iv
 from recipes.causalgym import report, tasks
 from recipes.causalgym.__main__ import main
 from recipes.causalgym.experiment import METHODS, overall, selectivity
-from tests import zoo
+from tests.support import zoo
 
 RECORDS = {
     "number": {

@@ -11,8 +11,8 @@ from benchmarks import circuits as benchmark
 from recipes.circuits import tasks
 from recipes.circuits.__main__ import main
 from recipes.mib import task as mib
-from tests import zoo
-from tests.recipes.test_mib import write_words
+from tests.support import zoo
+from tests.support.mib_words import write_words
 
 YEARS = [f"{year:02}" for year in range(100)]
 ROWS = "clean,corrupted,label\n" + "".join(f"the {y} and,the 01 and,{y}\n" for y in (7, 52, 98))

@@ -1,6 +1,5 @@
 """The hierarchical equality recipe."""
 
-import csv
 import json
 
 import pytest
@@ -10,11 +9,7 @@ from recipes import tables
 from recipes.equality import experiment, task
 from recipes.equality.__main__ import main
 from recipes.runs import COLUMNS, Run
-
-
-def results(folder):
-    with open(folder / "results.csv", newline="") as file:
-        return list(csv.DictReader(file))
+from tests.support.recipe_results import results
 
 
 @pytest.mark.parametrize("hypothesis", task.VARIABLES)

@@ -1,7 +1,6 @@
 """MIB's causal-variable task, on a tiny model and a few words of our own."""
 
 import csv
-import hashlib
 import itertools
 import json
 from dataclasses import replace
@@ -14,32 +13,14 @@ import intervene as iv
 from recipes.mib import report, study, task
 from recipes.mib.__main__ import main
 from recipes.runs import Run
-from tests import zoo
-from tests.helpers import wrap
+from tests.support import zoo
+from tests.support.helpers import wrap
+from tests.support.mib_words import WORDS, write_words
 
-WORDS = {
-    "names": ["cat", "dog", "bird", "cats", "red", "blue", "big", "small", "tree", "playing"],
-    "objects": ["mat"],
-    "places": ["house", "tree"],
-    "templates": [
-        "{name_A} and {name_B} sat on the {place} . {name_C} ran over a {object}",
-        "{name_A} and {name_B} sat on the {place} . {name_C} ran over an {object}",
-        "the {name_A} and {name_B} play . {name_C} flew over",
-    ],
-}
 HEADS = ["0.1", "0.3", "1.2"]
 HEAD_WIDTH = 4
 SIZES = study.Sizes(train=12, test=6, search=9, epochs=4)
 MARY = task.Prompt("{name_A} and {name_B} left. {name_C} met", "Mary", "John", "John", "", "")
-
-
-def write_words(folder):
-    """Write the four files, and give the `Files` that describes them."""
-    sums = {}
-    for name, words in WORDS.items():
-        (folder / f"{name}.json").write_bytes(content := json.dumps(words).encode())
-        sums[f"{name}.json"] = hashlib.sha256(content).hexdigest()
-    return replace(task.FILES, sha256=sums, url=folder.as_uri())
 
 
 @pytest.fixture(scope="module")

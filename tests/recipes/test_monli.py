@@ -20,8 +20,8 @@ from recipes.monli.authors import cells, differences, fitting
 from recipes.monli.profiles import PROTOCOLS
 from recipes.monli.study import Study
 from recipes.runs import Run
-from tests import zoo
-from tests.recipes.test_equality import results
+from tests.support import zoo
+from tests.support.recipe_results import results
 
 LADDER = ["cat", "dog", "bird", "tree", "playing"]  # each word entails those after it
 OPENINGS = [

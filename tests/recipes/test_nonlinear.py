@@ -6,7 +6,7 @@ from torch import nn
 
 import intervene as iv
 from recipes import nonlinear
-from tests.planted import SITE
+from tests.support.planted import SITE
 
 
 def examples(count, seed):

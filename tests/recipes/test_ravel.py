@@ -16,7 +16,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 import intervene as iv
 from recipes.ravel import cities, report, study
 from recipes.ravel.__main__ import main
-from tests import zoo
+from tests.support import zoo
 
 PLACES = [
     {"Country": "Peru", "Continent": "South America", "Language": "Spanish"},

@@ -6,7 +6,7 @@ import intervene as iv
 from benchmarks import reft as benchmark
 from recipes.reft import task
 from recipes.reft.__main__ import main
-from tests import zoo
+from tests.support import zoo
 
 
 def test_the_parts_share_nothing_and_the_rule_is_strict():

@@ -6,10 +6,9 @@ import pytest
 import torch
 
 import intervene as iv
-from benchmarks import ace as ace_benchmark
-from benchmarks import families, scale
+from benchmarks import ace as ace_benchmark, families, scale
 from recipes import ace, credo, ioi, ioi_curve, ioi_heads, steering, tracing
-from tests.helpers import wrap
+from tests.support.helpers import wrap
 
 
 def test_ioi_labels_follow_from_the_text():

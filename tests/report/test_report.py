@@ -13,8 +13,8 @@ from playwright.sync_api import sync_playwright
 import intervene as iv
 from intervene.cli import main
 from intervene.execution.executor import Executor
-from tests import zoo
-from tests.commands import das, read_rows, rows, save_rows
+from tests.support import zoo
+from tests.support.commands import das, read_rows, rows, save_rows
 
 MARKUP = "<img/src=x/onerror=document.title=1></td>&amp;$\\bad{$"
 FORMULA = "=1+1"
@@ -215,7 +215,7 @@ def test_patching_prints_each_flag_of_its_page_once(run, tmp_path, capsys):
     rows = ["base,source,label,base_label", "the cat,a dog, sat, ran", "the dog,a cat, ran, ran"]
     (tmp_path / "pairs.csv").write_text("\n".join(rows))
     argv = ["patch", run[0] / "model", "--pairs", tmp_path / "pairs.csv", "--out", tmp_path / "out"]
-    assert main([*map(str, argv), "--measure", "probability", "--quiet"]) == 0
+    assert main([*map(str, argv), "--metric", "probability", "--quiet"]) == 0
     printed = " ".join("".join(capsys.readouterr()).split())
     page = (tmp_path / "out" / "report.html").read_text()
     for words in ("the 1 of 2 pairs whose label changes", "little to restore"):

@@ -4,8 +4,7 @@ from functools import partial
 
 import pytest
 import torch
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.testing import assert_close
 
@@ -13,8 +12,8 @@ import intervene as iv
 from benchmarks.pretend_gpu import PretendGPU
 from intervene.cli import main
 from intervene.training import natural
-from tests import commands, planted
-from tests.helpers import align, both_paths, text_examples, train, wrap
+from tests.support import commands, planted
+from tests.support.helpers import align, both_paths, text_examples, train, wrap
 
 SITE = iv.Site("block_output", layer=1, token=-1)
 

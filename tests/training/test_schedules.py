@@ -5,8 +5,8 @@ import torch
 import transformers
 
 import intervene as iv
-from tests import zoo
-from tests.helpers import align, text_examples, train, wrap
+from tests.support import zoo
+from tests.support.helpers import align, text_examples, train, wrap
 
 SITE = iv.Site("block_output", layer=1, token=-1)
 

@@ -6,15 +6,14 @@ from functools import partial
 import numpy as np
 import pytest
 import torch
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.testing import assert_close
 
 import intervene as iv
 from intervene.interventions.bases.basis import bind_all
-from tests import zoo
-from tests.helpers import wrap
+from tests.support import zoo
+from tests.support.helpers import wrap
 
 
 def examples(count=10, seed=0):

@@ -9,8 +9,8 @@ from torch.nn import functional
 from torch.testing import assert_close
 
 import intervene as iv
-from tests import zoo
-from tests.helpers import align, tensor_examples, text_examples, train, wrap
+from tests.support import zoo
+from tests.support.helpers import align, tensor_examples, text_examples, train, wrap
 
 SITE = iv.Site.module("2")
 ONE_STEP = {"epochs": 1, "batch_size": 99, "progress": False}

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from intervene.activations import Bools, Ints
+from intervene.architectures.network import Network
 from intervene.data.causal.data import Counterfactuals
 from intervene.data.example_batch import ExampleBatch
 from intervene.data.examples import Example
@@ -22,8 +22,8 @@ from intervene.interventions.intervention import Intervention
 from intervene.metrics import METRICS, Metric
 from intervene.metrics.builtin import KL
 from intervene.metrics.readouts import WithUnedited
-from intervene.network import Network
 from intervene.sites import Location
+from intervene.utils.activations import Bools, Ints
 
 Examples = Counterfactuals | list[Example]
 NOT_LINEAR = "the basis is not linear, so its features are not a subspace"

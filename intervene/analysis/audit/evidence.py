@@ -8,11 +8,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from intervene.activations import Bools, Ints
 from intervene.analysis.audit.audit_set import Scores
-from intervene.analysis.audit.contributions import Contribution
+from intervene.analysis.audit.controls.contributions import Contribution
 from intervene.analysis.audit.limits import Limits
-from intervene.analysis.intervals import Clusters
+from intervene.results.intervals import Clusters
+from intervene.utils.activations import Bools, Ints
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -6,9 +6,9 @@ from typing import Self
 
 from intervene.analysis.audit import effects
 from intervene.analysis.audit.audit_set import Scores, by_variable, swaps_only
-from intervene.analysis.audit.contributions import Contribution
+from intervene.analysis.audit.controls.contributions import Contribution
 from intervene.analysis.audit.evidence import Evidence
-from intervene.analysis.scores import title_of
+from intervene.results.scores import title_of
 
 _BASELINES = ("none", "majority", "random", "shuffled_labels", "random_model")
 

@@ -20,12 +20,12 @@ from intervene.analysis.audit.evidence import Evidence
 from intervene.analysis.audit.flags import Flag, Flags, concerns
 from intervene.analysis.audit.limits import Limits
 from intervene.analysis.audit.verdict import verdict
-from intervene.analysis.intervals import Clusters
-from intervene.analysis.scores import Score, may_be_share, score_of, title_of
-from intervene.drawing import panel
 from intervene.errors import InputError, StorageError, suggest
-from intervene.io import archive
 from intervene.metrics import AMONG_ANSWERS
+from intervene.results.intervals import Clusters
+from intervene.results.scores import Score, may_be_share, score_of, title_of
+from intervene.saving import archive
+from intervene.utils.plotting import panel
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

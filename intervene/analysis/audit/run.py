@@ -5,33 +5,33 @@ from collections.abc import Callable, Iterable, Iterator
 
 from torch import Tensor
 
-from intervene.analysis.audit import controls, dormant
 from intervene.analysis.audit.audit_set import AuditSet, Scores, Unavailable
-from intervene.analysis.audit.contributions import contributions
-from intervene.analysis.audit.divergence import divergence
+from intervene.analysis.audit.controls import dormant, simple as controls
+from intervene.analysis.audit.controls.contributions import contributions
+from intervene.analysis.audit.controls.divergence import divergence
+from intervene.analysis.audit.controls.leakage import leaked
+from intervene.analysis.audit.controls.refits import Refitter, method_of
 from intervene.analysis.audit.evidence import Evidence
-from intervene.analysis.audit.leakage import leaked
 from intervene.analysis.audit.limits import Limits
-from intervene.analysis.audit.refits import Refitter, method_of
 from intervene.analysis.audit.report import Audit
 from intervene.analysis.audit.verdict import SWITCHED_OFF
-from intervene.analysis.intervals import Clusters
-from intervene.analysis.scores import is_share
+from intervene.architectures.network import network_of
 from intervene.data.encoding import rereadable
 from intervene.data.examples import Example
 from intervene.errors import InputError, suggest
-from intervene.execution.budget import Budget
 from intervene.execution.config import ExecutionConfig
-from intervene.execution.shared_cache import Cache
-from intervene.indexing import whole_number
+from intervene.execution.storage.budget import Budget
+from intervene.execution.storage.shared_cache import Cache
 from intervene.interventions.alignment import Alignment
 from intervene.interventions.bases import Coordinates
 from intervene.interventions.intervention import Intervention, swaps
 from intervene.metrics import MetricLike, as_metric
 from intervene.model import IntervenableModel
-from intervene.network import network_of
+from intervene.results.intervals import Clusters
+from intervene.results.scores import is_share
 from intervene.sites import Location
 from intervene.training.fit import Fit, require_alignment
+from intervene.utils.indexing import whole_number
 
 _REFITS = (
     "shuffled_labels",

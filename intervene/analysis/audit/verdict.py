@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
 from intervene.analysis.audit.flags import Flag, needs_more_examples
-from intervene.analysis.scores import title_of
+from intervene.results.scores import title_of
 
 if TYPE_CHECKING:
     from intervene.analysis.audit.report import Audit

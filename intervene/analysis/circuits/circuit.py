@@ -12,29 +12,29 @@ from typing import TYPE_CHECKING, Self
 
 import torch
 
-from intervene.analysis.agreement import Agreement
 from intervene.analysis.circuits import diagram, faithfulness
 from intervene.analysis.circuits.edge_runs import EdgeRuns
 from intervene.analysis.circuits.faithfulness import Faithfulness, FaithfulnessCurve
 from intervene.analysis.circuits.graph import Edge
-from intervene.analysis.pairs import as_pairs, one_measure, pairs_in_words
+from intervene.analysis.patching.pairs import as_pairs, one_metric, pairs_in_words
+from intervene.architectures.network import network_of
 from intervene.data.examples import Example
 from intervene.errors import InputError
-from intervene.execution.budget import Budget
 from intervene.execution.config import ExecutionConfig
-from intervene.indexing import whole_number
-from intervene.io import archive
-from intervene.io.csv_writer import write_csv
-from intervene.io.identity import Identity, identity_of
+from intervene.execution.storage.budget import Budget
 from intervene.metrics import METRICS, Metric, MetricLike
 from intervene.model import IntervenableModel
-from intervene.network import network_of
+from intervene.results.agreement import Agreement
+from intervene.saving import archive
+from intervene.saving.csv_writer import write_csv
+from intervene.saving.identity import Identity, identity_of
+from intervene.utils.indexing import whole_number
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
-_SAVED = ("method", "measure", "base", "source", "flags")
+_SAVED = ("method", "base", "source", "flags")
 _PRINTED = 10
 
 
@@ -52,8 +52,8 @@ class Circuit:
     Attributes:
         scores: The score of each edge, the largest in size first. Empty if they have none.
         method: How `patch_edges` got the scores. This and the next five are otherwise `None`.
-        measure: The name of what it measured.
-        base: That measure's mean on the bases, with no patch.
+        metric: The name of what it measured.
+        base: That metric's mean on the bases, with no patch.
         source: Its mean on the sources.
         count: The number of pairs behind those means and the scores.
         agreement: For EAP and EAP-IG, how well some scores agree with exact patching.
@@ -81,7 +81,7 @@ class Circuit:
             self.scores = {name: float(edges[name]) for name in names}
         self._edges = dict.fromkeys(names)
         self.method: str | None = None
-        self.measure: str | None = None
+        self.metric: str | None = None
         self.base: float | None = None
         self.source: float | None = None
         self.count: int | None = None
@@ -111,7 +111,7 @@ class Circuit:
 
         Args:
             count: How many.
-            signed: Whether to rank by how far an edge's patch moves the measure from `base` towards
+            signed: Whether to rank by how far an edge's patch moves the metric from `base` towards
                 `source`, so that edges that work against the behaviour come last. By default, only
                 the size counts. For scores from elsewhere, first set `base` and `source`.
 
@@ -124,7 +124,7 @@ class Circuit:
         if direction is None:
             raise InputError(
                 "These scores did not come from patch_edges, so it is not known which sign helps "
-                "the behaviour. Set the circuit's base and source to the measure's means on the "
+                "the behaviour. Set the circuit's base and source to the metric's means on the "
                 "bases and on the sources, or leave out signed=True."
             )
         return self._only(self._ranked(direction)[:count])
@@ -153,7 +153,7 @@ class Circuit:
         model: IntervenableModel,
         examples: Iterable[Example],
         *,
-        measure: MetricLike | None = None,
+        metric: MetricLike | None = None,
         seed: int = 0,
         batch_size: int = 32,
         budget: Budget | None = None,
@@ -164,7 +164,7 @@ class Circuit:
         Args:
             model: The wrapped model.
             examples: As for `patch_edges`. Use other ones than the circuit was found on.
-            measure: One metric. The default is the one that scored the edges.
+            metric: One metric. The default is the one that scored the edges.
             seed: Chooses the random edges of the control.
             batch_size: The most examples in one pass.
             budget: Limits the memory of a batch, which shrinks to fit.
@@ -175,7 +175,7 @@ class Circuit:
         """
         seed = whole_number(seed, "seed", minimum=0)
         config = ExecutionConfig(batch_size, True, progress, None, budget)
-        with self._runs(model, examples, measure, config) as runs:
+        with self._runs(model, examples, metric, config) as runs:
             return faithfulness.of_circuit(runs, runs.graph.places(self), seed)
 
     def curve(
@@ -183,7 +183,7 @@ class Circuit:
         model: IntervenableModel,
         examples: Iterable[Example],
         *,
-        measure: MetricLike | None = None,
+        metric: MetricLike | None = None,
         seed: int = 0,
         batch_size: int = 32,
         budget: Budget | None = None,
@@ -196,7 +196,7 @@ class Circuit:
         Args:
             model: The wrapped model.
             examples: As for `evaluate`.
-            measure: One metric. The default is the one that scored the edges.
+            metric: One metric. The default is the one that scored the edges.
             seed: Chooses the random edges of the control.
             batch_size: The most examples in one pass.
             budget: Limits the memory of a batch, which shrinks to fit.
@@ -208,7 +208,7 @@ class Circuit:
         self._require_scores()
         seed = whole_number(seed, "seed", minimum=0)
         config = ExecutionConfig(batch_size, True, progress, None, budget)
-        with self._runs(model, examples, measure, config) as runs:
+        with self._runs(model, examples, metric, config) as runs:
             by_size = runs.graph.places(self)
             if len(self) != (total := runs.graph.exists.sum()):
                 raise InputError(
@@ -236,7 +236,7 @@ class Circuit:
         title = f"{len(shown)} of " * (len(shown) < len(self)) + f"{len(self):,} edges"
         title += f", by {self.method}" * bool(self.method)
         scores = {name: self.scores.get(name) for name in shown}
-        return diagram.draw(scores, title, (self.measure or "score").replace("_", " "), ax)
+        return diagram.draw(scores, title, (self.metric or "score").replace("_", " "), ax)
 
     def to_csv(self, path: str | os.PathLike[str]) -> None:
         """Write a row for each edge: its name, its two nodes, the head's input, and its score.
@@ -263,7 +263,8 @@ class Circuit:
         content = {name: getattr(self, name) for name in _SAVED}
         content |= {"edges": list(self), "agreement": self.agreement and asdict(self.agreement)}
         content |= {"count": self.count, "left_out": self.left_out}
-        content["is_built_in_measure"] = METRICS.get(self.measure or "") is self._metric
+        content["measure"] = self.metric  # the saved form's word for it
+        content["is_built_in_measure"] = METRICS.get(self.metric or "") is self._metric
         scores = torch.tensor([*self.scores.values()], dtype=torch.float64)
         archive.write(path, archive.Archive("circuit", content, {"scores": scores}, identity))
 
@@ -286,6 +287,7 @@ class Circuit:
             circuit = cls(dict(zip(names, scores, strict=True)) if scores else names)
             for name in _SAVED:
                 setattr(circuit, name, content[name])
+            circuit.metric = content["measure"]
             circuit.count, circuit.left_out = content.get("count"), content.get("left_out", 0)
             circuit.agreement = content["agreement"] and Agreement(**content["agreement"])
             if content["is_built_in_measure"]:
@@ -320,26 +322,26 @@ class Circuit:
         self,
         model: IntervenableModel,
         examples: Iterable[Example],
-        measure: MetricLike | None,
+        metric: MetricLike | None,
         config: ExecutionConfig,
     ) -> contextlib.AbstractContextManager[EdgeRuns]:
         if self._made_for is not None:
             self._made_for.require(identity_of(model), "This circuit")
-        if measure is None and self.measure and self._metric is None:
+        if metric is None and self.metric and self._metric is None:
             raise InputError(
-                f"These edges were scored by {self.measure}, a measure of your own, which a save "
-                "does not hold. Pass it again as measure=."
+                f"These edges were scored by {self.metric}, a metric of your own, which a save "
+                "does not hold. Pass it again as metric=."
             )
         pairs, variable = as_pairs(examples)
-        metric = one_measure(self._metric if measure is None else measure, pairs)
+        metric = one_metric(self._metric if metric is None else metric, pairs)
         return EdgeRuns.open(network_of(model), pairs, variable, metric, config)
 
     def __repr__(self) -> str:
         lines = [f"A circuit of {len(self):,} edges."]
-        if self.measure:
+        if self.metric:
             start = f"On {pairs_in_words(self.count, self.left_out)}, the" if self.count else "The"
             lines[0] += (
-                f" {start} {self.measure.replace('_', ' ')} is {self.base:.4g} on the bases and "
+                f" {start} {self.metric.replace('_', ' ')} is {self.base:.4g} on the bases and "
                 f"{self.source:.4g} on the sources. Its change when an edge is patched, by "
                 f"{self.method}:"
             )

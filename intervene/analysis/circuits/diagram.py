@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from intervene.analysis.circuits.graph import Edge
-from intervene.drawing import legend, panel
+from intervene.utils.plotting import legend, panel
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -28,7 +28,7 @@ def position(node: str) -> tuple[float, int]:
 
 
 def draw(
-    scores: Mapping[str, float | None], title: str, measure: str, ax: "Axes | None"
+    scores: Mapping[str, float | None], title: str, metric: str, ax: "Axes | None"
 ) -> "Figure":
     """Draw the edges that `scores` names, each as wide as its score is large."""
     from matplotlib.lines import Line2D
@@ -68,7 +68,7 @@ def draw(
     keys = {title: (_UNSCORED, _LINES[kind]) for kind, title in inputs.items()}
     if None not in scores.values():
         keys = {
-            f"its patch raises\nthe {measure}": (_RAISES, "-"),
+            f"its patch raises\nthe {metric}": (_RAISES, "-"),
             "its patch lowers it;\nwider is more": (_LOWERS, "-"),
             **keys,
         }

@@ -10,22 +10,22 @@ import torch
 from torch import Tensor
 from tqdm.auto import tqdm
 
-from intervene.activations import Bools, Ints, at_least_float32, length_mask, on_device
 from intervene.analysis.circuits.readers import ReaderGradients, patched_logits
 from intervene.analysis.circuits.stream import NotASum, ResidualStream, require_one_stream
 from intervene.analysis.circuits.traces import Tokens, Trace, head_changes
-from intervene.analysis.pairs import counted_pairs
+from intervene.analysis.patching.pairs import counted_pairs
+from intervene.architectures.network import Network
 from intervene.data.examples import Example
 from intervene.errors import InputError
 from intervene.execution.config import ExecutionConfig
 from intervene.execution.executor import Executor
-from intervene.execution.hooked_batch import HookedBatch
+from intervene.execution.passes.hooked_batch import HookedBatch
 from intervene.hooks.core import Hook
 from intervene.inputs.tables import TokenTable
 from intervene.metrics import Metric
-from intervene.network import Network
 from intervene.sites import Location, Site
-from intervene.tolerance import mismatch
+from intervene.utils.activations import Bools, Ints, at_least_float32, length_mask, on_device
+from intervene.utils.tolerance import mismatch
 
 # On a CPU, the products for this many tokens stay in the cache. A GPU wants more work at a time.
 _TOKENS_AT_ONCE = {"cpu": 48}
@@ -81,7 +81,7 @@ class EdgeRuns:
             yield cls(executor, variable, metric)
 
     def exact(self, patched: Iterable[Bools], examples: Ints, count: int) -> Tensor:
-        """The measure on the bases, on the sources, and then with each of `count` sets of edges.
+        """The metric on the bases, on the sources, and then with each of `count` sets of edges.
 
         Args:
             patched: Masks `[readers, writers]` of the edges that take the source's value. It is
@@ -102,7 +102,7 @@ class EdgeRuns:
         """The sum over `examples` of every edge's estimate, by EAP-IG with `steps`, or EAP with 0.
 
         Returns:
-            Those sums `[readers, writers]`, and the measure `[2, examples]` on the bases and on the
+            Those sums `[readers, writers]`, and the metric `[2, examples]` on the bases and on the
             sources.
         """
         totals = torch.zeros(self.graph.exists.shape, dtype=torch.float64)
@@ -113,7 +113,7 @@ class EdgeRuns:
             unpatched[:, places] = torch.stack(scores).cpu().double()
         if not totals.isfinite().all():
             raise InputError(
-                "A gradient is NaN or infinite. Check the measure and the model's dtype."
+                "A gradient is NaN or infinite. Check the metric and the model's dtype."
             )
         return totals, unpatched
 
@@ -133,11 +133,11 @@ class _Pairs:
         self._tokens = self._affected_tokens(runs.variable)
 
     def score(self, logits: Tensor) -> Tensor:
-        """The measure of each example."""
+        """The metric of each example."""
         return self._batch.score(logits, self._metric)[0]
 
     def unpatched(self) -> list[Tensor]:
-        """The measure on the bases and on the sources."""
+        """The metric on the bases and on the sources."""
         return [self.score(self._base[1]), self.score(self._source[1])]
 
     def patched(self, edges: Bools) -> Tensor:

@@ -7,21 +7,21 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from intervene.activations import Bools, Ints
-from intervene.analysis.agreement import Check, examples_to_check
 from intervene.analysis.circuits.circuit import Circuit
 from intervene.analysis.circuits.edge_runs import EdgeRuns
 from intervene.analysis.circuits.faithfulness import doubts
 from intervene.analysis.circuits.graph import Graph
-from intervene.analysis.pairs import as_pairs, differentiable, one_measure, require_method
+from intervene.analysis.patching.pairs import as_pairs, differentiable, one_metric, require_method
+from intervene.architectures.network import network_of
 from intervene.data.examples import Example
 from intervene.errors import InputError
-from intervene.execution.budget import Budget
 from intervene.execution.config import ExecutionConfig
-from intervene.indexing import whole_number
+from intervene.execution.storage.budget import Budget
 from intervene.metrics import MetricLike
 from intervene.model import IntervenableModel
-from intervene.network import network_of
+from intervene.results.agreement import Check, examples_to_check
+from intervene.utils.activations import Bools, Ints
+from intervene.utils.indexing import whole_number
 
 
 def patch_edges(
@@ -30,7 +30,7 @@ def patch_edges(
     *,
     method: str = "eap-ig",
     edges: Iterable[str] | None = None,
-    measure: MetricLike | None = None,
+    metric: MetricLike | None = None,
     steps: int | None = None,
     check: int | None = None,
     seed: int = 0,
@@ -43,7 +43,7 @@ def patch_edges(
 
     In a pre-norm transformer, each head and MLP reads the sum of all earlier outputs. An edge is
     one term of one such sum: `"m0->a5.h5<k>"` is the output of the first MLP, as the keys of head 5
-    in layer 5 see it. Its score is the change in the measure when that term alone takes its value
+    in layer 5 see it. Its score is the change in the metric when that term alone takes its value
     on the source, at every token.
 
     Args:
@@ -54,7 +54,7 @@ def patch_edges(
             edges from the gradient at the base. `"eap-ig"` averages that gradient over `steps`
             inputs between the source and the base, which gives more faithful circuits.
         edges: The names of the edges to score, or a `Circuit`. The default is all.
-        measure: One metric, as for `evaluate`. The default is `"logit_difference"` if every example
+        metric: One metric, as for `evaluate`. The default is `"logit_difference"` if every example
             has a `base_label`, and else `"probability"`.
         steps: For `"eap-ig"`, the number of gradients. The default is 5.
         check: On how many examples an estimate compares itself with exact patching. The default is
@@ -77,7 +77,7 @@ def patch_edges(
     if names == []:
         raise InputError("edges is empty. Leave it out to score every edge.")
     pairs, variable = as_pairs(examples)
-    metric = one_measure(measure, pairs)
+    metric = one_metric(metric, pairs)
     if method != "exact":
         metric = differentiable(metric, at_base=method == "eap")
     config = ExecutionConfig(batch_size, replay, progress, None, budget)
@@ -101,7 +101,7 @@ def patch_edges(
     circuit = Circuit(dict(zip(graph.names(readers, writers), scores.tolist(), strict=True)))
     circuit.base, circuit.source = unpatched.mean(1).tolist()
     circuit.count, circuit.left_out = len(counted), len(pairs) - len(counted)
-    circuit.method, circuit.measure, circuit.agreement = method, metric.name, agreement
+    circuit.method, circuit.metric, circuit.agreement = method, metric.name, agreement
     circuit.flags = [
         *doubts(metric, *unpatched.mean(1).tolist()),
         *(agreement.flags if agreement else ()),
@@ -123,6 +123,6 @@ class _OneAtATime:
 
 
 def _exact(runs: EdgeRuns, readers: Ints, writers: Ints, examples: Ints) -> tuple[Tensor, Tensor]:
-    """Each edge's mean effect, and the measure `[2, examples]` on the bases and the sources."""
+    """Each edge's mean effect, and the metric `[2, examples]` on the bases and the sources."""
     scores = runs.exact(_OneAtATime(runs.graph, readers, writers), examples, len(readers))
     return (scores[2:] - scores[0]).mean(1), scores[:2]

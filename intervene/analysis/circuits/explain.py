@@ -7,20 +7,24 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from intervene.activations import Ints
-from intervene.analysis.agreement import Check, examples_to_check
 from intervene.analysis.circuits.explanation import Ends, Explanation
 from intervene.analysis.circuits.stream import ResidualStream
 from intervene.analysis.circuits.subspace_runs import Entry, SwappedBatch
 from intervene.analysis.circuits.traces import Tokens, Trace
-from intervene.analysis.pairs import compares_labels, counted_pairs, differentiable, one_measure
+from intervene.analysis.patching.pairs import (
+    compares_labels,
+    counted_pairs,
+    differentiable,
+    one_metric,
+)
+from intervene.architectures.network import network_of
 from intervene.data import encoding
 from intervene.data.examples import Example
 from intervene.data.labels import class_names
 from intervene.errors import InputError, SiteError
-from intervene.execution.budget import Budget
 from intervene.execution.config import ExecutionConfig
 from intervene.execution.executor import Executor
+from intervene.execution.storage.budget import Budget
 from intervene.hooks.core import Hook
 from intervene.inputs.tables import TokenTable
 from intervene.interventions.alignment import Alignment
@@ -28,7 +32,8 @@ from intervene.interventions.bases.basis import bind_all
 from intervene.interventions.builtin import Swap
 from intervene.metrics import Metric, MetricLike
 from intervene.model import IntervenableModel
-from intervene.network import network_of
+from intervene.results.agreement import Check, examples_to_check
+from intervene.utils.activations import Ints
 
 _LISTED = 10  # tokens and examples at each end
 _FOR_TOKENS = 16  # the examples over which the tokens' logits are averaged
@@ -39,7 +44,7 @@ def explain(
     alignment: Alignment,
     examples: Iterable[Example],
     *,
-    measure: MetricLike | None = None,
+    metric: MetricLike | None = None,
     check: int | None = None,
     seed: int = 0,
     batch_size: int = 32,
@@ -58,7 +63,7 @@ def explain(
             each on its own, and the results are added.
         examples: As for `evaluate`. Each variable uses those that swap it and nothing else, less
             those whose label equals their `base_label`.
-        measure: One differentiable metric, for the readers. The default is `"logit_difference"` if
+        metric: One differentiable metric, for the readers. The default is `"logit_difference"` if
             every example has a `base_label`, and else `"probability"`.
         check: On how many examples the readers are compared with exact patching. The default is 8,
             and 0 is none.
@@ -78,10 +83,10 @@ def explain(
     alignment._require_compatible(model)
     checked = examples_to_check(check, seed)
     given = encoding.checked_examples(examples, "examples")
-    metric = differentiable(one_measure(measure, given), at_base=False)
+    metric = differentiable(one_metric(metric, given), at_base=False)
     config, result = (
         ExecutionConfig(batch_size, True, progress, None, budget),
-        Explanation(measure=metric.name),
+        Explanation(metric=metric.name),
     )
     splits, groups = {"examples": given}, [alignment.locations]
     with Executor.open(network_of(model), splits, groups, config, [metric]) as executor:

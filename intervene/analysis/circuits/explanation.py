@@ -4,11 +4,11 @@ import textwrap
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
-from intervene.analysis.agreement import Agreement
 from intervene.analysis.circuits.faithfulness import flag_lines
-from intervene.analysis.pairs import pairs_in_words
-from intervene.drawing import panels
+from intervene.analysis.patching.pairs import pairs_in_words
 from intervene.errors import InputError, suggest
+from intervene.results.agreement import Agreement
+from intervene.utils.plotting import panels
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -21,17 +21,17 @@ _PRINTED, _PLOTTED = 6, 10
 class Explanation:
     """What writes each variable of an alignment, what reads it, and what it seems to mean.
 
-    Each attribute but `measure` is a dict with an entry for each variable. A variable's *axis* is
+    Each attribute but `metric` is a dict with an entry for each variable. A variable's *axis* is
     its direction, or for a larger subspace the direction in it along which the examples vary most.
 
     Attributes:
-        measure: What the readers' scores are changes in.
+        metric: What the readers' scores are changes in.
         writers: For the input and each earlier head and MLP, its share of the difference between
             source and base within the subspace, the largest first. The shares are exact, and add
             up to 1.
         readers: For each later query, key, value and MLP, and the logits, the estimated change in
-            the measure when it alone sees the swap. They add up to about `effect`.
-        effect: The change in the measure when all of them see the swap.
+            the metric when it alone sees the swap. They add up to about `effect`.
+        effect: The change in the metric when all of them see the swap.
         count: The number of examples behind the writers, the readers and the effect.
         left_out: The number of examples that do not count, because their label stays.
         agreement: How well some of the readers' scores agree with exact patching.
@@ -41,7 +41,7 @@ class Explanation:
         skipped: Why a variable has no writers, readers or tokens, if it has none.
     """
 
-    measure: str
+    metric: str
     writers: dict[str, dict[str, float]] = field(default_factory=dict)
     readers: dict[str, dict[str, float]] = field(default_factory=dict)
     effect: dict[str, float] = field(default_factory=dict)
@@ -74,7 +74,7 @@ class Explanation:
         figure, axes = panels(len(names), 2, (8.5, 3.1 * len(names)), share_y=False)
         sides = (
             ("writers", self.writers, "share of the difference in the subspace"),
-            ("readers", self.readers, f"change in {self.measure.replace('_', ' ')}"),
+            ("readers", self.readers, f"change in {self.metric.replace('_', ' ')}"),
         )
         cells = [(name, *side) for name in names for side in sides]
         for ax, (name, title, scores, label) in zip(axes, cells, strict=True):
@@ -93,7 +93,7 @@ class Explanation:
                 rows["written by"] = _listed(self.writers[name], "+.0%")
                 rows["read by"] = (
                     f"{_listed(self.readers[name], '+.3g')}; of a change in "
-                    f"{self.measure.replace('_', ' ')} of {self.effect[name]:+.3g}, on "
+                    f"{self.metric.replace('_', ' ')} of {self.effect[name]:+.3g}, on "
                     f"{pairs_in_words(self.count[name], self.left_out[name])}"
                 )
             if name in self.agreement:

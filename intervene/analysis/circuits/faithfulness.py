@@ -11,12 +11,12 @@ import torch
 from scipy.integrate import trapezoid
 from torch import Tensor
 
-from intervene.activations import Bools, Ints
 from intervene.analysis.circuits.edge_runs import EdgeRuns
-from intervene.analysis.intervals import Clusters
-from intervene.analysis.pairs import nothing_to_restore, pairs_in_words
-from intervene.drawing import legend, panel
+from intervene.analysis.patching.pairs import nothing_to_restore, pairs_in_words
 from intervene.metrics import METRICS, Metric
+from intervene.results.intervals import Clusters
+from intervene.utils.activations import Bools, Ints
+from intervene.utils.plotting import legend, panel
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -34,7 +34,7 @@ class Faithfulness:
 
     Attributes:
         edges: The number of edges in the circuit.
-        measure: What was measured.
+        metric: What was measured.
         scores: Its value for each example, with all other edges patched from the source.
         counted: For each example, whether it is in the means. One whose label stays is not.
         value: The mean of the scores that count.
@@ -48,7 +48,7 @@ class Faithfulness:
     """
 
     edges: int
-    measure: str
+    metric: str
     scores: Tensor
     counted: Tensor
     value: float
@@ -65,7 +65,7 @@ class Faithfulness:
         summary = (
             f"A circuit of {self.edges:,} edges has a faithfulness of {self.faithfulness:z.3f} "
             f"[{low:z.3f}, {high:z.3f}] on {pairs}, and as many random edges have "
-            f"{self.random:z.3f}. Its {self.measure.replace('_', ' ')} is {self.value:.4g}, beside "
+            f"{self.random:z.3f}. Its {self.metric.replace('_', ' ')} is {self.value:.4g}, beside "
             f"{self.base:.4g} for the whole model and {self.source:.4g} for no edges."
         )
         return "\n".join([textwrap.fill(summary, 100), *flag_lines(self.flags)])
@@ -153,16 +153,16 @@ def flag_lines(flags: Sequence[str]) -> list[str]:
 
 
 def too_alike(base: float, source: float) -> Iterator[str]:
-    """A flag, if the measure does not tell the bases from the sources."""
+    """A flag, if the metric does not tell the bases from the sources."""
     if math.isclose(base, source, rel_tol=1e-4, abs_tol=1e-7):
         yield (
-            "The measure is the same on the bases and on the sources, so there is no behaviour for "
+            "The metric is the same on the bases and on the sources, so there is no behaviour for "
             "a circuit to keep. Use sources that change the answer."
         )
 
 
 def doubts(metric: Metric, base: float, source: float) -> list[str]:
-    """Flags for a measure's means. Only a built-in one is known to watch the source's answer."""
+    """Flags for a metric's means. Only a built-in one is known to watch the source's answer."""
     is_built_in = METRICS.get(metric.name) is metric
     return [*too_alike(base, source)] or [*nothing_to_restore(metric, base, source)] * is_built_in
 
@@ -182,7 +182,7 @@ def of_circuit(runs: EdgeRuns, kept: tuple[Ints, Ints], seed: int) -> Faithfulne
     on_base, on_source, value, _ = scores.mean(1).tolist()
     return Faithfulness(
         edges=count,
-        measure=runs.metric.name,
+        metric=runs.metric.name,
         scores=of_all[2],
         counted=counted,
         value=value,
@@ -217,9 +217,9 @@ def curve(
 
 
 def helpful_sign(runs: EdgeRuns, by_size: tuple[Ints, Ints], scores: Sequence[float]) -> int:
-    """The sign that `scores` give to an edge whose patch moves the measure towards the source's.
+    """The sign that `scores` give to an edge whose patch moves the metric towards the source's.
 
-    Tools and measures differ in that, so the largest edges are patched to see.
+    Tools and metrics differ in that, so the largest edges are patched to see.
     """
     readers, writers = (places[:_EDGES_FOR_SIGN] for places in by_size)
     masks = [*map(runs.graph.mask, readers, writers)]

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from intervene.activations import Bools, Ints
 from intervene.errors import InputError
+from intervene.utils.activations import Bools, Ints
 
 _NUMBER = r"(?:0|[1-9][0-9]*)"
 _HEAD, _MLP = rf"a{_NUMBER}\.h{_NUMBER}", rf"m{_NUMBER}"

@@ -7,12 +7,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from intervene.activations import Ints, at_least_float32
 from intervene.analysis.circuits.stream import Norm, Projection
 from intervene.analysis.circuits.traces import Trace
-from intervene.execution.hooked_batch import Gradients, HookedBatch
+from intervene.execution.passes.hooked_batch import Gradients, HookedBatch
 from intervene.hooks.core import Hook
 from intervene.metrics import Metric
+from intervene.utils.activations import Ints, at_least_float32
 
 # For some readers of one branch, what to add to the stream of each: `[readers, tokens, width]`.
 Changes = Callable[[Ints], Tensor]
@@ -63,7 +63,7 @@ def _through(norm: Norm, stream: Tensor, changes: Tensor) -> Tensor:
 
 
 class ReaderGradients:
-    """The gradient of a measure at the stream, as each reader from the layer `start` on sees it.
+    """The gradient of a metric at the stream, as each reader from the layer `start` on sees it.
 
     One backward pass gives the gradients at the queries, keys and values. Those at the stream,
     which are as many times larger as there are heads, are made from them a few tokens at a time.
@@ -73,7 +73,7 @@ class ReaderGradients:
         first: Hooks that change the pass, before any other.
 
     Attributes:
-        scores: The measure of each example in that pass.
+        scores: The metric of each example in that pass.
     """
 
     def __init__(

@@ -15,16 +15,16 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from intervene.activations import Ints
 from intervene.analysis.circuits.graph import Graph
 from intervene.architectures import Architecture, HookPoint
+from intervene.architectures.network import Network
 from intervene.errors import SiteError
 from intervene.hooks.core import Hook, forward
 from intervene.hooks.monkeypatch import Override, overridden
 from intervene.inputs import Inputs
-from intervene.network import Network
 from intervene.sites import Site
-from intervene.tolerance import rounding
+from intervene.utils.activations import Ints
+from intervene.utils.tolerance import rounding
 
 Norm = Callable[[Tensor], Tensor]
 _QKV = ("query_output", "key_output", "value_output")

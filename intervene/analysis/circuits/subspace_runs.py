@@ -7,12 +7,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from intervene.activations import Activations, Ints, at_least_float32, length_mask, on_device
 from intervene.analysis.circuits.readers import ReaderGradients, patched_logits
 from intervene.analysis.circuits.stream import ResidualStream
 from intervene.analysis.circuits.traces import Tokens, Trace
 from intervene.errors import SiteError
-from intervene.execution.hooked_batch import HookedBatch
+from intervene.execution.passes.hooked_batch import HookedBatch
 from intervene.hooks.core import Hook
 from intervene.hooks.run import Capture, apply
 from intervene.inputs import Inputs
@@ -21,6 +20,7 @@ from intervene.interventions.bases import Coordinates
 from intervene.interventions.builtin import Swap
 from intervene.metrics import Metric
 from intervene.sites import ModuleSite, Site
+from intervene.utils.activations import Activations, Ints, at_least_float32, length_mask, on_device
 
 _STEPS = 5  # gradients along the swap
 _STREAM = ("embedding_output", "block_input", "block_output")
@@ -64,7 +64,7 @@ class SwappedBatch:
     """One batch, with one subspace of one site swapped.
 
     Attributes:
-        before: The measure of each example, with no swap.
+        before: The metric of each example, with no swap.
         after: The same, with it.
         change: `[rows, tokens, width]`: what the swap adds to the stream.
     """
@@ -134,7 +134,7 @@ class SwappedBatch:
         return totals * torch.from_numpy(np.isin(np.arange(len(totals)), self._entry.readers))
 
     def exact(self, reader: int) -> float:
-        """The change in the measure when `reader` alone sees the swap, summed over examples."""
+        """The change in the metric when `reader` alone sees the swap, summed over examples."""
         if reader not in self._entry.readers:
             return 0.0
         change, start = self._changed.take(self.change)[None], self._stream.graph.layer_of(reader)

@@ -9,12 +9,12 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
-from intervene.activations import Bools, at_least_float32, on_device
 from intervene.analysis.circuits.stream import NotASum, ResidualStream
-from intervene.execution.hooked_batch import HookedBatch
+from intervene.execution.passes.hooked_batch import HookedBatch
 from intervene.hooks.core import Hook
 from intervene.hooks.monkeypatch import Override
-from intervene.tolerance import mismatch
+from intervene.utils.activations import Bools, at_least_float32, on_device
+from intervene.utils.tolerance import mismatch
 
 _KEPT = ("block_input", "head_output", "attention_output", "mlp_output")
 

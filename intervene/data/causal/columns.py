@@ -9,9 +9,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from intervene.activations import Bools, Ints
 from intervene.data.values import same_value, value_key
 from intervene.errors import InputError
+from intervene.utils.activations import Bools, Ints
 
 Column: TypeAlias = Tensor | NDArray[np.object_]
 

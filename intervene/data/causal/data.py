@@ -11,7 +11,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from intervene.activations import Ints
 from intervene.data.causal import columns
 from intervene.data.causal.columns import Column
 from intervene.data.causal.infos import DrawnInfo
@@ -20,6 +19,7 @@ from intervene.data.causal.pool import Pool
 from intervene.data.examples import Example
 from intervene.data.values import Values, numbered, value_key
 from intervene.errors import InputError
+from intervene.utils.activations import Ints
 
 
 class Counterfactuals(Sequence[Example]):

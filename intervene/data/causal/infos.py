@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from intervene.activations import Ints
 from intervene.data.causal.columns import Column, defensive_copy
 from intervene.data.values import info_keys
+from intervene.utils.activations import Ints
 
 
 class CausalValues(dict[str, Any]):

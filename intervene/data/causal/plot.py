@@ -5,7 +5,7 @@ import textwrap
 from collections.abc import Collection, Mapping
 from typing import TYPE_CHECKING, Any
 
-from intervene.drawing import panel
+from intervene.utils.plotting import panel
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

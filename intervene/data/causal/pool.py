@@ -8,13 +8,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from intervene.activations import Ints
 from intervene.data.causal import columns
 from intervene.data.causal.columns import Column
 from intervene.data.causal.functions import KeywordFunction
 from intervene.data.causal.model import CausalModel
 from intervene.data.values import same_value
 from intervene.errors import InputError
+from intervene.utils.activations import Ints
 
 
 class Pool:

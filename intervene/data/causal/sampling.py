@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from intervene.activations import Bools, Ints
 from intervene.data.causal import columns
 from intervene.data.causal.columns import Column
 from intervene.data.causal.data import Counterfactuals
@@ -16,7 +15,8 @@ from intervene.data.causal.model import CausalModel
 from intervene.data.causal.pool import Pool
 from intervene.data.values import value_key
 from intervene.errors import InputError
-from intervene.indexing import whole_number
+from intervene.utils.activations import Bools, Ints
+from intervene.utils.indexing import whole_number
 
 Names = tuple[str, ...]
 _MIN_POOL_SIZE, _MIN_DRAWS, _MAX_DRAWS = 1000, 4096, 2**18

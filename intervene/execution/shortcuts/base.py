@@ -1,8 +1,8 @@
 """What every shortcut offers."""
 
 from intervene.architectures.modifications import custom_classes
-from intervene.execution.plan import ExecutionPlan
-from intervene.execution.workload import Workload
+from intervene.execution.shortcuts.plan import ExecutionPlan
+from intervene.execution.shortcuts.workload import Workload
 
 
 class Shortcut:

@@ -1,9 +1,9 @@
 """Running each distinct source once. Every other shortcut builds on this one."""
 
 from intervene.architectures.modifications import modifications
-from intervene.execution.plan import ExecutionPlan
 from intervene.execution.shortcuts.base import Shortcut
-from intervene.execution.workload import Workload
+from intervene.execution.shortcuts.plan import ExecutionPlan
+from intervene.execution.shortcuts.workload import Workload
 
 
 class CacheSources(Shortcut):

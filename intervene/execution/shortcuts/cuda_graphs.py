@@ -2,10 +2,10 @@
 
 from dataclasses import replace
 
-from intervene.execution.graph_capture import NOT_ON_CUDA, GraphedPasses
-from intervene.execution.plan import ExecutionPlan
+from intervene.execution.batching.graph_capture import NOT_ON_CUDA, GraphedPasses
 from intervene.execution.shortcuts.base import Shortcut, unknown_code
-from intervene.execution.workload import Workload
+from intervene.execution.shortcuts.plan import ExecutionPlan
+from intervene.execution.shortcuts.workload import Workload
 
 
 class CudaGraphs(Shortcut):

@@ -12,11 +12,11 @@ from torch.nn import functional
 
 from intervene.architectures import HookPoint
 from intervene.architectures.modifications import custom_classes
-from intervene.execution.frozen_linear import frozen_layers
-from intervene.execution.full_mask import mask_builder
-from intervene.execution.plan import ExecutionPlan
 from intervene.execution.shortcuts.base import Shortcut
-from intervene.execution.workload import Workload
+from intervene.execution.shortcuts.frozen_linear import frozen_layers
+from intervene.execution.shortcuts.full_mask import mask_builder
+from intervene.execution.shortcuts.plan import ExecutionPlan
+from intervene.execution.shortcuts.workload import Workload
 from intervene.hooks.containers import logits_of
 from intervene.hooks.core import Hook, forward
 from intervene.hooks.monkeypatch import Override, overridden

@@ -13,16 +13,16 @@ from dataclasses import replace
 import numpy as np
 from torch import Tensor
 
-from intervene.activations import Ints, length_mask
 from intervene.architectures import HookPoint
-from intervene.execution.edit_rows import EditRows
-from intervene.execution.plan import ExecutionPlan, PassInfo
+from intervene.execution.batching.edit_rows import EditRows
+from intervene.execution.batching.uploads import Uploads
 from intervene.execution.shortcuts.base import Shortcut, unknown_code
-from intervene.execution.uploads import Uploads
-from intervene.execution.workload import Workload
+from intervene.execution.shortcuts.plan import ExecutionPlan, PassInfo
+from intervene.execution.shortcuts.workload import Workload
 from intervene.hooks.core import Hook
 from intervene.inputs import Layout
 from intervene.inputs.tokens import TokenRow
+from intervene.utils.activations import Ints, length_mask
 
 _LEAST_SAVING = 0.25  # the share of the tokens that pays for gathering and scattering them
 

@@ -4,10 +4,10 @@ from dataclasses import replace
 from typing import Any
 
 from intervene.architectures import HookPoint
-from intervene.execution.plan import ExecutionPlan
-from intervene.execution.prefix_kv import SharedPrefixes, cache_keyword
 from intervene.execution.shortcuts.base import Shortcut, unknown_code
-from intervene.execution.workload import Workload
+from intervene.execution.shortcuts.plan import ExecutionPlan
+from intervene.execution.shortcuts.workload import Workload
+from intervene.execution.storage.prefix_kv import SharedPrefixes, cache_keyword
 
 
 class ReusePrefix(Shortcut):

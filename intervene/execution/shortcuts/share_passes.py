@@ -15,10 +15,10 @@ from torch import Tensor
 
 from intervene.architectures import HookPoint
 from intervene.errors import error_context
-from intervene.execution.plan import ExecutionPlan
-from intervene.execution.resume import BatchCopy
 from intervene.execution.shortcuts.base import Shortcut, unknown_code
-from intervene.execution.workload import Workload
+from intervene.execution.shortcuts.plan import ExecutionPlan
+from intervene.execution.shortcuts.workload import Workload
+from intervene.execution.storage.resume import BatchCopy
 from intervene.hooks.core import Hook
 from intervene.hooks.monkeypatch import overridden
 from intervene.inputs import Inputs, Layout

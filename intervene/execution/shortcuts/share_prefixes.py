@@ -4,12 +4,12 @@ import itertools
 from collections.abc import Sequence
 from dataclasses import replace
 
-from intervene.activations import Ints
-from intervene.execution.plan import ExecutionPlan
-from intervene.execution.prefix_kv import SharedPrefixes
 from intervene.execution.shortcuts.base import Shortcut
-from intervene.execution.workload import Workload
+from intervene.execution.shortcuts.plan import ExecutionPlan
+from intervene.execution.shortcuts.workload import Workload
+from intervene.execution.storage.prefix_kv import SharedPrefixes
 from intervene.inputs.tokens import TokenRow
+from intervene.utils.activations import Ints
 
 
 class SharePrefixes(Shortcut):

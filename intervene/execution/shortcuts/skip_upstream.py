@@ -11,10 +11,10 @@ from typing import Any
 from torch import Tensor, nn
 
 from intervene.architectures import Architecture, HookPoint
-from intervene.execution.plan import ExecutionPlan
-from intervene.execution.resume import OutputShape, ResumePoint
 from intervene.execution.shortcuts.base import Shortcut
-from intervene.execution.workload import Workload
+from intervene.execution.shortcuts.plan import ExecutionPlan
+from intervene.execution.shortcuts.workload import Workload
+from intervene.execution.storage.resume import OutputShape, ResumePoint
 from intervene.hooks.core import Hook, forward
 from intervene.inputs import Inputs
 

@@ -3,9 +3,9 @@
 from dataclasses import replace
 
 from intervene.architectures import HookPoint
-from intervene.execution.plan import ExecutionPlan, Slice
 from intervene.execution.shortcuts.base import Shortcut
-from intervene.execution.workload import Workload
+from intervene.execution.shortcuts.plan import ExecutionPlan, Slice
+from intervene.execution.shortcuts.workload import Workload
 from intervene.sites import Site
 
 

@@ -7,13 +7,13 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from intervene.activations import Bools, length_mask
 from intervene.architectures import HookPoint
-from intervene.execution.plan import ExecutionPlan, PassInfo
+from intervene.execution.batching.uploads import Uploads
 from intervene.execution.shortcuts.base import Shortcut
-from intervene.execution.uploads import Uploads
-from intervene.execution.workload import Workload
+from intervene.execution.shortcuts.plan import ExecutionPlan, PassInfo
+from intervene.execution.shortcuts.workload import Workload
 from intervene.hooks.core import Hook
+from intervene.utils.activations import Bools, length_mask
 
 
 class TrimBlocks(Shortcut):

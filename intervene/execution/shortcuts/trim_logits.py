@@ -3,9 +3,9 @@
 import functools
 from dataclasses import replace
 
-from intervene.execution.plan import ExecutionPlan, PassInfo
 from intervene.execution.shortcuts.base import Shortcut, unknown_code
-from intervene.execution.workload import Workload
+from intervene.execution.shortcuts.plan import ExecutionPlan, PassInfo
+from intervene.execution.shortcuts.workload import Workload
 from intervene.hooks.core import Hook
 
 

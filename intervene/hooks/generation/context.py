@@ -12,23 +12,23 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from intervene.architectures.network import Network
 from intervene.architectures.padding import IS_PROBING
 from intervene.architectures.rope import reset_rope
 from intervene.errors import InputError
-from intervene.hooks.compilation import uncompiled
 from intervene.hooks.core import Hook, HookedPass, prepared, prepared_layout
 from intervene.hooks.generation.prompts import padded_prompts
 from intervene.hooks.generation.stopping import StopConditions
 from intervene.hooks.generation.tracker import Generated, GenerationTracker
+from intervene.hooks.integrations.compilation import uncompiled
+from intervene.hooks.integrations.trainer_labels import labels_kept_back
 from intervene.hooks.monkeypatch import overridden, without_overrides
 from intervene.hooks.padding import Remedy, remedied, remedy_for
 from intervene.hooks.run import edit_hooks, row_masks, run_sources
-from intervene.hooks.trainer_labels import labels_kept_back
 from intervene.inputs import Inputs, Layout
 from intervene.inputs.arguments import by_name, parameters_of
 from intervene.inputs.collate import batch_size
 from intervene.interventions.edit import Edit
-from intervene.network import Network
 from intervene.sites import Site
 
 # These options of `generate` rewind the sequence, or run other passes between its steps.

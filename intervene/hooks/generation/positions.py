@@ -6,11 +6,11 @@ from functools import cached_property
 
 import numpy as np
 
-from intervene.activations import Bools, Ints
 from intervene.errors import SiteError
-from intervene.indexing import Ends, Token
 from intervene.inputs import Layout
 from intervene.inputs.layout import positions
+from intervene.utils.activations import Bools, Ints
+from intervene.utils.indexing import Ends, Token
 
 _NO_STOP = 2**40  # the stop of a slice that has none
 STEP_SPAN = "the selected tokens"  # the span that names a step's selected tokens in its layout

@@ -6,13 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from intervene.activations import on_device
+from intervene.architectures.network import Network
 from intervene.errors import InputError
 from intervene.inputs import Layout
 from intervene.inputs.arguments import is_per_token
 from intervene.inputs.collate import batch_size
 from intervene.inputs.layout import layout_of
-from intervene.network import Network
+from intervene.utils.activations import on_device
 
 
 def padded_prompts(

@@ -8,7 +8,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from intervene.activations import Activations, on_device
 from intervene.architectures import TensorSpec
 from intervene.errors import SiteError
 from intervene.hooks.generation.positions import STEP_SPAN, SelectedPositions, StepSelection
@@ -16,6 +15,7 @@ from intervene.hooks.run import apply
 from intervene.interventions.bases import Coordinates
 from intervene.interventions.builtin import Apply, Mean, Swap
 from intervene.interventions.edit import Edit
+from intervene.utils.activations import Activations, on_device
 
 
 def apply_at_step(

@@ -17,8 +17,8 @@ from torch import Tensor
 from torch.nn import functional
 from torch.nn.utils.rnn import pad_sequence
 
-from intervene.activations import Activations, Bools
 from intervene.architectures import HookPoint
+from intervene.architectures.network import Network
 from intervene.errors import InputError, SiteError, error_context
 from intervene.hooks.core import Hook, never_fired
 from intervene.hooks.generation import step_edits
@@ -30,8 +30,8 @@ from intervene.inputs import Layout
 from intervene.interventions.bases import Coordinates
 from intervene.interventions.bases.basis import bind_all
 from intervene.interventions.edit import Edit
-from intervene.network import Network
 from intervene.sites import Site
+from intervene.utils.activations import Activations, Bools
 
 
 @dataclass

@@ -1,9 +1,11 @@
 """Bases: the coordinates in which an edit acts. Each is one file, and is registered here."""
 
 from intervene.interventions.bases.autoencoder import SparseAutoencoder as SparseAutoencoder
-from intervene.interventions.bases.basis import Basis as Basis
-from intervene.interventions.bases.basis import Coordinates as Coordinates
-from intervene.interventions.bases.basis import Subspace as Subspace
+from intervene.interventions.bases.basis import (
+    Basis as Basis,
+    Coordinates as Coordinates,
+    Subspace as Subspace,
+)
 from intervene.interventions.bases.boundless import Boundless as Boundless
 from intervene.interventions.bases.invertible import Invertible as Invertible
 from intervene.interventions.bases.mask import Mask as Mask

@@ -8,9 +8,9 @@ from typing import Any, ClassVar, Protocol, Self, runtime_checkable
 import torch
 from torch import Tensor, nn
 
-from intervene.activations import at_least_float32
 from intervene.errors import InputError, suggest
-from intervene.indexing import whole_number
+from intervene.utils.activations import at_least_float32
+from intervene.utils.indexing import whole_number
 
 Record = dict[str, Any]  # JSON data
 

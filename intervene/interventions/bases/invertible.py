@@ -8,13 +8,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from intervene.activations import at_least_float32
 from intervene.errors import InputError
-from intervene.indexing import whole_number
 from intervene.interventions.bases.basis import Basis, Coordinates, Record
 from intervene.interventions.bases.coordinates import no_autocast, require_width
 from intervene.interventions.bases.records import take_tensor, to_record
 from intervene.interventions.bases.rotation import Rotation
+from intervene.utils.activations import at_least_float32
+from intervene.utils.indexing import whole_number
 
 # The size of a coupling layer's output weights at the start. It is small, so that training begins
 # close to linear DAS, and not zero, so that every weight has a gradient in the first step.

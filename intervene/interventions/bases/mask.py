@@ -8,7 +8,6 @@ import torch
 from torch import Tensor, nn
 
 from intervene.errors import InputError
-from intervene.indexing import whole_number
 from intervene.interventions.bases.basis import (
     Basis,
     Coordinates,
@@ -20,6 +19,7 @@ from intervene.interventions.bases.basis import (
 from intervene.interventions.bases.coordinates import Selected, SoftMasked
 from intervene.interventions.bases.neurons import Neurons
 from intervene.interventions.bases.records import from_record, take_tensor, to_record
+from intervene.utils.indexing import whole_number
 
 _FIRST_TEMPERATURE, _LAST_TEMPERATURE = 0.3, 0.01  # of the softmax, over training
 

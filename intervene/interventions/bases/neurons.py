@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from intervene.errors import InputError
-from intervene.indexing import normalise, resolve
 from intervene.interventions.bases.basis import Basis, Coordinates, Record
 from intervene.interventions.bases.coordinates import AllNeurons, Selected
+from intervene.utils.indexing import normalise, resolve
 
 
 class Neurons(Basis):

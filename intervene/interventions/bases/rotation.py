@@ -6,12 +6,12 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from intervene.activations import at_least_float32
 from intervene.errors import InputError
-from intervene.indexing import whole_number
 from intervene.interventions.bases import directions
 from intervene.interventions.bases.basis import Basis, Coordinates, Record
 from intervene.interventions.bases.coordinates import Projection, no_autocast, project
+from intervene.utils.activations import at_least_float32
+from intervene.utils.indexing import whole_number
 
 
 class Rotation(Basis):

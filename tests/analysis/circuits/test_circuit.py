@@ -10,9 +10,8 @@ import pytest
 import torch
 
 import intervene as iv
-from tests import families
-from tests.analysis.circuits import by_hand
-from tests.analysis.circuits.pairs import QUIET, pairs
+from tests.support import circuits_by_hand as by_hand, families
+from tests.support.pairs import QUIET, pairs
 
 
 def differences(net, examples, which):
@@ -139,10 +138,10 @@ def test_save_and_load(scored, tmp_path):
     with pytest.raises(iv.StorageError, match="iv.Circuit.from_pretrained"):
         iv.Alignment.from_pretrained(tmp_path)
 
-    own = iv.patch_edges(model, pairs(), measure=lambda x, y: x[:, 5], check=0, **QUIET).top(9)
+    own = iv.patch_edges(model, pairs(), metric=lambda x, y: x[:, 5], check=0, **QUIET).top(9)
     assert own.evaluate(model, pairs(), **QUIET).base == pytest.approx(own.base)
     own.save_pretrained(tmp_path)
-    with pytest.raises(iv.InputError, match="Pass it again as measure="):
+    with pytest.raises(iv.InputError, match="Pass it again as metric="):
         iv.Circuit.from_pretrained(tmp_path).evaluate(model, pairs())
 
 
@@ -174,9 +173,9 @@ def test_a_folder_that_only_holds_a_save_points_to_it(tmp_path):
         iv.Circuit.from_pretrained(tmp_path)
 
 
-@pytest.mark.parametrize("measure", ["cross_entropy", "logit_difference"])
-def test_scores_from_elsewhere_give_the_same_curve_whichever_sign_they_use(scored, measure):
-    model, options = scored[0], {"measure": measure, **QUIET}
+@pytest.mark.parametrize("metric", ["cross_entropy", "logit_difference"])
+def test_scores_from_elsewhere_give_the_same_curve_whichever_sign_they_use(scored, metric):
+    model, options = scored[0], {"metric": metric, **QUIET}
     edges = iv.patch_edges(model, pairs(4), check=0, **options)
     expected = edges.curve(model, pairs(4), **options).cpr
     for sign in (1, -1):

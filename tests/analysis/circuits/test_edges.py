@@ -7,9 +7,8 @@ import torch
 import transformers
 
 import intervene as iv
-from tests import families, zoo
-from tests.analysis.circuits import by_hand
-from tests.analysis.circuits.pairs import QUIET, pairs
+from tests.support import circuits_by_hand as by_hand, families, zoo
+from tests.support.pairs import QUIET, pairs
 
 EDGES = [
     *("input->a0.h1<q>", "input->m0", "a0.h2->a1.h1<k>", "a0.h2->a1.h0<k>", "m0->a2.h3<v>"),
@@ -148,10 +147,10 @@ def test_answers_of_several_tokens_and_measures_that_compare_with_the_base():
     for method in ("exact", "eap", "eap-ig"):
         options = {"method": method, "edges": EDGES[:3], "check": 0, **QUIET}
         plain = iv.patch_edges(model, examples, **options)
-        odds = iv.patch_edges(model, examples, measure="log_odds", **options)
+        odds = iv.patch_edges(model, examples, metric="log_odds", **options)
         assert odds.scores == pytest.approx(plain.scores, abs=1e-4)
         assert (odds.base, odds.source) == pytest.approx((0, on_sources - plain.base), abs=1e-4)
-    assert iv.patch_edges(model, examples, measure="kl", check=0, **QUIET).source > 0.1
+    assert iv.patch_edges(model, examples, metric="kl", check=0, **QUIET).source > 0.1
 
 
 def test_a_function_is_a_measure():
@@ -161,7 +160,7 @@ def test_a_function_is_a_measure():
         return logits.softmax(-1).gather(1, labels[:, None])[:, 0]
 
     ours, theirs = (
-        iv.patch_edges(model, examples, method="eap", measure=own, **QUIET).scores
+        iv.patch_edges(model, examples, method="eap", metric=own, **QUIET).scores
         for own in ("probability", chance)
     )
     assert theirs == pytest.approx(ours, abs=1e-6)
@@ -220,10 +219,10 @@ def test_an_input_that_goes_around_the_stream_is_refused():
         ({"edges": []}, "edges is empty"),
         ({"edges": ["m7->logits"]}, "has no m7"),
         ({"edges": ["m1->a1.h0<q>"]}, "m1 does not come before"),
-        ({"measure": "accuracy"}, "accuracy has no gradient"),
-        ({"measure": "kl", "method": "eap"}, "its gradient is zero"),
-        ({"measure": lambda x, y: (x.argmax(1) == y).float()}, "has no gradient"),
-        ({"measure": ["kl", "probability"]}, "one metric"),
+        ({"metric": "accuracy"}, "accuracy has no gradient"),
+        ({"metric": "kl", "method": "eap"}, "its gradient is zero"),
+        ({"metric": lambda x, y: (x.argmax(1) == y).float()}, "has no gradient"),
+        ({"metric": ["kl", "probability"]}, "one metric"),
         ({"steps": 0}, "steps"),
         ({"check": -1}, "check"),
     ],

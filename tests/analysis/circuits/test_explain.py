@@ -7,10 +7,9 @@ import pytest
 import torch
 
 import intervene as iv
-from tests import helpers, zoo
-from tests.analysis.circuits import by_hand
-from tests.analysis.circuits.pairs import QUIET, pairs
-from tests.families import WIDTH
+from tests.support import circuits_by_hand as by_hand, helpers, zoo
+from tests.support.families import WIDTH
+from tests.support.pairs import QUIET, pairs
 
 
 def uneven(count=4):

@@ -1,0 +1,1 @@
+"""The controls that an audit sets beside an alignment's score."""

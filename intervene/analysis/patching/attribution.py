@@ -1,0 +1,107 @@
+"""Attribution patching: a linear estimate of every patch's effect, from one backward pass.
+
+A patch's effect is about (the source's activation - the base's) . the gradient at the base.
+"""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from intervene.analysis.memory import fit_batches
+from intervene.architectures import HookPoint
+from intervene.errors import error_context
+from intervene.execution.executor import Executor
+from intervene.execution.passes.hooked_batch import Gradients, HookedBatch
+from intervene.hooks.core import Hook
+from intervene.hooks.run import padded_keys
+from intervene.hooks.selection import select
+from intervene.interventions.builtin import Swap
+from intervene.metrics import Metric
+from intervene.sites import Site
+from intervene.utils.activations import Activations, Ints, at_least_float32, on_device
+
+
+def attribute(
+    executor: Executor, sites: Sequence[Site], pairs: Ints, sources: Ints, metrics: Sequence[Metric]
+) -> tuple[Tensor, Tensor]:
+    """Estimate the effect of swapping each of `sites`.
+
+    Args:
+        pairs: The examples.
+        sources: For each, the example that has its source as its base.
+
+    Returns:
+        The effects `[metrics, sites, examples]`, and the scores with no patch `[metrics, 2,
+        examples]`, on the bases and on the sources.
+    """
+    points = [executor.network.architecture.locate(site) for site in sites]
+    effects = torch.zeros(len(metrics), len(sites), len(pairs))
+    unpatched = torch.zeros(len(metrics), 2, len(pairs))
+    # A batch holds the base's activations, the source's, a zero beside each, and each gradient.
+    fit_batches(executor, (3 + len(metrics)) * _largest_size(executor, pairs, points))
+    for places, base in executor.hooked_batches(pairs, "attribution"):
+        here, there, gradients = _Copies(points), _Copies(points), Gradients(points)
+        with torch.enable_grad():
+            hooks = [*here.hooks, *gradients.hooks, *base.trimming_last_mlp(points)]
+            scores = base.score(base.logits(hooks), *metrics)
+            slopes = [
+                gradients.of(own, metric, keep=metric is not metrics[-1])
+                for own, metric in zip(scores, metrics, strict=True)
+            ]
+        source = executor.hooked_batch(sources[places])
+        source.unedited = base.unedited
+        hooks = [*there.hooks, *source.trimming_last_mlp(points)]
+        on_sources = source.score(source.logits(hooks), *metrics)
+        unpatched[..., places] = torch.stack([scores.detach(), on_sources], 1).cpu().float()
+        by_row = []
+        for site, point in zip(sites, points, strict=True):
+            with error_context(site):
+                change = _change(site, point, base, here.values[point], source, there.values[point])
+            at_site = [_selected(own[point], site, point, base).values for own in slopes]
+            by_row.append((torch.stack(at_site) * change).sum((2, 3)).to(base.rows.device))
+        effects[..., places] = base.per_example(torch.stack(by_row, 1)).cpu().float()
+    return executor.data.require_finite(effects, pairs), unpatched
+
+
+def _largest_size(executor: Executor, pairs: Ints, points: Sequence[HookPoint]) -> int:
+    """The bytes of the longest example's activations at `points`."""
+    longest = executor.data.lengths[executor.data.bases[pairs]].argmax()
+    batch, copies = executor.hooked_batch(pairs[[longest]]), _Copies(points)
+    batch.read(copies.hooks, batch.base)
+    return sum(values.nbytes for values in copies.values.values())
+
+
+class _Copies:
+    """Hooks that keep the whole tensor at each point."""
+
+    def __init__(self, points: Iterable[HookPoint]) -> None:
+        self.values: dict[HookPoint, Tensor] = {}
+        self.hooks = [Hook(point, partial(self._keep, point)) for point in dict.fromkeys(points)]
+
+    def _keep(self, point: HookPoint, x: Tensor) -> Tensor:
+        self.values[point] = x.detach().clone()
+        return x
+
+
+def _selected(x: Tensor, site: Site, point: HookPoint, batch: HookedBatch) -> Activations:
+    selected = select(x, site, point.view, batch.base.layout, None).read()
+    return selected.with_values(at_least_float32(selected.values))
+
+
+def _change(
+    site: Site, point: HookPoint, base: HookedBatch, x: Tensor, source: HookedBatch, other: Tensor
+) -> Tensor:
+    """What the swap at `site` would add to each selected token: `[rows, tokens, width]`."""
+    current, new = _selected(x, site, point, base), _selected(other, site, point, source)
+    rows = base.owners
+    new = replace(
+        new,
+        values=new.values[on_device(rows, new.values.device)],
+        counts=new.counts[rows],
+        keys=None if new.keys is None else new.keys[rows],
+    )
+    swapped = Swap(site, None)._features(current, padded_keys(new, current, may_be_cached=False))
+    return current.with_values(swapped - current.values).zero_filled()

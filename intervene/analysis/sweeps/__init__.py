@@ -1,0 +1,1 @@
+"""Fits over many sites, ranks, methods and seeds."""

@@ -1,0 +1,175 @@
+"""Which column of a table holds which part of an example."""
+
+import re
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from intervene.errors import Argument, InputError, suggest
+from intervene.example_files.records import Records, column_key
+
+ROLES = ("base", "source", "label", "base_label", "choices")
+_DEFAULT_VARIABLE = "X"
+
+
+@dataclass(frozen=True)
+class PromptColumns:
+    """The index of a prompt's column, and those of each span's text and of its occurrence."""
+
+    text: int
+    spans: dict[str, int]
+    occurrences: dict[str, int]
+
+
+@dataclass(frozen=True)
+class Columns:
+    """The index of the column that holds each part of an example.
+
+    Attributes:
+        sources: There are none in a table of prompts and answers.
+        choices: One column that lists them, or a column for each.
+        values: The columns of the variables' values, by their key in an example's `info`.
+    """
+
+    base: PromptColumns
+    sources: dict[str, PromptColumns]
+    label: int
+    base_label: int | None
+    choices: frozenset[int]
+    values: dict[str, int]
+
+    @property
+    def used(self) -> set[int]:
+        """Every column that is read."""
+        prompts = [self.base, *self.sources.values()]
+        indices = {
+            at for x in prompts for at in (x.text, *x.spans.values(), *x.occurrences.values())
+        }
+        indices |= {*self.choices, *self.values.values()}
+        return indices | {at for at in (self.label, self.base_label) if at is not None}
+
+    def others(self, header: Sequence[str]) -> dict[str, int]:
+        """The remaining columns, by their key in an example's `info`.
+
+        The keys for a variable's values are left out, so that no column fills them by chance.
+        """
+        reserved = {key for name in self.sources for key in (name, f"source_{name}")}
+        names, used = [column.strip() for column in header], self.used
+        counts = Counter(names)
+        return {
+            name: at
+            for at, name in enumerate(names)
+            if name and at not in used and name not in reserved and counts[name] == 1
+        }
+
+
+def checked_names(names: Mapping[str, str | None] | None) -> dict[str, str]:
+    """Check the `columns` argument, which maps roles such as `base` to the user's names.
+
+    A source of `None`, which says that there is none, becomes the empty name.
+    """
+    if not isinstance(names := {} if names is None else names, Mapping):
+        raise InputError("columns must map our names to yours, as in {'base': 'prompt'}.")
+    given = {role: "" if (role, name) == ("source", None) else name for role, name in names.items()}
+    checked = {}
+    for role, name in given.items():
+        if not (isinstance(role, str) and isinstance(name, str)):
+            raise InputError(f"columns must map text to text, not {role!r} to {name!r}.")
+        if role not in ROLES and not re.fullmatch("source_.+", role):
+            raise InputError(f"columns has {role!r}. {suggest(role, (*ROLES, 'source_X'))}")
+        checked[role] = name
+    return checked
+
+
+def find_columns(
+    records: Records, names: Mapping[str, str], spans: Sequence[str], needs_source: bool
+) -> Columns:
+    """Match the header, where `names` has the user's own names for some columns."""
+    keys = [column_key(column) for column in records.header]
+    counts, index_of = Counter(keys), {key: at for at, key in enumerate(keys)}
+
+    def find(*candidates: str) -> int | None:
+        for key in map(column_key, candidates):
+            if counts[key] > 1:
+                raise InputError(f"{records.name} has the column {key!r} twice.")
+            if key in index_of:
+                return index_of[key]
+        return None
+
+    def required(role: str, *candidates: str, fix: str = "") -> int:
+        if (index := find(*candidates)) is not None:
+            return index
+        listed = ", ".join(f"{column!r:.40}" for column in records.header[:12])
+        rename = "Rename one, or name it with ", Argument("columns", {role: "NAME"}), "."
+        raise InputError(
+            f"{records.name} has no column {' or '.join(map(repr, candidates))}. "
+            f"Its columns are {listed or 'none'}. ",
+            *([fix] if fix else rename),
+        )
+
+    def prompt(role: str, column: str) -> PromptColumns:
+        text, span_columns, occurrences = required(role, column), {}, {}
+        for span in spans:
+            owners = (column, role, role.partition("_")[0])
+            candidates = dict.fromkeys([*(f"{owner}_{span}" for owner in owners), span])
+            fix = f"The span {span!r} needs one, with its text in each prompt."
+            span_columns[span] = required(role, *candidates, fix=fix)
+            if (at := find(*(f"{name}_occurrence" for name in candidates))) is not None:
+                occurrences[span] = at
+        return PromptColumns(text, span_columns, occurrences)
+
+    base = prompt("base", names.get("base", "base"))
+    roles = {role: name for role, name in names.items() if role.startswith("source")}
+    if not roles:
+        # The column "source" of a table of translations, say, may have been named as the base.
+        taken = {*map(column_key, names.values())}
+        roles = _source_columns([x for x in records.header if column_key(x) not in taken], spans)
+    if not roles and needs_source:
+        roles = {"source": "source"}
+    sources = {
+        role[len("source_") :] or _DEFAULT_VARIABLE: prompt(role, column)
+        for role, column in roles.items()
+        if column or needs_source
+    }
+    label = required("label", names.get("label", "label"))
+    base_label_name = names.get("base_label")
+    choices: tuple[int, ...] = ()
+    # Only a column that the user names: many tables have one that is not meant to change accuracy.
+    if choices_name := names.get("choices"):
+        stem = re.escape(column_key(choices_name).removesuffix("s"))
+        numbered = [
+            at for at, key in enumerate(keys) if re.fullmatch(rf"{stem}(_?\d+|_[a-z])", key)
+        ]
+        if find(choices_name) is None and len(numbered) > 1:
+            choices = tuple(numbered)
+        else:
+            choices = (required("choices", choices_name),)
+    values: dict[str, int] = {}
+    for variable in sources:
+        for name in (f"{variable}_value", "value")[: 1 + (len(sources) == 1)]:
+            here, there = find(f"base_{name}"), find(f"source_{name}")
+            if here is not None and there is not None:
+                values = {variable: here, f"source_{variable}": there} | values
+    return Columns(
+        base,
+        sources,
+        label,
+        required("base_label", base_label_name) if base_label_name else find("base_label"),
+        frozenset(choices),
+        values,
+    )
+
+
+def _source_columns(header: Sequence[str], spans: Sequence[str]) -> dict[str, str]:
+    """The column `source`, or else each `source_X` that is not a source's label or span."""
+    keys = {column_key(column): column for column in header}
+    if "source" in keys:
+        return {"source": "source"}
+    sources = dict.fromkeys(key for key in keys if re.fullmatch("source_.+", key))
+    return {
+        "source_" + re.sub(r"^\W*source[\s_-]+", "", keys[key], flags=re.I).strip(): keys[key]
+        for key in sources
+        if (rest := key.removeprefix("source_")) not in ("label", *map(column_key, spans))
+        and f"base_{rest}" not in keys
+        and not any(key[: gap.start()] in sources for gap in re.finditer("_", key))
+    }

@@ -1,0 +1,149 @@
+"""The cells of one row of a table, as prompts, spans, labels and choices."""
+
+import datetime
+import re
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from numbers import Number
+from typing import Any
+
+import torch
+
+from intervene.errors import InputError
+from intervene.example_files import answers
+from intervene.example_files.choices import checked, split, written_list
+from intervene.example_files.columns import PromptColumns
+from intervene.example_files.labels import LabelForm
+from intervene.example_files.records import (
+    Cells,
+    FormattedNumber,
+    JSONNumber,
+    Records,
+    is_empty,
+    text_of,
+)
+from intervene.inputs.batch import Batch, Occurrence
+
+
+def occurrence_number(value: object, who: str) -> int:
+    """The number of an `Occurrence`, from `first`, `last`, or a count from 1 or from -1."""
+    text = text_of(value).strip().casefold()
+    text = {"first": "1", "last": "-1"}.get(text, text)
+    if not (match := re.fullmatch(r"(-?[1-9]\d{0,8})(\.0)?", text, re.ASCII)):
+        raise InputError(
+            f"{who} is {value!r:.60}, which is not an occurrence. Write first, last, or a number: "
+            "1 is the first, and -1 the last."
+        )
+    return int(match[1])
+
+
+def _is_answer(entry: object) -> bool:
+    return isinstance(entry, str | Number) and not is_empty(entry)
+
+
+@dataclass(frozen=True)
+class Row:
+    """The `values` of the row that messages call `origin`."""
+
+    records: Records
+    origin: str
+    values: Cells
+
+    def text(self, column: int) -> str:
+        """A cell that must hold text. A number in a workbook is the text that its cell shows."""
+        if not isinstance(value := self.values[column], FormattedNumber):
+            return self._unformatted(column)
+        if value.shown is None:
+            raise InputError(
+                f"{self._cell(column)} is the number {value}, in a format that shows it otherwise. "
+                "Format the column as text, and type it as the model should read it."
+            )
+        return value.shown
+
+    def _unformatted(self, column: int) -> str:
+        if is_empty(value := self.values[column]):
+            name, why = self.records.header[column].strip(), self.records.why_empty
+            raise InputError(f"The cell {name!r} is empty in {self.origin}. {why}".strip())
+        if isinstance(value, datetime.date | datetime.time | datetime.timedelta):
+            raise InputError(
+                f"{self._cell(column)} is a date or a time, {value}, and how it was typed is lost. "
+                "Format the column as text, and type it again."
+            )
+        if not isinstance(value, str | Number):
+            raise InputError(f"{self._cell(column)} is not text: {value!r:.60}.")
+        return text_of(value)
+
+    def label(self, column: int, form: LabelForm) -> Any:
+        """An answer: text, token ids, or any of several."""
+        cell, name = self._cell(column), self.records.header[column]
+        is_asked = form.are_ids or form.lists == "alternatives"
+        if form.lists != "text" and (entries := self._list(column, is_asked)) is not None:
+            is_real = not isinstance(self.values[column], str)
+            if is_real or is_asked or (entries and all(map(_is_answer, entries))):
+                return form.of_list(entries, cell, name)
+        text = self._unformatted(column) if form.are_ids else self.text(column)
+        return form.of_text(text, cell, name)
+
+    def choices(self, columns: Collection[int], are_ids: bool) -> list[Any]:
+        """The choices that one cell lists, or that several cells hold."""
+        if len(columns) > 1:
+            filled = {at: self.values[at] for at in sorted(self.values) if at in columns}
+            if are_ids:
+                cells = [split(x) if str(x).strip()[0] == "[" else x for x in filled.values()]
+            else:
+                cells = [self.text(at) if isinstance(x, str) else x for at, x in filled.items()]
+            return checked(cells, f"The list of choices in {self.origin}", are_ids)
+        (column,) = columns
+        value = self.values[column]
+        entries = split(value if isinstance(value, list | tuple) else self.text(column))
+        return checked(entries, self._cell(column), are_ids)
+
+    def info(self, keys: Mapping[int, list[str]]) -> dict[str, Any]:
+        """The filled cells under their columns' keys. Numbers become text, as in a CSV file."""
+        return {
+            key: value if isinstance(value, list | tuple | Mapping) else text_of(value).strip()
+            for at, value in sorted(self.values.items())
+            for key in keys.get(at, ())
+        }
+
+    def prompt(self, prompt: PromptColumns, is_ids: bool, occurrence: int | None) -> Any:
+        """Text, a sentence pair, a conversation or token ids, with its spans if it has any."""
+        value: Any = self.values[prompt.text]
+        parts = self._list(prompt.text) or []
+        are_numbers = [isinstance(part, Number | JSONNumber) for part in parts]
+        if is_ids or (parts and all(are_numbers) and not isinstance(value, str)):
+            ids = torch.tensor(self._numbers(prompt.text, "token ids, such as [464, 8251]"))
+            what = "token positions, such as 3 or [3, 4], which a prompt of token ids needs"
+            places = {name: self._numbers(at, what) for name, at in prompt.spans.items()}
+            return Batch(ids, spans=places) if places else ids
+        if len(parts) == 2 and all(isinstance(x, str) for x in parts) and not all(are_numbers):
+            value = tuple(map(str, parts))
+        elif parts and all(isinstance(turn, Mapping) and "role" in turn for turn in parts):
+            value = parts
+        else:
+            value = self.text(prompt.text)
+        spans: dict[str, str | Occurrence] = {}
+        for name, column in prompt.spans.items():
+            text, number, at = self.text(column).strip(), occurrence, prompt.occurrences.get(name)
+            if at is not None and not is_empty(self.values[at]):
+                number = occurrence_number(self.values[at], self._cell(at))
+            spans[name] = text if number is None else Occurrence(text, number)
+        return Batch(value, spans=spans) if spans else value
+
+    def _list(self, column: int, is_asked: bool = False) -> list[Any] | None:
+        """A cell's list. Text counts as one if `is_asked`, or if the format has no other way."""
+        value = self.values[column]
+        if isinstance(value, str) and (is_asked or not self.records.can_hold_lists):
+            return written_list(value)
+        return list(value) if isinstance(value, list | tuple) else None
+
+    def _numbers(self, column: int, what: str) -> list[int]:
+        value = self.values[column]
+        is_list = isinstance(value, list | tuple)
+        text = " ".join(map(text_of, value)) if is_list else self._unformatted(column)
+        if not (numbers := answers.token_ids(f"[{text.strip().strip('[]')}]")):
+            raise InputError(f"{self._cell(column)} is {text!r:.60}, and not {what}.")
+        return numbers
+
+    def _cell(self, column: int) -> str:
+        return f"The cell {self.records.header[column].strip()!r} in {self.origin}"

@@ -1,0 +1,1 @@
+"""What only the model can say of a dataset's answers."""

@@ -1,0 +1,1 @@
+"""Running a batch through the model by a plan."""

@@ -1,0 +1,169 @@
+"""A batch that runs with an analysis's own hooks, for what no set of edits can express.
+
+Attribution needs gradients at activations, and edge patching gives each head an input of its own.
+"""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from intervene.architectures import HookPoint
+from intervene.data.example_batch import ExampleBatch
+from intervene.errors import InputError
+from intervene.execution.batching.label_positions import LabelPositions
+from intervene.execution.batching.uploads import Uploads
+from intervene.execution.passes.runner import Runner
+from intervene.execution.shortcuts.plan import ExecutionPlan
+from intervene.execution.shortcuts.trim_blocks import only_on
+from intervene.hooks.containers import logits_of
+from intervene.hooks.core import Hook, forward
+from intervene.hooks.monkeypatch import Override, overridden
+from intervene.inputs import Inputs
+from intervene.inputs.tables import TokenTable
+from intervene.metrics import Metric
+from intervene.metrics.readouts import Readout, WithUnedited
+from intervene.utils.activations import Ints, length_mask, on_device
+
+
+class HookedBatch:
+    """Runs some examples in full. Of `plan`, it uses the faster layers and the trimmed head.
+
+    Attributes:
+        examples: The examples of the batch.
+        rows: The same, followed by the extra ones that run their other answers.
+        owners: For each of `rows`, its example's place in `examples`.
+        base: The model's arguments for the bases of `rows`.
+        unedited: The readouts of the unedited model, for metrics that compare with it. The first
+            call of `score` sets them, so that call must change nothing.
+    """
+
+    def __init__(self, runner: Runner, examples: ExampleBatch) -> None:
+        self._runner, self._network = runner, runner.network
+        self._plan = runner.cache.plan if runner.cache else ExecutionPlan()
+        self.examples, self.rows = examples, examples.with_extras()
+        self.owners: Ints = self.rows.positions
+        self.base = examples.data.table.batch(examples.data.bases[self.rows.indices])
+        self.unedited: dict[Readout, Tensor] = {}
+
+    def source(self, variable: str, *, with_answers: bool = False) -> Inputs:
+        """The arguments for the sources of `rows`.
+
+        Args:
+            with_answers: Whether each is followed by its base's teacher-forced answer.
+        """
+        data, indices = self.rows.data, self.rows.indices
+        sources, table = data.sources[variable][indices], data.table
+        if not (with_answers and isinstance(table, TokenTable)):
+            return table.batch(sources)
+        bases = [table.rows[row] for row in data.bases[indices]]
+        rows = [
+            table.rows[source].followed_by(base.fields["input_ids"][base.length :])
+            for source, base in zip(sources, bases, strict=True)
+        ]
+        return replace(table, rows=rows).batch(np.arange(len(rows)))
+
+    def read(self, hooks: Sequence[Hook], inputs: Inputs) -> None:
+        """Run `inputs` as far as the last of `hooks`."""
+        self._require_unpadded(inputs)
+        with overridden(self._plan.overrides):
+            forward(self._network.net, inputs, hooks, stop_early=True)
+
+    def logits(
+        self,
+        hooks: Sequence[Hook] = (),
+        inputs: Inputs | None = None,
+        overrides: Mapping[nn.Module, Override] | None = None,
+    ) -> Tensor:
+        """The logits at the label tokens of `rows`, for the bases or for `inputs` in their place.
+
+        Args:
+            overrides: Other forms of some modules' `forward`.
+        """
+        inputs, architecture = inputs or self.base, self._network.architecture
+        labels = LabelPositions(architecture, self.rows, inputs.layout, Uploads(self.rows.device))
+
+        def trim(hidden: Tensor) -> Tensor:
+            return hidden.flatten(0, 1).index_select(0, labels.index(hidden))[None]
+
+        head = architecture.language_head if self._plan.trims_head else None
+        trimming = [] if head is None else [Hook(HookPoint(head, "input"), trim)]
+        self._require_unpadded(inputs)
+        with (
+            overridden(self._plan.overrides),
+            overridden(self._runner.float32_head),
+            overridden(overrides or {}),
+        ):
+            logits = logits_of(forward(self._network.net, inputs, [*hooks, *trimming]))
+        return logits[0] if trimming else labels.select(logits)
+
+    def trimming_last_mlp(self, points: Iterable[HookPoint]) -> list[Hook]:
+        """Hooks that run the last MLP on only the tokens with a label, unless `points` need more.
+
+        They are for a pass on the bases.
+        """
+        architecture, data, indices = self._network.architecture, self.rows.data, self.rows.indices
+        if not (self._plan.trims_head and architecture.is_causal and self.base.layout.length):
+            return []
+        mlp = architecture.last_mlp_after(points)
+        lengths, width = data.lengths[data.bases[indices]], self.base.layout.length
+        wanted = length_mask(lengths, width) & ~length_mask(data.ends[indices], width)
+        return only_on([mlp], wanted, Uploads(self.rows.device)) if mlp else []
+
+    def score(self, logits: Tensor, *metrics: Metric) -> Tensor:
+        """The value of each metric on those `logits`: `[metrics, examples]`."""
+        values = []
+        for metric in metrics:
+            readout = metric.readout
+            inner = readout.inner if isinstance(readout, WithUnedited) else readout
+            output = inner.from_logits(logits, self.examples).to(self.examples.device)
+            if inner is not readout:
+                output = torch.stack([output, self.unedited.setdefault(inner, output.detach())], 1)
+            values.append(metric._of_each(output, self.examples))
+        scores = torch.stack(values)
+        self.examples.data.require_finite(scores.detach(), self.examples.indices)
+        return scores
+
+    def per_example(self, values: Tensor) -> Tensor:
+        """Each example's sum of `values` `[..., rows]`."""
+        totals = values.new_zeros(*values.shape[:-1], len(self.examples))
+        return totals.index_add_(-1, on_device(self.owners, values.device), values)
+
+    def _require_unpadded(self, inputs: Inputs) -> None:
+        """Raise for the one case that batches of equal length leave: an example's own answers."""
+        layout = inputs.layout
+        if self._runner.sees_padding and layout.columns and layout.answers:
+            pairs = zip(layout.columns, layout.answers, strict=True)
+            if len({len(columns) + answer for columns, answer in pairs}) > 1:
+                raise InputError(
+                    "Padding changes this model's output, and this analysis runs the answers of an "
+                    "example together. Give each example answers with equal numbers of tokens."
+                )
+
+
+class Gradients:
+    """Hooks that find the gradient of a score at some activations, and change no value."""
+
+    def __init__(self, points: Iterable[HookPoint]) -> None:
+        self._zeros: dict[HookPoint, Tensor] = {}
+        self.hooks = [self._hook(point) for point in dict.fromkeys(points)]
+
+    def of(self, scores: Tensor, metric: Metric, *, keep: bool = False) -> dict[HookPoint, Tensor]:
+        """The gradient of the sum of `scores`. With `keep`, another may be taken afterwards."""
+        if not scores.requires_grad:
+            raise InputError(
+                f"The metric {metric.name} has no gradient. Compute it from the logits with "
+                "differentiable torch operations, or use method='exact'."
+            )
+        zeros = [*self._zeros.values()]
+        found = torch.autograd.grad(scores.sum(), zeros, retain_graph=keep, materialize_grads=True)
+        return dict(zip(self._zeros, found, strict=True))
+
+    def _hook(self, point: HookPoint) -> Hook:
+        def add_zero(x: Tensor) -> Tensor:
+            self._zeros[point] = torch.zeros_like(x, requires_grad=True)
+            return x + self._zeros[point]
+
+        return Hook(point, add_zero)

@@ -1,0 +1,107 @@
+"""On a CPU, frozen linear layers run by oneDNN, and those that are used most are prepacked for it.
+
+A product of a few rows with a matrix spends about half of its time repacking that matrix. A frozen
+matrix can be packed once.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from intervene.execution.storage.budget import HOST, MemoryTracker
+from intervene.hooks.monkeypatch import Override
+from intervene.kernels import onednn
+
+_SMALLEST = 256 * 256  # a smaller matrix stays in the processor's cache
+_USES_BEFORE_PACKING = 4  # packing costs about as much as this many products
+_FEW_ROWS = 96
+# oneDNN compiles and keeps about 1 MB for each shape, so more rows are padded to a multiple of:
+_ROWS_APART = 32
+# Products of more rows gain less, so their copies may add up to only this share of the weights.
+_SHARE_FOR_MANY_ROWS = 0.3
+
+
+class _Packer:
+    """Decides which matrices are worth the memory of a packed copy."""
+
+    def __init__(self, memory: MemoryTracker, bytes_for_many_rows: float) -> None:
+        self._memory, self._left = memory, bytes_for_many_rows
+
+    def packed(self, matrix: Tensor, rows: int) -> Tensor:
+        """A packed copy of `matrix`, or else `matrix` itself."""
+        size = matrix.nbytes
+        if (rows > _FEW_ROWS and size > self._left) or not self._memory.has_room(HOST, size):
+            return matrix
+        self._left -= size
+        self._memory.charge(HOST, size)
+        return onednn.pack(matrix, rows)
+
+
+class _FrozenMatrix:
+    """`x @ matrix.T`."""
+
+    def __init__(self, matrix: Tensor, packer: _Packer) -> None:
+        self._matrix, self._packer, self._uses = matrix.detach(), packer, 0
+
+    def __call__(self, x: Tensor, bias: Tensor | None = None, *, trains: bool = True) -> Tensor:
+        if not self._matrix.is_mkldnn and (trains or len(x) <= _FEW_ROWS):
+            self._uses += 1
+            if self._uses >= _USES_BEFORE_PACKING:
+                self._matrix = self._packer.packed(self._matrix, len(x))
+        rows = len(x)
+        if rows <= _FEW_ROWS or not (spare := -rows % _ROWS_APART):
+            return onednn.linear(x, self._matrix, bias)
+        result = onednn.linear(functional.pad(x, (0, 0, 0, spare)), self._matrix, bias)
+        return result.resize_(rows, result.shape[1])  # not a view, which could not change in place
+
+
+def frozen_layers(
+    net: nn.Module, memory: MemoryTracker, *, shares_passes: bool = False
+) -> dict[nn.Module, Override]:
+    """An override for each large float32 linear layer on the CPU.
+
+    Args:
+        shares_passes: Whether many fits run together. Their activations then need the memory, and
+            only layers that meet few rows are packed.
+    """
+    overrides: dict[nn.Module, Override] = {}
+    weight_bytes = sum(weight.nbytes for weight in net.parameters())
+    packer = _Packer(memory, 0 if shares_passes else _SHARE_FOR_MANY_ROWS * weight_bytes)
+    for module in net.modules():
+        kind = type(module).__module__, type(module).__name__
+        is_transposed = kind == ("transformers.pytorch_utils", "Conv1D")
+        if (type(module) is nn.Linear or is_transposed) and "forward" not in vars(module):
+            layer: Any = module
+            weight = layer.weight.T if is_transposed else layer.weight
+            is_plain = type(layer.weight) is nn.Parameter and not module._forward_pre_hooks
+            if is_plain and onednn.handles(weight) and weight.numel() >= _SMALLEST:
+                overrides[module] = _FrozenLayer(weight, layer.bias, packer)
+    return overrides
+
+
+class _FrozenLayer:
+    def __init__(self, weight: Tensor, bias: Tensor | None, packer: _Packer) -> None:
+        self.forward_matrix = _FrozenMatrix(weight, packer)
+        self.backward_matrix = _FrozenMatrix(weight.T, packer)
+        self.bias = None if bias is None else bias.detach()
+
+    def __call__(self, original: Callable[..., Tensor], /, *args: Any, **kwargs: Any) -> Tensor:
+        x = args[0] if len(args) == 1 and not kwargs else None
+        if type(x) is not Tensor or x.is_nested or not x.numel() or not onednn.handles(x):
+            return original(*args, **kwargs)
+        result: Tensor = _FrozenLinear.apply(x.reshape(-1, x.shape[-1]), self)  # type: ignore[no-untyped-call]
+        return result.view(*x.shape[:-1], -1)
+
+
+class _FrozenLinear(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, x: Tensor, layer: _FrozenLayer) -> Tensor:
+        context.layer = layer
+        return layer.forward_matrix(x, layer.bias, trains=context.needs_input_grad[0])
+
+    @staticmethod
+    def backward(context: Any, *gradients: Tensor) -> tuple[Tensor, None]:
+        return context.layer.backward_matrix(gradients[0]), None

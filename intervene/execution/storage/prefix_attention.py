@@ -1,0 +1,134 @@
+"""A read-only key/value cache, whose earlier tokens are fetched as each layer asks for them.
+
+This imports transformers, so import it late.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from einops import rearrange
+from torch import Tensor
+from torch.nn import functional
+from torch.utils._pytree import tree_map_only
+from transformers import DynamicCache
+from transformers.cache_utils import DynamicLayer
+
+from intervene.utils.activations import at_least_float32
+
+Fetch = Callable[[], Tensor]
+
+
+class ReadOnlyLayer(DynamicLayer):
+    """One layer's view of `length` earlier tokens.
+
+    The batch may be several copies of the rows that `keys` and `values` give, one after another.
+
+    Attributes:
+        added: The keys and values that the pass added, if `records`.
+    """
+
+    def __init__(
+        self, length: int, keys: Fetch, values: Fetch, *, records: bool, is_sdpa: bool
+    ) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.added: tuple[Tensor, Tensor] | None = None
+        self._length, self._keys, self._values = length, keys, values
+        self._records, self._is_sdpa = records, is_sdpa
+
+    def get_seq_length(self) -> int:
+        return self._length
+
+    def update(
+        self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any
+    ) -> tuple[Tensor, Tensor]:
+        if self._records:
+            self.added = key_states, value_states
+        if not self._length:
+            return key_states, value_states
+        keys, values = self._keys(), self._values()
+        # Copying a short past costs less than leaving the fused kernel does. On a GPU, so does
+        # copying a long one once.
+        is_long = self._length >= 4 * key_states.shape[2]
+        is_costly = is_long and (keys.is_cpu or len(key_states) > len(keys))
+        join = _LazyConcatenation.of if self._is_sdpa and is_costly else _concatenated
+        return join(keys, key_states), join(values, value_states)
+
+
+def cache_of(layers: Sequence[ReadOnlyLayer]) -> DynamicCache:
+    """A cache for a model's `forward`."""
+    cache = DynamicCache()
+    cache.layers = list(layers)
+    return cache
+
+
+def _concatenated(past: Tensor, new: Tensor) -> Tensor:
+    copies = new.unflatten(0, (-1, len(past)))
+    return torch.cat([past.expand(len(copies), *past.shape), copies], dim=3).flatten(0, 1)
+
+
+class _LazyConcatenation(Tensor):
+    """`_concatenated(past, new)`, formed only if something other than attention uses it.
+
+    Attention reads `past` once for all copies of the rows, and takes no gradient for it.
+    """
+
+    past: Tensor
+    added: Tensor
+
+    @staticmethod
+    def of(past: Tensor, new: Tensor) -> Tensor:
+        shape = (*new.shape[:2], past.shape[2] + new.shape[2], new.shape[3])
+        joined = new.new_full((), torch.nan).expand(shape).as_subclass(_LazyConcatenation)
+        joined.past, joined.added = past, new
+        return joined
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        name = getattr(getattr(func, "__self__", func), "__name__", "")
+        if name in ("shape", "dtype", "device", "ndim", "size", "dim"):
+            with torch._C.DisableTorchFunctionSubclass():
+                return func(*args, **kwargs)
+        if (
+            func is functional.scaled_dot_product_attention
+            and [type(x) for x in args] == [Tensor, cls, cls]
+            and not (kwargs.get("is_causal") or kwargs.get("dropout_p"))
+        ):
+            return _attend(args[0], args[1], args[2], kwargs.get("attn_mask"), kwargs.get("scale"))
+        args, kwargs = tree_map_only(cls, lambda x: _concatenated(x.past, x.added), (args, kwargs))
+        return func(*args, **kwargs)
+
+
+def _attend(
+    query: Tensor,
+    key: _LazyConcatenation,
+    value: _LazyConcatenation,
+    mask: Tensor | None,
+    scale: float | None,
+) -> Tensor:
+    rows, groups, length, _ = key.past.shape
+    shape = query.shape[:3]
+
+    def times_past(x: Tensor, past: Tensor) -> Tensor:
+        # The copies of a row, and the heads that share a key, all become rows of one product.
+        queries = x.shape[2]
+        x = rearrange(x, "(copy row) group query d -> row group (copy query) d", row=rows)
+        return rearrange(
+            x @ past, "row group (copy query) d -> (copy row) group query d", query=queries
+        )
+
+    scale = query.shape[-1] ** -0.5 if scale is None else scale
+    queries = (at_least_float32(query) * scale).reshape(len(query), groups, -1, query.shape[-1])
+    on_past = times_past(queries, at_least_float32(key.past).mT)
+    scores = torch.cat([on_past, queries @ at_least_float32(key.added).mT], dim=3).view(*shape, -1)
+    if mask is not None and mask.dtype == torch.bool:
+        scores = scores.masked_fill(~mask, torch.finfo(scores.dtype).min)
+    elif mask is not None:
+        scores = (scores + mask).clamp(min=torch.finfo(scores.dtype).min)
+    weights = scores.softmax(-1).view(*queries.shape[:3], -1)
+    on_past, on_new = weights.split([length, key.added.shape[2]], dim=3)
+    output: Tensor = times_past(on_past, at_least_float32(value.past)) + on_new @ at_least_float32(
+        value.added
+    )
+    return output.reshape(*shape, -1).to(query.dtype)

@@ -1,0 +1,90 @@
+"""What several calls on one frozen model can share."""
+
+import logging
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+from torch import Tensor
+
+from intervene.architectures import HookPoint
+from intervene.architectures.network import Network
+from intervene.execution.storage.budget import MemoryTracker
+from intervene.execution.storage.fingerprint import ModelSnapshot
+from intervene.execution.storage.resume import ResumePoint
+from intervene.inputs.tables import TokenTable
+from intervene.inputs.tokens import TokenRow
+
+
+class Cache:
+    """Lets calls on one model's text or token ids share the frozen model's work.
+
+    Pass one object as `cache=` to `train_das`, `evaluate`, `brute_force` and `audit`. An input then
+    runs once up to a layer, and goes on from there to any later layer. If the model changes between
+    two calls, the cache empties itself.
+    """
+
+    def __init__(self) -> None:
+        self._shared: SharedActivations | None = None
+
+    @property
+    def nbytes(self) -> int:
+        """The memory that the kept activations take, in bytes."""
+        return self._shared.nbytes if self._shared else 0
+
+    def clear(self) -> None:
+        """Forget everything."""
+        self._shared = None
+
+    def _contents(self, network: Network, table: TokenTable) -> "SharedActivations":
+        """What is kept, after forgetting it if the model has changed since the last call."""
+        if self._shared and not self._shared.snapshot.matches(network):
+            logging.getLogger("intervene").info("Emptying the cache: the model has changed.")
+            self.clear()
+        self._shared = self._shared or SharedActivations(ModelSnapshot(network, table))
+        return self._shared
+
+    def __repr__(self) -> str:
+        return f"Cache({self.nbytes / 1e6:.1f} MB)"
+
+
+class SharedActivations:
+    """The contents of a `Cache`, from which each call starts to fill its own `ActivationCache`.
+
+    Attributes:
+        checks: The planner's notes on the self-checks that have passed.
+        logits: A classifier's logits with no edit, by the tokens of the input.
+    """
+
+    def __init__(self, snapshot: ModelSnapshot) -> None:
+        self.snapshot = snapshot
+        self.clear()
+
+    def clear(self) -> None:
+        """Forget all but the snapshot."""
+        self.nbytes = 0
+        self.checks: dict[Hashable, Any] = {}
+        self.logits: dict[Hashable, Tensor] = {}
+        self._rows: dict[HookPoint, tuple[ResumePoint, dict[Hashable, Tensor]]] = {}
+
+    def keep(
+        self, at: ResumePoint, rows: Sequence[TokenRow], x: Tensor, memory: MemoryTracker
+    ) -> None:
+        """Copy each row's part of `x`, unless all would then take over half of the budget."""
+        is_small = self.nbytes + x.nbytes <= memory.limit(x.device) / 2
+        if not (is_small and memory.has_room(x.device, x.nbytes)):
+            return
+        _, kept = self._rows.setdefault(at.point, (at, {}))
+        for row, values in zip(rows, x, strict=True):
+            if row.tokens not in kept:
+                kept[row.tokens] = values[: len(row)].clone()
+                self.nbytes += kept[row.tokens].nbytes
+                memory.charge(x.device, kept[row.tokens].nbytes)
+
+    def before(self, end: ResumePoint) -> list[tuple[ResumePoint, dict[Hashable, Tensor]]]:
+        """Each point from which a pass can go on to `end`, nearest first, with the rows kept."""
+        usable = [
+            (point, rows)
+            for point, rows in self._rows.values()
+            if point.blocks == end.blocks and point.depth <= end.depth
+        ]
+        return sorted(usable, key=lambda entry: entry[0].depth, reverse=True)

@@ -1,0 +1,1 @@
+"""Keeping edits right under a Trainer, checkpointing and compilation."""

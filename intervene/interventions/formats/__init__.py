@@ -1,0 +1,1 @@
+"""The saved forms of interventions: ours, pyvene's and pyreft's."""

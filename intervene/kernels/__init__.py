@@ -1,0 +1,1 @@
+"""Faster forms of a few tensor operations."""

@@ -1,0 +1,1 @@
+"""What every analysis gives back: scores, intervals, flags and tables."""

@@ -1,0 +1,22 @@
+"""Catching a command's error, before any weights are loaded."""
+
+import pytest
+import transformers
+
+from intervene.cli import main
+
+
+@pytest.fixture
+def no_weights(monkeypatch):
+    def refuse(*args, **options):
+        pytest.fail("The weights were loaded.")
+
+    monkeypatch.setattr(transformers.PreTrainedModel, "from_pretrained", refuse)
+
+
+def error_of(argv, capsys):
+    capsys.readouterr()
+    assert main([*map(str, argv)]) == 1
+    (line,) = [x for x in capsys.readouterr().err.splitlines() if not x.startswith("note: ")]
+    assert line.startswith("error: ")
+    return line
