@@ -15,8 +15,9 @@ from .analysis.evaluate import (
     evaluate as evaluate,
     keep_correct as keep_correct,
 )
+from .analysis.patching.presets import patch_heads as patch_heads, patch_tokens as patch_tokens
 from .analysis.patching.result import PatchGrid as PatchGrid
-from .analysis.patching.run import patch_heads as patch_heads, patch_tokens as patch_tokens
+from .analysis.patching.run import patch as patch
 from .analysis.steering.result import SteeringSweep as SteeringSweep
 from .analysis.steering.run import steer as steer, sweep_steering as sweep_steering
 from .analysis.sweeps.result import Sweep as Sweep
@@ -100,8 +101,8 @@ from .model import (
 from .results.agreement import Agreement as Agreement
 from .results.scores import Score as Score
 from .sites import Site as Site
-from .training.fit import Fit as Fit
 from .training.plots import plot_angles as plot_angles, plot_training as plot_training
+from .training.result import Fit as Fit
 from .utils.indexing import Ends as Ends
 
 __version__: str

@@ -3,7 +3,8 @@
 import math
 import tempfile
 from collections.abc import Iterable, Mapping
-from typing import Any
+from dataclasses import replace
+from typing import Any, Unpack
 
 import numpy as np
 import torch
@@ -12,8 +13,8 @@ from torch import Tensor
 from intervene.architectures.network import network_of
 from intervene.data.examples import Example
 from intervene.errors import InputError
-from intervene.execution.config import ExecutionConfig
-from intervene.execution.executor import Executor
+from intervene.execution.config import ExecutionConfig, RunOptions
+from intervene.execution.executor import Executor, without_labels
 from intervene.execution.storage.budget import HOST, Budget, MemoryTracker, OverBudget
 from intervene.inputs.batch import Batch, as_batch, as_entry, spans_by_row
 from intervene.inputs.layout import positions
@@ -30,21 +31,19 @@ def collect(
     read: Mapping[str, Site],
     *,
     batch_size: int = 32,
-    budget: Budget | None = None,
-    progress: bool = True,
+    **options: Unpack[RunOptions],
 ) -> dict[str, Tensor]:
     """Read activations over a whole dataset, as for a probe or a plot.
 
-    Each distinct input runs once, in evaluation mode, and only as far as the last site.
+    Each distinct input runs once, in evaluation mode, and only as far as the last site. A result
+    that does not fit the budget's main memory is backed by a temporary file.
 
     Args:
         model: The wrapped model.
         inputs: A list of unbatched inputs, as in an `Example`, or one batch of any size.
         read: The sites to read, by name.
         batch_size: The number of inputs in one pass.
-        budget: Limits the main memory that the results take. One that does not fit is backed by a
-            temporary file.
-        progress: Whether to show a progress bar.
+        **options: The run options: `replay`, `cache`, `budget` and `progress`.
 
     Returns:
         For each name, `[inputs, tokens, width]` on the CPU, or `[inputs, width]` where there is no
@@ -57,12 +56,16 @@ def collect(
         {'h': tensor([[1.],
                 [0.]])}
     """
-    if not (read := checked_reads(read)):
+    # One run of each input leaves nothing for a shortcut to save.
+    config = replace(ExecutionConfig.of(collect, options, batch_size), replay=False)
+    read = checked_reads(read)
+    if not read:
         raise InputError("read must name at least one site, as in {'h': site}.")
-    config, sites = ExecutionConfig(batch_size, False, progress, None, budget), [*read.values()]
-    splits = {"inputs": [Example(item, {}, 0) for item in _unbatched(inputs)]}
-    memory, results = MemoryTracker(budget or Budget()), dict[str, Tensor]()
-    with Executor.open(network_of(model), splits, [(*map(Location, sites),)], config) as executor:
+    sites, splits = list(read.values()), {"inputs": without_labels(_unbatched(inputs))}
+    locations = tuple(Location(site) for site in sites)
+    memory = MemoryTracker(config.budget or Budget())
+    results: dict[str, Tensor] = {}
+    with Executor.open(network_of(model), splits, [locations], config) as executor:
         data = executor.data
         longest_first = np.argsort(-data.lengths, kind="stable")
         by_row = np.argsort(data.bases, kind="stable")
@@ -70,8 +73,8 @@ def collect(
         for rows, activations in executor.read(sites, longest_first, title="collecting"):
             places = torch.from_numpy(np.concatenate([owners[row] for row in rows]))
             repeats = torch.tensor([len(owners[row]) for row in rows])
-            for (name, site), own in zip(read.items(), activations, strict=True):
-                values = as_read(site, own)[0].cpu().repeat_interleave(repeats, 0)
+            for (name, site), at_site in zip(read.items(), activations, strict=True):
+                values = as_read(site, at_site)[0].cpu().repeat_interleave(repeats, 0)
                 if name not in results:
                     shape = [len(data), *values.shape[1:]]
                     if values.ndim == 3 and site.across == "each":
@@ -96,8 +99,8 @@ def _unbatched(inputs: Any) -> list[Any]:
     if not batch.spans:
         return rows
     spans = spans_by_row(batch.spans, len(rows))
-    by_row = [{k: as_entry(x) for k, x in own.items()} for own in spans]
-    return [Batch(item, spans=own) for item, own in zip(rows, by_row, strict=True)]
+    by_row = [{name: as_entry(span) for name, span in row.items()} for row in spans]
+    return [Batch(item, spans=row_spans) for item, row_spans in zip(rows, by_row, strict=True)]
 
 
 def _most_tokens(executor: Executor, site: Site) -> int:

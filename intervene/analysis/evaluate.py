@@ -2,8 +2,8 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
-from functools import partial
-from typing import Any
+from functools import cached_property
+from typing import Any, Unpack
 
 import numpy as np
 from torch import Tensor
@@ -12,21 +12,22 @@ from intervene.architectures.network import network_of
 from intervene.data.encoding import checked_examples
 from intervene.data.examples import Example
 from intervene.errors import InputError
-from intervene.execution.config import ExecutionConfig
+from intervene.execution.config import ExecutionConfig, RunOptions, require_known
 from intervene.execution.executor import Executor
 from intervene.execution.planner import Plan
-from intervene.execution.storage.budget import Budget
-from intervene.execution.storage.shared_cache import Cache
 from intervene.hooks.freezing import evaluating
 from intervene.interventions.intervention import Edits, Intervention, for_a_dataset
 from intervene.metrics import AMONG_ANSWERS, MetricLike, MetricsLike, as_metric, as_metrics
 from intervene.metrics.readouts import Generated
 from intervene.model import IntervenableModel
-from intervene.results.scores import Groups, Score, is_binary, is_share, score_of, title_of
+from intervene.results.base import AnalysisResult
+from intervene.results.scores import ExampleScores, Score, is_binary
+from intervene.results.scoring import score_examples
+from intervene.results.tables import Table
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class Evaluation(Score):
+class Evaluation(AnalysisResult, Score):
     """What `evaluate` gives: the score of all the examples, and of groups of them.
 
     Attributes:
@@ -34,7 +35,6 @@ class Evaluation(Score):
         changed: The examples whose label the swap changes, or `None` if there are none. Where an
             example has no `base_label`, it counts if the unedited model does not give its label.
         no_intervention: The unedited model against the same labels.
-        scores: Each example's score.
         plan: The shortcuts that ran.
         metric: The name of the metric that all of these are for: the first, if there were several.
         metrics: An evaluation like this one for each metric, by its name. Where the examples share
@@ -44,42 +44,59 @@ class Evaluation(Score):
     by_variable: dict[str, Score]
     changed: Score | None
     no_intervention: Score
-    scores: Tensor = field(repr=False)
-    plan: Plan = field(repr=False)
-    metric: str = "accuracy"
-    metrics: dict[str, "Evaluation"] = field(default_factory=dict, repr=False)
-    _groups: Groups | None = field(default=None, init=False, repr=False)
+    plan: Plan
+    metrics: dict[str, "Evaluation"] = field(default_factory=dict)
+    _scores: ExampleScores
+    _is_edited: bool
 
-    def by(self, key: str) -> dict[Any, Score]:
-        """Break the score down by what the examples say of themselves.
+    @property
+    def scores(self) -> Tensor:
+        """Each example's score."""
+        return self._scores.values
 
-        Args:
-            key: A key of the examples' `info`.
-
-        Returns:
-            For each of its values, the score of the examples that have it.
-        """
-        return (self._groups or Groups.of_nothing()).scores(self.scores, self.metric, key)
-
-    def __str__(self) -> str:
-        first, *others = self.metrics.values() or [self]
-        rows = [
-            (title_of(first.metric) if first.by_variable else first.metric, Score.__str__(first))
+    @cached_property
+    def rows(self) -> list[dict[str, Any]]:
+        """For each `metric`, a row for all `examples`, for each group, and for no intervention."""
+        others = [other for other in self.metrics.values() if other.metric != self.metric]
+        return [
+            {"metric": result.metric, "examples": name, **score.columns, "count": score.count}
+            for result in (self, *others)
+            for name, score in result._by_group().items()
         ]
-        rows += [(f"  swaps of {name}", str(score)) for name, score in first.by_variable.items()]
-        rows += [("  label changed", str(first.changed or "no examples"))]
-        rows += [("no intervention", str(first.no_intervention))]
+
+    def _by_group(self) -> dict[str, Score]:
+        scores: dict[str, Score] = {"all": self}
+        scores |= {f"swaps of {name}": score for name, score in self.by_variable.items()}
+        if self.changed is not None and self._is_edited:
+            scores["label changed"] = self.changed
+        return scores | {"no intervention": self.no_intervention}
+
+    def _example_scores(self) -> ExampleScores:
+        return self._scores
+
+    def _summary(self) -> list[str]:
+        return []
+
+    def _table(self) -> Table:
+        first, *others = self.metrics.values() or [self]
+        title = first._scores.metric.title if first.by_variable else first.metric
+        titles = {"all": title, "no intervention": "no intervention"}
+        scores = [(titles.get(name, f"  {name}"), x) for name, x in first._by_group().items()]
         for other in others:
-            rows += [(other.metric, Score.__str__(other))]
-            rows += [("  no intervention", str(other.no_intervention))]
-        width = max(len(name) for name, _ in rows)
-        lines = [f"{name:{width}}  {text}" for name, text in rows]
-        if {AMONG_ANSWERS, "accuracy"} <= self.metrics.keys():
-            lines.append(
-                f"accuracy is over the whole vocabulary. {AMONG_ANSWERS} takes the examples' "
-                "distinct answers as choices."
-            )
-        return "\n".join(lines)
+            scores += [(other.metric, other), ("  no intervention", other.no_intervention)]
+        body = [
+            [name, f"{x.value:.3f}", "[{:.3f}, {:.3f}]".format(*x.interval), f"n={x.count}"]
+            for name, x in scores
+        ]
+        return Table((), body)
+
+    def _notes(self) -> list[str]:
+        if not {AMONG_ANSWERS, "accuracy"} <= self.metrics.keys():
+            return []
+        return [
+            f"accuracy is over the whole vocabulary. {AMONG_ANSWERS} takes the examples' "
+            "distinct answers as choices."
+        ]
 
 
 def evaluate(
@@ -89,10 +106,7 @@ def evaluate(
     *,
     batch_size: int = 32,
     metric: MetricsLike | None = None,
-    replay: bool = True,
-    cache: Cache | None = None,
-    budget: Budget | None = None,
-    progress: bool = True,
+    **options: Unpack[RunOptions],
 ) -> Evaluation:
     """Measure an alignment's interchange intervention accuracy (IIA).
 
@@ -108,10 +122,7 @@ def evaluate(
         metric: What to score: a name such as `"accuracy"` (the default) or `"log_odds"`, an
             `iv.Metric`, a function from `(logits, labels)` to one score for each label, or a list
             of those, which all come from one pass.
-        replay: Whether to use the shortcuts. `False` runs every input in full at every step.
-        cache: Shares the frozen model's work with other calls that are given the same object.
-        budget: Limits the room that cached activations take.
-        progress: Whether to show progress bars.
+        **options: The run options: `replay`, `cache`, `budget` and `progress`.
 
     Returns:
         Each metric's mean with its 95% interval, beside that with no intervention.
@@ -126,44 +137,41 @@ def evaluate(
         >>> iv.evaluate(model, first, examples, progress=False).iia
         1.0
     """
-    intervention: Intervention = Intervention()
+    config = ExecutionConfig.of(evaluate, options, batch_size)
+    interventions = [Intervention()]
     if alignment is None:
         test = [replace(example, sources={}) for example in checked_examples(test, "test")]
     else:
-        intervention = for_a_dataset(alignment, "alignment")
-        intervention._require_compatible(model)
-    metrics, locations = as_metrics(metric), [intervention.locations]
-    if all(isinstance(own.readout, Generated) for own in metrics):
-        replay = False  # generation runs each base in full, and would not read the cache
-    config = ExecutionConfig(batch_size, replay, progress, cache, budget)
-    with Executor.open(network_of(model), {"test": test}, locations, config, metrics) as executor:
+        interventions.append(for_a_dataset(alignment, "alignment"))
+        interventions[-1]._require_compatible(model)
+    metrics, groups = as_metrics(metric), [interventions[-1].locations]
+    if all(isinstance(metric.readout, Generated) for metric in metrics):
+        config.replay = False  # generation runs each base in full, and would not read the cache
+    with Executor.open(network_of(model), {"test": test}, groups, config, metrics) as executor:
         data, examples = executor.data, executor.data.splits["test"]
-        interventions = [Intervention()] if alignment is None else [Intervention(), intervention]
-        asked_first, metrics = metrics[0], executor.leading(metrics)
-        with evaluating(intervention):
-            every = executor.score(interventions, examples, *metrics)
+        scored_metrics = executor.leading(metrics)
+        with evaluating(interventions[-1]):
+            by_metric = score_examples(executor, interventions, examples, scored_metrics)
 
-    groups, results = Groups.of(data, examples), {}
-    clusters, changes = groups.clusters, data.changes[examples]
+    changes = data.changes[examples]
     swapped = {name: rows[examples] >= 0 for name, rows in data.sources.items()}
-    for own, unedited, scores in zip(metrics, every[:, 0], every[:, -1], strict=True):
+    results = {}
+    for name, by_intervention in by_metric.items():
+        unedited, edited = by_intervention[0], by_intervention[-1]
         # A graded metric cannot say whether the unedited model gives the label.
-        missed = (unedited == 0).numpy() & is_share(unedited, own.name) & own.higher_is_better
-        changed = np.where(changes < 0, missed, changes == 1)
-        score = partial(score_of, scores, own.name, clusters)
-        results[own.name] = Evaluation(
-            **vars(score()),
-            by_variable={name: score(x) for name, x in swapped.items() if x.any()},
-            changed=score(changed) if changed.any() else None,
-            no_intervention=score_of(unedited, own.name, clusters),
-            scores=scores,
+        tells_misses = unedited.is_share and unedited.metric.higher_is_better
+        is_missed = (unedited.values == 0).numpy() & tells_misses
+        is_changed = np.where(changes < 0, is_missed, changes == 1)
+        results[name] = Evaluation(
+            **vars(edited.mean()),
+            by_variable={name: edited.mean(mask) for name, mask in swapped.items() if mask.any()},
+            changed=edited.mean(is_changed) if is_changed.any() else None,
+            no_intervention=unedited.mean(),
             plan=executor.plan,
-            metric=own.name,
+            _scores=edited,
+            _is_edited=alignment is not None,
         )
-    result = replace(results[asked_first.name], metrics=results)
-    for evaluation in (result, *results.values()):
-        object.__setattr__(evaluation, "_groups", groups)
-    return result
+    return replace(results[metrics[0].name], metrics=results)
 
 
 def keep_correct(
@@ -172,7 +180,7 @@ def keep_correct(
     *,
     metric: MetricLike | None = None,
     batch_size: int = 32,
-    progress: bool = True,
+    **options: Unpack[RunOptions],
 ) -> list[Example]:
     """Keep the examples whose base the model answers rightly with no intervention.
 
@@ -185,7 +193,7 @@ def keep_correct(
             If the examples share a few answers and the model mostly gives none, the default is
             refused, and asks for choices.
         batch_size: The number of examples in one step.
-        progress: Whether to show progress bars.
+        **options: The run options: `replay`, `cache`, `budget` and `progress`.
 
     Returns:
         Those examples, in their order. Report how many were dropped.
@@ -196,6 +204,7 @@ def keep_correct(
         >>> [example.label for example in iv.keep_correct(model, examples, progress=False)]
         [1]
     """
+    require_known(keep_correct, options, RunOptions.__optional_keys__)
     given, tasks = checked_examples(examples, "examples"), []
     for index, example in enumerate(given):
         name = example.origin or f"examples[{index}]"
@@ -205,7 +214,7 @@ def keep_correct(
             example = replace(example, label=example.base_label, base_label=example.label)
         tasks.append(replace(example, origin=name))
     scorer = as_metric(metric)
-    result = evaluate(model, None, tasks, metric=scorer, batch_size=batch_size, progress=progress)
+    result = evaluate(model, None, tasks, metric=scorer, batch_size=batch_size, **options)
     if metric is None and AMONG_ANSWERS in result.metrics:
         raise InputError(
             f"The model's top token is mostly none of the few answers, so only {result.value:.0%} "

@@ -34,6 +34,7 @@ from intervene.errors import InterveneError
 from intervene.interventions.alignment import Alignment
 from intervene.metrics import AMONG_ANSWERS
 from intervene.report import breakdown
+from intervene.results.flags import printed_flag
 from intervene.saving import hub
 from intervene.saving.archive import read_json
 from intervene.saving.csv_writer import write_csv
@@ -113,7 +114,7 @@ def run(args: argparse.Namespace) -> None:
         summary.groups(by_group),
         str(audited),
     ]
-    parts += map(summary.flag, warned)  # last, where they are seen
+    parts += map(printed_flag, warned)  # last, where they are seen
     print(*filter(None, parts), f"The report is {out / REPORT}", sep="\n\n")
 
 

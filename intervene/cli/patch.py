@@ -8,14 +8,15 @@ from typing import Any
 
 from intervene import report
 from intervene.analysis.patching.pairs import differentiable
+from intervene.analysis.patching.presets import patch_heads, patch_tokens
 from intervene.analysis.patching.result import PatchGrid
-from intervene.analysis.patching.run import patch_heads, patch_tokens
 from intervene.cli import summary
 from intervene.cli.experiment import Experiment
 from intervene.cli.run_folder import BREAKDOWN, HEATMAP, REPORT, RESULTS, heatmap_of
 from intervene.data.examples import Example
 from intervene.metrics import AMONG_ANSWERS, METRICS
 from intervene.report import breakdown
+from intervene.results.flags import Flags, printed_flag
 from intervene.saving.csv_writer import write_csv
 
 
@@ -24,7 +25,7 @@ def run(args: argparse.Namespace) -> None:
     # The defaults are recorded as None, which is also what a folder from before these flags has.
     is_exact = args.method == "exact"
     settings = {
-        "measure": args.metric and ",".join(args.metric),
+        "metric": args.metric and ",".join(args.metric),
         "heads": args.heads,
         "method": None if is_exact else args.method,
     }
@@ -43,8 +44,9 @@ def run(args: argparse.Namespace) -> None:
         }
         if not args.heads:
             return patch_tokens(model, examples, tokens=experiment.tokens, **options)
-        heads = None if args.heads == "all" else args.heads
-        return patch_heads(model, examples, heads=heads, token=experiment.sites[0].token, **options)
+        return patch_heads(
+            model, examples, heads=args.heads, token=experiment.sites[0].token, **options
+        )
 
     with experiment.locked({"paired": examples}), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Patching ")  # the summary shows these too
@@ -74,8 +76,8 @@ def run(args: argparse.Namespace) -> None:
             write_csv(out / BREAKDOWN, rows)
         page = report.patch_page(grids, flags, tokens, experiment.provenance(), by_group)
         experiment.folder.write(REPORT, page.encode())
-    parts = [repr(replace(grid, flags=[])) for grid in grids.values()]
-    print(*parts, *map(summary.flag, flags), f"\nThe report is {out / REPORT}", sep="\n")
+    parts = [repr(replace(grid, flags=Flags())) for grid in grids.values()]
+    print(*parts, *map(printed_flag, flags), f"\nThe report is {out / REPORT}", sep="\n")
 
 
 def _flags(grids: Sequence[PatchGrid]) -> list[str]:

@@ -60,6 +60,8 @@ def read_record(folder: Path) -> dict[str, Any]:
         record = dict(json.loads(file.read_bytes()))
         if record["kind"] != "run" or not {"command", "settings", "digests"} <= record.keys():
             raise ValueError("it is another kind of file")
+        if "measure" in record["settings"]:  # format 2 has this word for the metrics of `patch`
+            record["settings"]["metric"] = record["settings"].pop("measure")
         is_newer = record["format_version"] > archive.FORMAT_VERSION
     except (ValueError, TypeError, LookupError) as error:
         raise StorageError(f"{file} is damaged, or is not the record of a run.") from error

@@ -1,9 +1,8 @@
 """The text that a command prints when it has finished."""
 
-import textwrap
 from collections.abc import Sequence
 
-from intervene.analysis.sweeps.plots import size_of
+from intervene.analysis.sweeps.rows import size_of
 from intervene.cli.messages import table
 from intervene.report import breakdown
 from intervene.report.results import Results, heading_of
@@ -34,10 +33,3 @@ def scores(results: Results) -> str:
 def groups(scores: Sequence[breakdown.GroupScore]) -> str:
     """The table of the best cell's scores by group, if --by asked for one."""
     return f"Test scores by group:\n{table(breakdown.table(scores))}" if scores else ""
-
-
-def flag(text: str) -> str:
-    """A concern, in the form that the audit prints its own in."""
-    return textwrap.fill(
-        f"! {text}", 100, subsequent_indent="  ", break_on_hyphens=False, break_long_words=False
-    )

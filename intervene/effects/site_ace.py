@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, Unpack
 
 import numpy as np
 import torch
@@ -10,15 +10,14 @@ from torch import Tensor
 
 from intervene.architectures.network import network_of
 from intervene.data.example_batch import ExampleBatch
-from intervene.data.examples import Example
 from intervene.data.labels import encode
 from intervene.effects.curves import CausalEffect
 from intervene.effects.data import as_rows
 from intervene.effects.function import outputs, profile
 from intervene.effects.value_grids import plan_grid
 from intervene.errors import InputError
-from intervene.execution.config import ExecutionConfig
-from intervene.execution.executor import Executor
+from intervene.execution.config import ExecutionConfig, RunOptions
+from intervene.execution.executor import Executor, without_labels
 from intervene.inputs.batch import as_batch
 from intervene.interventions.bases import Coordinates
 from intervene.interventions.builtin import Set
@@ -51,8 +50,7 @@ def site_ace(
     labels: Sequence[Sequence[Any]] | None = None,
     bounds: tuple[float, float] | None = None,
     batch_size: int = 64,
-    replay: bool = True,
-    progress: bool = True,
+    **options: Unpack[RunOptions],
 ) -> CausalEffect:
     """Measure the average causal effect of one hidden coordinate: a neuron or a direction.
 
@@ -70,8 +68,7 @@ def site_ace(
         labels: For each input, the classes or one-token answers whose outputs to keep.
         bounds: The range over which the baseline averages, as for `ace`.
         batch_size: The number of examples in one step.
-        replay: Whether to use the shortcuts. `False` runs every input in full at every step.
-        progress: Whether to show progress bars.
+        **options: The run options: `replay`, `cache`, `budget` and `progress`.
 
     Returns:
         The curve of the mean output against the value.
@@ -79,10 +76,10 @@ def site_ace(
     edit = Set(site, 0.0, subspace=subspace)
     if isinstance(inputs, str) or not hasattr(inputs, "__len__") or not len(inputs):
         raise InputError("inputs must be a non-empty list of unbatched inputs.")
-    network, config = network_of(model), ExecutionConfig(batch_size, replay, progress)
+    network, config = network_of(model), ExecutionConfig.of(site_ace, options, batch_size)
     if isinstance(inputs, np.ndarray) and inputs.dtype.kind == "f":
         inputs = list(as_rows(inputs, model.net, "inputs"))
-    splits = {"inputs": [Example(item, {}, 0) for item in inputs]}
+    splits = {"inputs": without_labels(inputs)}
     with Executor.open(network, splits, [(Location(site),)], config) as executor:
         kept = None if labels is None else _label_indices(model, inputs, labels)
         every, natural = executor.data.splits["inputs"], _natural_values(executor, edit)
@@ -97,7 +94,7 @@ def site_ace(
                 yield batch, y if kept is None else y.gather(1, kept[batch.indices.tolist()])
 
         if output is not None:  # check that it treats rows apart
-            profile(output, at_least_float32(executor.runner.logits(every[:4])))
+            profile(output, at_least_float32(executor.logits(every[:4])))
         ((_, sample),) = run(Intervention(), every[:1])
 
         def expect(points: Tensor) -> Tensor:
@@ -130,12 +127,12 @@ def _label_indices(
     model: IntervenableModel, inputs: Sequence[Any], labels: Sequence[Sequence[Any]]
 ) -> Tensor:
     labels = labels.tolist() if hasattr(labels, "tolist") else labels
-    counts = {len(own) if isinstance(own, list | tuple) else 0 for own in labels}
+    counts = {len(entry) if isinstance(entry, list | tuple) else 0 for entry in labels}
     if len(labels) != len(inputs) or len(counts) != 1 or 0 in counts:
         raise InputError(f"labels must hold {len(inputs)} lists of one length, one for each input.")
     indices = []
-    for row, (item, own) in enumerate(zip(inputs, labels, strict=True)):
-        for label in own:
+    for row, (item, row_labels) in enumerate(zip(inputs, labels, strict=True)):
+        for label in row_labels:
             found = encode(
                 model._network, label, as_batch(item).inputs, f"A label of inputs[{row}]"
             )

@@ -1,6 +1,10 @@
-"""The arguments that say how to run a dataset, which many public functions share."""
+"""The options that say how to run a dataset, which every analysis takes."""
 
+import difflib
+import inspect
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
+from typing import Any, Self, TypedDict
 
 from intervene.errors import InputError
 from intervene.execution.storage.budget import Budget
@@ -11,16 +15,49 @@ from intervene.utils.indexing import whole_number
 BATCHES_AT_ONCE = 8
 
 
-@dataclass
+class RunOptions(TypedDict, total=False):
+    """The keywords of every function that runs a dataset. None changes a result, beyond rounding.
+
+    Attributes:
+        replay: Whether to use the shortcuts, as by default. `False` runs every input in full at
+            every step.
+        cache: Shares the frozen model's work with other calls that are given the same `iv.Cache`.
+        budget: Limits the room that cached activations take. Where a batch holds gradients or
+            logits for many tokens, it shrinks to fit too.
+        progress: Whether to show progress bars, as by default.
+    """
+
+    replay: bool
+    cache: Cache | None
+    budget: Budget | None
+    progress: bool
+
+
+class UnknownKeywordError(InputError, TypeError):
+    """A function was given a keyword that it does not have."""
+
+
+def require_known(
+    function: Callable[..., Any], options: Mapping[str, object], known: Collection[str]
+) -> None:
+    """Raise unless each of `options`, which `function` took as `**options`, is `known`."""
+    for keyword in options:
+        if keyword in known:
+            continue
+        parameters = inspect.signature(function).parameters.values()
+        names = [parameter.name for parameter in parameters if parameter.name != "options"]
+        names += sorted(known)
+        near = difflib.get_close_matches(keyword, names, n=1)
+        advice = f"Did you mean {near[0]!r}?" if near else f"It takes {', '.join(names)}."
+        raise UnknownKeywordError(f"{function.__name__} has no keyword {keyword!r}. {advice}")
+
+
+@dataclass(kw_only=True)
 class ExecutionConfig:
-    """How to run a dataset. None of it changes a result, beyond rounding.
+    """How to run a dataset: the `RunOptions`, and what the library adds to them.
 
     Attributes:
         batch_size: The examples in one step.
-        replay: Whether to use shortcuts. Without them, every input runs in full at every step.
-        progress: Whether to show progress bars.
-        cache: Shares the frozen model's work with other calls.
-        budget: Limits the room that cached activations take.
         reads_bases: Whether the cache also holds the bases at each site, for a method to read.
         cuda_graphs: Whether to replay training passes as CUDA graphs.
     """
@@ -39,3 +76,25 @@ class ExecutionConfig:
             raise InputError(f"cache must be an iv.Cache(), not {self.cache!r:.80}.")
         if not isinstance(self.budget, Budget | None):
             raise InputError(f"budget must be an iv.Budget(host=2e9), not {self.budget!r:.80}.")
+
+    @classmethod
+    def of(
+        cls,
+        function: Callable[..., Any],
+        options: RunOptions,
+        batch_size: int,
+        known: Collection[str] = RunOptions.__optional_keys__,
+    ) -> Self:
+        """The settings that a user means by the `**options` of the public `function`.
+
+        Args:
+            known: All keywords that `options` may have.
+        """
+        require_known(function, options, known)
+        return cls(
+            batch_size=batch_size,
+            replay=options.get("replay", True),
+            progress=options.get("progress", True),
+            cache=options.get("cache"),
+            budget=options.get("budget"),
+        )

@@ -6,7 +6,7 @@ import weakref
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -24,7 +24,7 @@ from intervene.execution.answers.spacing import with_spaces
 from intervene.execution.attention_backend import without_cudnn
 from intervene.execution.batching.length_groups import with_equal
 from intervene.execution.config import BATCHES_AT_ONCE, ExecutionConfig
-from intervene.execution.distributed import SplitBatches
+from intervene.execution.distributed import DistributedContext, SplitBatches
 from intervene.execution.passes.generation import generate_texts
 from intervene.execution.passes.hooked_batch import HookedBatch
 from intervene.execution.passes.runner import Outputs, PreparedStep, Runner
@@ -32,6 +32,7 @@ from intervene.execution.passes.unedited import UneditedOutputs
 from intervene.execution.planner import Plan, choose_runner
 from intervene.execution.storage.budget import Budget, MemoryTracker
 from intervene.execution.storage.fingerprint import ModelSnapshot
+from intervene.execution.unchanged_pairs import unchanged_pairs
 from intervene.hooks.core import forward
 from intervene.hooks.freezing import evaluating, frozen
 from intervene.hooks.monkeypatch import overridden
@@ -49,19 +50,21 @@ _KEPT_SHARE_OF_BUDGET = 0.1
 _LATEST_KEPT: "weakref.WeakValueDictionary[int, Executor]" = weakref.WeakValueDictionary()
 
 
+def without_labels(inputs: Iterable[Any]) -> list[Example]:
+    """Inputs as a split for an executor, for an analysis that scores no answer."""
+    return [Example(item, {}, 0) for item in inputs]
+
+
 class Executor:
     """An encoded dataset on a frozen model. It owns the plan, the cache and the self-check.
 
-    The shortcuts are chosen and the cache is filled when the first step needs them.
+    The shortcuts are chosen and the cache is filled when the first step needs them. `open` makes
+    one, and describes these arguments.
 
     Attributes:
-        groups: The locations of each intervention that will run. An intervention may also use only
-            some of a group's locations, or none.
-        together: Whether several interventions will run on the same batch.
-        split: How each batch is divided among processes, if it is.
-        plain: Runs every input in full.
+        network: The model.
+        data: The encoded examples. `data.splits` has the indices of each split's.
         splits: The examples as the user gave them.
-        references: For each example, the one whose unedited output a metric compares it with.
     """
 
     def __init__(
@@ -70,15 +73,22 @@ class Executor:
         data: dataset.EncodedDataset,
         groups: Sequence[Locations],
         config: ExecutionConfig,
-        together: bool = False,
+        *,
+        splits: Mapping[str, Iterable[Example]],
+        together: bool,
+        is_frozen: bool = True,
+        references: Mapping[str, str] | None = None,
+        processes: DistributedContext | None = None,
     ) -> None:
-        self.network, self.data, self.config = network, data, config
-        self.groups, self.together = groups, together or len(groups) > 1
-        self.split: SplitBatches | None = None
-        self.plain = Runner(network, data, batch_size=config.batch_size)
-        self.splits: Mapping[str, Iterable[Example]] = {}
-        self.references: Ints | None = None
-        self._unedited = UneditedOutputs(len(data))
+        self.network, self.data, self.config, self.splits = network, data, config, splits
+        self._groups, self._together = groups, together
+        self._processes = processes or DistributedContext()
+        self._plain = Runner(network, data, batch_size=config.batch_size)
+        # For each example, the one whose unedited output a metric compares it with.
+        self._references = np.arange(len(data))
+        for name, reference in (references or {}).items():
+            self._references[data.splits[name]] = data.splits[reference]
+        self._unedited = UneditedOutputs(len(data), is_frozen=is_frozen)
         self._chosen: tuple[Runner, Plan] | None = None
         self._snapshot: ModelSnapshot | None = None
         self._with_choices: Executor | None = None
@@ -93,8 +103,11 @@ class Executor:
         config: ExecutionConfig,
         metrics: Sequence[Metric] = (),
         *,
-        together: bool = False,
+        together: bool | None = None,
         freeze: bool = True,
+        cache_activations: bool = True,
+        references: Mapping[str, str] | None = None,
+        processes: DistributedContext | None = None,
     ) -> Iterator[Self]:
         """Check and encode the examples, and hold the model in evaluation mode within the block.
 
@@ -102,8 +115,17 @@ class Executor:
 
         Args:
             splits: The examples of each named part, such as `"train"`.
+            groups: The `locations` of each intervention that will run. An intervention may also
+                use only some of a group's locations, or none.
             metrics: All that will be scored, the loss included.
+            together: Whether several interventions may share a pass. By default they may if there
+                are several groups.
             freeze: Whether the model's weights take no gradients.
+            cache_activations: `False` is for an analysis that runs only hooks of its own. The
+                examples are then checked against `groups`, but nothing is cached for those.
+            references: Maps a split to another of the same length. A metric that compares with
+                the unedited model then compares each example with its counterpart there.
+            processes: Those that divide each batch among them.
         """
         locations = list(dict.fromkeys(itertools.chain(*groups)))
         for site, _ in locations:
@@ -117,12 +139,21 @@ class Executor:
                 locations,
                 splits,
                 with_base_labels=any(metric.readout.scores_base_labels for metric in metrics),
-                keeps_all_tokens=not metrics or any(hasattr(own, "function") for own in metrics),
+                keeps_all_tokens=not metrics or any(hasattr(x, "function") for x in metrics),
             )
-            executor = cls(network, data, groups, config, together)
-            executor.splits = splits
-            executor._unedited = UneditedOutputs(len(data), is_frozen=freeze)
-            yield executor
+            if not cache_activations:
+                groups = [()]
+            yield cls(
+                network,
+                data,
+                groups,
+                config,
+                splits=splits,
+                together=len(groups) > 1 if together is None else together,
+                is_frozen=freeze,
+                references=references,
+                processes=processes,
+            )
 
     @property
     def plan(self) -> Plan:
@@ -131,22 +162,53 @@ class Executor:
         problem = runner.graphs and runner.graphs.problem
         return plan._without("cuda_graphs", problem) if problem else plan
 
-    @property
-    def runner(self) -> Runner:
-        """What runs the steps."""
-        return self._choose()[0]
+    def fill_cache(self) -> None:
+        """Choose the shortcuts and fill the cache now, and not when the first step needs them."""
+        self._choose()
 
-    def restrict(self, groups: Sequence[Locations], *, together: bool) -> None:
-        """Say that only `groups` will run, so that the cache need not serve the others."""
-        self.groups, self.together = groups, together
-        self._chosen = self._with_choices = None
-
-    def with_data(self, data: dataset.EncodedDataset, config: ExecutionConfig) -> "Executor":
+    def with_data(
+        self,
+        data: dataset.EncodedDataset,
+        config: ExecutionConfig,
+        splits: Mapping[str, Iterable[Example]] | None = None,
+    ) -> "Executor":
         """An executor with this one's cache, for the same inputs with perhaps other labels."""
-        other = Executor(self.network, data, self.groups, config, self.together)
-        runner = Runner(self.network, data, self.runner.cache, batch_size=config.batch_size)
+        splits = self.splits if splits is None else splits
+        other = Executor(
+            self.network, data, self._groups, config, splits=splits, together=self._together
+        )
+        runner = Runner(self.network, data, self._runner.cache, batch_size=config.batch_size)
         other._chosen = runner, self.plan
         return other
+
+    def limit_batches(self, bytes_per_example: int) -> None:
+        """Lower the batch size until what an analysis keeps of a batch fits the budget."""
+        limit = MemoryTracker(self.config.budget or Budget()).limit(self.network.collator.device)
+        size = max(1, int(min(self.config.batch_size, limit / bytes_per_example)))
+        self.config = replace(self.config, batch_size=size)
+
+    def batch(self, examples: Ints) -> ExampleBatch:
+        """Some examples of the dataset, as `prepare` and the metrics take them."""
+        return self._plain.batch(examples)
+
+    def pass_groups(self, interventions: Sequence[Intervention], rows: int) -> list[list[int]]:
+        """The places of the interventions that can share a step, on batches of `rows` examples."""
+        return self._runner.groups(interventions, rows)
+
+    def rows_per_pass(self, intervention: Intervention) -> int:
+        """About how many rows one shared pass can take with `intervention`."""
+        return self._runner.capacity(intervention)
+
+    def logits(self, examples: Ints, intervention: Intervention | None = None) -> Tensor:
+        """The logits at the labels of a few examples, from one run with no shortcut."""
+        return self._plain.logits(
+            examples, Intervention() if intervention is None else intervention
+        )
+
+    def sum_gradients(self, parameters: Sequence[Tensor]) -> None:
+        """If processes have divided a batch, give each parameter the gradient of the whole."""
+        if self._split:
+            self._split.sum_gradients(parameters)
 
     def leading(self, metrics: Sequence[Metric], *, fill_cache: bool = True) -> list[Metric]:
         """`metrics`, with the accuracy among the task's answers in front of `accuracy`.
@@ -161,7 +223,7 @@ class Executor:
         if METRICS["accuracy"] not in metrics or AMONG_ANSWERS in names:
             return metrics
         if few_answers.has_few_answers(self.network, self.data):
-            runner = self.runner if fill_cache and not self.split else self.plain
+            runner = self._runner if fill_cache and not self._split else self._plain
             if few_answers.mostly_gives_none(runner):
                 metrics.insert(names.index("accuracy"), METRICS[AMONG_ANSWERS])
         return metrics
@@ -170,11 +232,11 @@ class Executor:
         """The host's half of a step: all indices and inputs, and what the cache has for them.
 
         Args:
-            interventions: One of `runner.groups`, or a part of one in order.
+            interventions: One of `pass_groups`, or a part of one in order.
         """
-        if self.split:
-            return self.split.prepare(self.runner, batch, interventions)
-        return self.runner.prepare(batch, interventions)
+        if self._split:
+            return self._split.prepare(self._runner, batch, interventions)
+        return self._runner.prepare(batch, interventions)
 
     def forward(
         self, step: PreparedStep, readouts: Iterable[Readout], bound: BoundBases | None = None
@@ -188,8 +250,8 @@ class Executor:
         if runs_choices:
             from_logits.remove(AmongAnswers())
         if from_logits:
-            outputs = self.runner.forward(step, from_logits, bound)
-            outputs = self.split.gather(batch, outputs) if self.split else outputs
+            outputs = self._runner.forward(step, from_logits, bound)
+            outputs = self._split.gather(batch, outputs) if self._split else outputs
         for readout in readouts:
             if isinstance(readout, WithUnedited):
                 unedited = self._without_edits(readout.inner, step, outputs)
@@ -198,7 +260,7 @@ class Executor:
             elif isinstance(readout, Generated):
                 count = readout.new_tokens(batch)
                 for own, output in zip(step.interventions, outputs, strict=True):
-                    with overridden(self.plain.float32_head):
+                    with overridden(self._plain.float32_head):
                         texts = generate_texts(self.network, batch, own, count, self._selected)
                     output[readout] = readout.from_texts(texts, batch)
         if runs_choices:
@@ -217,12 +279,12 @@ class Executor:
         """Run `examples` with each intervention. Yields its place, a batch, and the readouts."""
         size, bound = self.config.batch_size, BoundBases()
         rows = self.data.rows_of(examples)
-        groups = self.runner.groups(interventions, min(size, int(rows.sum())))
+        groups = self._runner.groups(interventions, min(size, int(rows.sum())))
         size = min(size, max(1, BATCHES_AT_ONCE * size // int(rows.max())))
         steps = list(itertools.product(range(0, len(examples), size), groups))
         show = progress and self.config.progress
         for start, group in tqdm(steps, desc="evaluating", leave=False, disable=not show):
-            batch = self.runner.batch(examples[start : start + size], start)
+            batch = self._runner.batch(examples[start : start + size], start)
             together = [interventions[index] for index in group]
             with torch.no_grad():
                 if (logits := self._remembered_logits(batch, together, readouts)) is not None:
@@ -249,9 +311,39 @@ class Executor:
         scores = torch.stack([torch.cat(own, 1) for own in parts], 1).cpu()
         return self.data.require_finite(scores, examples)
 
+    def score_patches(
+        self, patches: Sequence[Intervention], examples: Ints, unedited: Tensor, *metrics: Metric
+    ) -> Tensor:
+        """The same for swaps from each example's source. Pairs that they cannot change do not run.
+
+        Args:
+            unedited: The scores with no patch, `[metrics, examples]`.
+        """
+        scores = unedited[:, None].repeat(1, len(patches), 1)
+        cache = self._runner.cache
+        is_causal = bool(cache and cache.prefixes)
+        groups = self.pass_groups(patches, min(self.config.batch_size, len(examples)))
+        show = self.config.progress
+        with tqdm(total=len(patches), desc="patching", unit="cell", disable=not show) as bar:
+            for group in groups:
+                together = [patches[index] for index in group]
+                is_unchanged = np.full(len(examples), is_causal)
+                if is_causal:
+                    # Only the choice of tokens matters, and many patches share theirs.
+                    locations = itertools.chain(*(patch.locations for patch in together))
+                    by_tokens = {(repr(x.site.token), x.site.across): x for x in locations}
+                    for location in by_tokens.values():
+                        is_unchanged &= unchanged_pairs(self.data, location, examples)
+                live = np.flatnonzero(~is_unchanged)
+                if len(live):
+                    places = np.ix_(np.arange(len(metrics)), np.array(group), live)
+                    scores[places] = self.score(together, examples[live], *metrics, progress=False)
+                bar.update(len(group))
+        return scores
+
     def hooked_batch(self, examples: Ints) -> HookedBatch:
         """`examples` as one batch that takes an analysis's own hooks."""
-        return HookedBatch(self.runner, self.runner.batch(examples))
+        return HookedBatch(self._runner, self._runner.batch(examples))
 
     def hooked_batches(
         self, examples: Ints, title: str, bytes_per_token: int = 0
@@ -278,7 +370,7 @@ class Executor:
                 )
             size = int(min(size, limit / per_example))
         groups = [np.argsort(-lengths, kind="stable")]
-        if self.plain.sees_padding:
+        if self._plain.sees_padding:
             sources = [data.lengths[rows[examples]] for rows in data.sources.values()]
             groups = with_equal(-lengths, *sources)
         batches = [group[at : at + size] for group in groups for at in range(0, len(group), size)]
@@ -304,7 +396,7 @@ class Executor:
         size, locate = self.config.batch_size, self.network.architecture.locate
         show = bool(title) and self.config.progress
         groups = [rows]
-        if self.plain.sees_padding:
+        if self._plain.sees_padding:
             groups = [rows[places] for places in with_equal(-self.data.lengths[rows])]
         batches = [group[at : at + size] for group in groups for at in range(0, len(group), size)]
         for batch in tqdm(batches, desc=title, leave=False, disable=not show):
@@ -327,7 +419,7 @@ class Executor:
     @cached_property
     def widths(self) -> dict[Site, int]:
         """The width that a basis meets at each site."""
-        sites = list(dict.fromkeys(site for group in self.groups for site, _ in group))
+        sites = list(dict.fromkeys(site for group in self._groups for site, _ in group))
         first = [int((rows >= 0).argmax()) for rows in self.data.sources.values()][:1] or [0]
         _, reads = run(self.network, self.data.table.batch(self.data.bases[first]), reads=sites)
         return {
@@ -337,11 +429,18 @@ class Executor:
         }
 
     @contextlib.contextmanager
-    def training(self) -> Iterator[None]:
-        """Fill the cache for a fit. A small one stays for an audit, until the model's next fit."""
+    def training(self, fits: Sequence[Locations] | None = None) -> Iterator[None]:
+        """Fill the cache for a fit. A small one stays for an audit, until the model's next fit.
+
+        Args:
+            fits: The locations of each fit that will run, if the cache need not serve all groups.
+        """
+        if fits is not None:
+            self._groups, self._together = list(dict.fromkeys(fits)), len(fits) > 1
+            self._chosen = self._with_choices = None
         if (earlier := _LATEST_KEPT.pop(id(self.network), None)) is not None:
             earlier._chosen = earlier._snapshot = earlier._with_choices = None
-        cache = None if self.split else self.runner.cache
+        cache = None if self._split else self._runner.cache
         if cache and cache.workload.memory.uses_at_most(_KEPT_SHARE_OF_BUDGET):
             shared, table = cache.workload.shared, self.data.table
             self._snapshot = shared.snapshot if shared else ModelSnapshot(self.network, table)
@@ -353,21 +452,30 @@ class Executor:
 
     def still_serves(self, network: Network, locations: Locations) -> bool:
         """Whether a kept cache covers `locations`, and `network` is its model, unchanged."""
-        if self._snapshot is None or network is not self.network or locations not in self.groups:
+        if self._snapshot is None or network is not self.network or locations not in self._groups:
             return False
         return self._snapshot.matches(network)
 
+    @property
+    def _runner(self) -> Runner:
+        return self._choose()[0]
+
+    @cached_property
+    def _split(self) -> SplitBatches | None:
+        """How each batch is divided among processes, if it is."""
+        return SplitBatches(self._processes, self.data) if self._processes.size > 1 else None
+
     def _choose(self) -> tuple[Runner, Plan]:
         if self._chosen is None:
-            examples = self.split.examples if self.split else np.arange(len(self.data))
+            examples = self._split.examples if self._split else np.arange(len(self.data))
             with torch.no_grad():
                 self._chosen = choose_runner(
-                    self.plain, self.groups, examples, self.config, self.together
+                    self._plain, self._groups, examples, self.config, self._together
                 )
         return self._chosen
 
     def _selected(self, site: Site, rows: Ints) -> Activations:
-        if (cache := self.runner.cache) and cache.holds(site, rows):
+        if (cache := self._runner.cache) and cache.holds(site, rows):
             return cache.source(site, rows)
         values: dict[int, Tensor] = {}
         counts: dict[int, int] = {}
@@ -380,9 +488,16 @@ class Executor:
     def _among_answers(self, step: PreparedStep, bound: BoundBases | None) -> list[Tensor]:
         """`AmongAnswers` for each intervention, where the answers need runs of their own."""
         if self._with_choices is None:
-            locations = tuple(dict.fromkeys(itertools.chain(*self.groups)))
+            locations = tuple(dict.fromkeys(itertools.chain(*self._groups)))
             data = few_answers.with_answers_as_choices(self.network, self.data, locations)
-            self._with_choices = Executor(self.network, data, self.groups, self.config)
+            self._with_choices = Executor(
+                self.network,
+                data,
+                self._groups,
+                self.config,
+                splits=self.splits,
+                together=len(self._groups) > 1,
+            )
         other, readout = self._with_choices, LabelScores("metric")
         batch = replace(step.batch, data=other.data)
         with torch.no_grad():
@@ -396,8 +511,8 @@ class Executor:
         """`readout` with no intervention, which the step itself may have given in `outputs`."""
         batch, pairs = step.batch, zip(step.interventions, outputs, strict=True)
         known = [output[readout] for intervention, output in pairs if not intervention.locations]
-        if self.references is not None and (self.references[batch.indices] != batch.indices).any():
-            batch, known = self.runner.batch(self.references[batch.indices]), []
+        if (self._references[batch.indices] != batch.indices).any():
+            batch, known = self._runner.batch(self._references[batch.indices]), []
 
         def run_unedited() -> Tensor:
             with torch.no_grad():
@@ -412,7 +527,7 @@ class Executor:
         readouts: Sequence[Readout],
     ) -> Tensor | None:
         """A classifier's logits with no edit, which calls that share a `Cache` compute once."""
-        cache, (first, *others) = self.runner.cache, interventions
+        cache, (first, *others) = self._runner.cache, interventions
         if first.locations or others or cache is None or not self.network.architecture.classifies:
             return None
         if any(isinstance(readout, WithUnedited) for readout in readouts):
@@ -422,6 +537,6 @@ class Executor:
         keys = [table.rows[row].tokens for row in self.data.bases[batch.indices]]
         examples = dict(zip(keys, batch.indices, strict=True))
         if new := [key for key in examples if key not in shared.logits]:
-            logits = self.runner.logits(np.array([examples[key] for key in new]))
+            logits = self._runner.logits(np.array([examples[key] for key in new]))
             shared.logits.update(zip(new, logits, strict=True))
         return torch.stack([shared.logits[key] for key in keys])

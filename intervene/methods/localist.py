@@ -2,8 +2,8 @@
 
 import itertools
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, Unpack
 
 import numpy as np
 import torch
@@ -13,33 +13,51 @@ from tqdm.auto import tqdm
 from intervene.architectures.network import network_of
 from intervene.data.examples import Example
 from intervene.errors import InputError
-from intervene.execution.config import ExecutionConfig
+from intervene.execution.config import ExecutionConfig, RunOptions
 from intervene.execution.executor import Executor
-from intervene.execution.storage.budget import Budget
-from intervene.execution.storage.shared_cache import Cache
 from intervene.interventions.alignment import Alignment
 from intervene.interventions.bases import Basis, Neurons, Rotation
 from intervene.metrics import MetricLike, as_metric
 from intervene.model import IntervenableModel
+from intervene.results.base import AnalysisResult
+from intervene.results.rows import with_iia
+from intervene.results.scores import ExampleScores, Groups
+from intervene.results.tables import Table
 from intervene.training.fit import require_alignment
 from intervene.utils.indexing import whole_number
 
 _MOST_PLACEMENTS = 1_000_000
+_PRINTED = 5
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class Search:
+class Search(AnalysisResult):
     """What `brute_force` gives: the best windows of neurons, and the score of all that it tried.
 
     Attributes:
         alignment: The best placement, the first if several tie. Evaluate it on other examples:
-            its own IIA is the highest of many, and so is too high.
-        rows: For each placement, its `iia` and its `starts`: a dict for each distinct basis, with
-            the first neuron of each variable's window.
+            its own score is the best of many, and so is too good.
+        rows: For each placement, its `value` from `low` to `high`, which for accuracy is also
+            `iia`, and its `starts`: a dict for each distinct basis, with the first neuron of each
+            variable's window.
     """
 
     alignment: Alignment
-    rows: list[dict[str, Any]] = field(repr=False)
+    rows: list[dict[str, Any]]
+    metric: str
+    _best: ExampleScores
+
+    def _summary(self) -> list[str]:
+        title = self._best.metric.title
+        return [f"Search of {len(self.rows):,} placements of neurons. The best, by {title}:"]
+
+    def _table(self) -> Table:
+        is_rising = self._best.metric.higher_is_better
+        ranked = sorted(self.rows, key=lambda row: row["value"], reverse=is_rising)
+        return Table.of(ranked[:_PRINTED], ("starts", "value", "low", "high"))
+
+    def _example_scores(self) -> ExampleScores:
+        return self._best
 
 
 def brute_force(
@@ -50,10 +68,7 @@ def brute_force(
     starts: Iterable[int] | None = None,
     batch_size: int = 32,
     metric: MetricLike | None = None,
-    replay: bool = True,
-    cache: Cache | None = None,
-    budget: Budget | None = None,
-    progress: bool = True,
+    **options: Unpack[RunOptions],
 ) -> Search:
     """Try every way to give each variable a window of adjacent neurons, with none overlapping.
 
@@ -68,16 +83,13 @@ def brute_force(
         batch_size: The number of examples in one step.
         metric: What to score: a name such as `"accuracy"` (the default) or `"log_odds"`, an
             `iv.Metric`, or a function from `(logits, labels)` to one score for each label.
-        replay: Whether to use the shortcuts. `False` runs every input in full at every step.
-        cache: Shares the frozen model's work with other calls that are given the same object.
-        budget: Limits the room that cached activations take.
-        progress: Whether to show progress bars.
+        **options: The run options: `replay`, `cache`, `budget` and `progress`.
 
     Returns:
-        The best placement, and the IIA of every one.
+        The best placement, and the score of every one.
     """
     require_alignment(alignment, model)
-    config, scorer = ExecutionConfig(batch_size, replay, progress, cache, budget), as_metric(metric)
+    config, scorer = ExecutionConfig.of(brute_force, options, batch_size), as_metric(metric)
     if starts is not None:
         if not isinstance(starts, Iterable):
             raise InputError(f"starts must be a list of neurons, not {starts!r}.")
@@ -86,29 +98,33 @@ def brute_force(
     if starts and starts[-1] >= (widest := max(basis.width for basis in bases)):
         raise InputError(f"starts has {starts[-1]}, but there are only {widest} neurons.")
     choices = [_placements(basis, starts) for basis in bases]
-    _require_few(np.prod([len(own) for own in choices], dtype=float))
+    _require_few(np.prod([len(placements) for placements in choices], dtype=float))
 
     def placed(choice: Sequence[dict[str, int]]) -> Alignment:
-        windows = {
-            basis: Neurons(
-                basis.width, {k: slice(at, at + basis.sizes[k]) for k, at in own.items()}
-            )
-            for basis, own in zip(bases, choice, strict=True)
-        }
-        return _with_bases(alignment, windows)
+        neurons = {}
+        for basis, firsts in zip(bases, choice, strict=True):
+            windows = {name: slice(at, at + basis.sizes[name]) for name, at in firsts.items()}
+            neurons[basis] = Neurons(basis.width, windows)
+        return _with_bases(alignment, neurons)
 
-    every, splits = list(itertools.product(*choices)), {"examples": examples}
     rows: list[dict[str, Any]] = []
-    with Executor.open(
-        network_of(model), splits, [alignment.locations], config, [scorer]
-    ) as executor:
+    network, groups = network_of(model), [alignment.locations]
+    with Executor.open(network, {"examples": examples}, groups, config, [scorer]) as executor:
         indices = executor.data.splits["examples"]
-        for choice in tqdm(every, desc="searching", leave=False, disable=not progress):
-            scores = executor.score([placed(choice)], indices, scorer, progress=False)
-            rows.append({"starts": choice, "iia": scores.double().mean().item()})
-    best = placed(every[int(np.argmax([scorer.sign * row["iia"] for row in rows]))])
+        known_groups = Groups.of(executor.data, indices)
+
+        def score(choice: Sequence[dict[str, int]]) -> ExampleScores:
+            values = executor.score([placed(choice)], indices, scorer, progress=False)[0, 0]
+            return ExampleScores(values, scorer.facts, known_groups)
+
+        every = list(itertools.product(*choices))
+        for choice in tqdm(every, desc="searching", leave=False, disable=not config.progress):
+            rows.append(with_iia({"starts": choice, **score(choice).mean().columns}, scorer.name))
+        best_choice = max(rows, key=lambda row: scorer.sign * row["value"])["starts"]
+        best_scores = score(best_choice)
+    best = placed(best_choice)
     best._made_for = model._identity
-    return Search(alignment=best, rows=rows)
+    return Search(alignment=best, rows=rows, metric=scorer.name, _best=best_scores)
 
 
 def nearest_localist(alignment: Alignment) -> Alignment:

@@ -73,7 +73,8 @@ def _models_objection(executor: Executor, variable: str, labels: Ints) -> str | 
         return None
     bases = [Example(e.base, {}, e.base_label, base_label=e.label) for e in examples]
     sources = [replace(e, base=e.sources[variable], sources={}, choices=None) for e in examples]
-    metric, config = METRICS["logit_difference"], ExecutionConfig(executor.config.batch_size, False)
+    metric = METRICS["logit_difference"]
+    config = ExecutionConfig(batch_size=executor.config.batch_size, replay=False)
     try:
         with Executor.open(
             executor.network, {"": bases + sources}, [()], config, [metric]

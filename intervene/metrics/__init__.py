@@ -7,6 +7,7 @@ from intervene.errors import Argument, InputError
 from intervene.metrics import builtin
 from intervene.metrics.base import Metric
 from intervene.metrics.exact_match import ExactMatch
+from intervene.metrics.facts import MetricFacts
 from intervene.metrics.functions import LogitsFunction, LossFunction, MetricFunction
 
 METRICS: dict[str, Metric] = {
@@ -51,7 +52,7 @@ def as_metrics(given: MetricsLike | None, argument: str = "metric") -> list[Metr
     """The same for one metric or a list. A function in a list goes by its own name."""
     if isinstance(given, str) or not isinstance(given, Sequence):
         return [as_metric(given, argument)]
-    metrics = [as_metric(own, argument) for own in given]
+    metrics = [as_metric(entry, argument) for entry in given]
     for metric in metrics:
         if isinstance(metric, MetricFunction):
             metric.name = getattr(metric.function, "__name__", metric.name)
@@ -61,12 +62,19 @@ def as_metrics(given: MetricsLike | None, argument: str = "metric") -> list[Metr
     return metrics
 
 
+def facts_by_name(name: str) -> MetricFacts:
+    """What is known of a metric from its name alone, as in a saved result."""
+    return METRICS[name].facts if name in METRICS else MetricFacts(name=name)
+
+
 __all__ = [
     "AMONG_ANSWERS",
     "METRICS",
     "Metric",
+    "MetricFacts",
     "MetricLike",
     "MetricsLike",
     "as_metric",
     "as_metrics",
+    "facts_by_name",
 ]

@@ -6,6 +6,7 @@ from torch import Tensor
 
 from intervene.data.example_batch import ExampleBatch
 from intervene.errors import InputError
+from intervene.metrics.facts import MetricFacts
 from intervene.metrics.readouts import Logits, Readout
 
 
@@ -19,6 +20,8 @@ class Metric:
         name: Its key in results. The default is the name of its class.
         higher_is_better: Which way training pushes it, and which epoch or cell is the best.
         is_differentiable: Whether it can be the loss.
+        bounds: The lowest and the highest value that it can take. Intervals stay within them.
+        ignores_labels: Whether it measures only how far an edit moves the output, as KL does.
         readout: What it needs of the model's output. The default is all of the logits.
 
     Example:
@@ -36,6 +39,8 @@ class Metric:
     name = "Metric"
     higher_is_better = True
     is_differentiable = True
+    bounds: tuple[float, float] | None = None
+    ignores_labels = False
     readout: Readout = Logits()
     # Whether an example's value is the same in any batch, so that one call can score many fits.
     _scores_examples_apart = False
@@ -94,3 +99,10 @@ class Metric:
     def sign(self) -> int:
         """What to multiply its values by, so that higher is better."""
         return 1 if self.higher_is_better else -1
+
+    @property
+    def facts(self) -> MetricFacts:
+        """Its name, direction and bounds, as plain data for a result to keep."""
+        return MetricFacts(
+            name=self.name, higher_is_better=self.higher_is_better, bounds=self.bounds
+        )

@@ -1,5 +1,7 @@
 """The library's own metrics, but for `exact_match`."""
 
+import math
+
 import numpy as np
 import torch
 from numpy.typing import NDArray
@@ -27,7 +29,10 @@ class _BuiltIn(Metric):
 class Accuracy(_BuiltIn):
     """1 if the label is the likeliest choice, or with no choices the top at each of its tokens."""
 
-    name, readout, is_differentiable = "accuracy", LabelScores("metric"), False
+    name = "accuracy"
+    readout = LabelScores("metric")
+    is_differentiable = False
+    bounds = (0.0, 1.0)
 
     def __call__(self, output: Tensor, batch: ExampleBatch) -> Tensor:
         margins = output[:, 1].detach()
@@ -37,7 +42,10 @@ class Accuracy(_BuiltIn):
 class AccuracyAmongAnswers(_BuiltIn):
     """1 if the label is the likeliest of all the examples' distinct labels and base labels."""
 
-    name, readout, is_differentiable = "accuracy_among_answers", AmongAnswers(), False
+    name = "accuracy_among_answers"
+    readout = AmongAnswers()
+    is_differentiable = False
+    bounds = (0.0, 1.0)
 
     def __call__(self, output: Tensor, batch: ExampleBatch) -> Tensor:
         return (output > 0).float().masked_fill(output.isnan(), torch.nan)
@@ -46,7 +54,10 @@ class AccuracyAmongAnswers(_BuiltIn):
 class CrossEntropy(_BuiltIn):
     """Minus the log-probability of the label. As a loss, it is the mean over label tokens."""
 
-    name, readout, higher_is_better = "cross_entropy", LabelScores("loss"), False
+    name = "cross_entropy"
+    readout = LabelScores("loss")
+    higher_is_better = False
+    bounds = (0.0, math.inf)
 
     def __call__(self, output: Tensor, batch: ExampleBatch) -> Tensor:
         return output[:, 0]
@@ -64,7 +75,9 @@ class CrossEntropy(_BuiltIn):
 class Probability(_BuiltIn):
     """The probability of the label: for an answer, that of all its tokens."""
 
-    name, readout = "probability", LabelScores("metric")
+    name = "probability"
+    readout = LabelScores("metric")
+    bounds = (0.0, 1.0)
 
     def __call__(self, output: Tensor, batch: ExampleBatch) -> Tensor:
         return (-output[:, 0]).exp()
@@ -73,7 +86,9 @@ class Probability(_BuiltIn):
 class LogitDifference(_BuiltIn):
     """log p(label) - log p(base_label), which for single tokens is the difference of logits."""
 
-    name, readout = "logit_difference", LabelPair(normalised=False)
+    name = "logit_difference"
+    readout = LabelPair(normalised=False)
+    bounds = (-math.inf, math.inf)
 
     def __call__(self, output: Tensor, batch: ExampleBatch) -> Tensor:
         return output[:, 0] - output[:, 1]
@@ -82,7 +97,9 @@ class LogitDifference(_BuiltIn):
 class ProbabilityDifference(_BuiltIn):
     """p(label) - p(base_label)."""
 
-    name, readout = "probability_difference", LabelPair(normalised=True)
+    name = "probability_difference"
+    readout = LabelPair(normalised=True)
+    bounds = (-1.0, 1.0)
 
     def __call__(self, output: Tensor, batch: ExampleBatch) -> Tensor:
         return output[:, 0].exp() - output[:, 1].exp()
@@ -91,7 +108,9 @@ class ProbabilityDifference(_BuiltIn):
 class LogOdds(_BuiltIn):
     """How far the intervention raises the logit difference: CausalGym's log odds ratio."""
 
-    name, readout = "log_odds", WithUnedited(LabelPair(normalised=False))
+    name = "log_odds"
+    readout = WithUnedited(LabelPair(normalised=False))
+    bounds = (-math.inf, math.inf)
 
     def __call__(self, output: Tensor, batch: ExampleBatch) -> Tensor:
         edited, unedited = (output[..., 0] - output[..., 1]).unbind(1)
@@ -101,7 +120,11 @@ class LogOdds(_BuiltIn):
 class KL(_BuiltIn):
     """KL(unedited || edited) of the model's distributions, summed over the label's positions."""
 
-    name, readout, higher_is_better = "kl", WithUnedited(Logits()), False
+    name = "kl"
+    readout = WithUnedited(Logits())
+    higher_is_better = False
+    bounds = (0.0, math.inf)
+    ignores_labels = True
 
     def __call__(self, output: Tensor, batch: ExampleBatch) -> Tensor:
         if output.ndim != 3 or output.shape[2] < 2:
@@ -120,7 +143,10 @@ class KL(_BuiltIn):
 class SquaredError(_BuiltIn):
     """The squared error of the model's output, or of the logit difference of two choices."""
 
-    name, readout, higher_is_better = "squared_error", Prediction(), False
+    name = "squared_error"
+    readout = Prediction()
+    higher_is_better = False
+    bounds = (0.0, math.inf)
 
     def __call__(self, output: Tensor, batch: ExampleBatch) -> Tensor:
         targets = batch.labels

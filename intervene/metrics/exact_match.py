@@ -59,7 +59,10 @@ def _goes_on(last: str, rest: str) -> bool:
 class ExactMatch(Metric):
     """1 if the text from greedy generation begins with the label, as whole words."""
 
-    name, readout, is_differentiable = "exact_match", _StartsWithLabel(), False
+    name = "exact_match"
+    readout = _StartsWithLabel()
+    is_differentiable = False
+    bounds = (0.0, 1.0)
 
     def __call__(self, output: Tensor, batch: ExampleBatch) -> Tensor:
         return output

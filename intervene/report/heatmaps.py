@@ -5,8 +5,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from intervene.analysis.patching.result import PatchGrid
-from intervene.analysis.sweeps.plots import colour_scale, size_of
+from intervene.analysis.sweeps.plots import colour_scale
 from intervene.analysis.sweeps.result import Sweep
+from intervene.analysis.sweeps.rows import size_of
 from intervene.utils.plotting import decimal_places, ink_on
 
 Row = dict[str, Any]
@@ -33,7 +34,7 @@ class Heatmap:
     places: int = 2
 
 
-def of_sweep(grid: Sweep, column: str = "iia") -> list[Heatmap]:
+def of_sweep(grid: Sweep, column: str = "value") -> list[Heatmap]:
     """One for each method, component and rank, of `column` averaged over the seeds."""
     nested: dict[str, dict[str, dict[Any, list[Row]]]] = {}
     has_methods = any(row["method"] != "das" for row in grid.rows)
@@ -46,16 +47,16 @@ def of_sweep(grid: Sweep, column: str = "iia") -> list[Heatmap]:
         return statistics.fmean(row[column] for row in cells)
 
     means = [mean(x) for panel in nested.values() for own in panel.values() for x in own.values()]
-    scale, low, high = colour_scale(grid, column, means)
+    scale, low, high = colour_scale(grid._facts_of(column), means)
     best = grid.best
 
     def square(cells: list[Row]) -> Square:
         value, lines = mean(cells), []
         for row in cells:
             lines.append(f"seed {row['seed']}: {row[column]:.3f}")
-            if column == "iia":
+            if column == "value":
                 lines[-1] += " ({low:.2f} to {high:.2f})".format(**row)
-                lines[-1] += f"; random {row['random_iia']:.3f}" * (row["method"] != "full")
+                lines[-1] += f"; random {row['random_value']:.3f}" * (row["method"] != "full")
         colours = _colours(scale, (value - low) / (high - low) if high > low else 0.5)
         is_idle = all(row["trained"] is False for row in cells)
         return Square(value, *colours, "\n".join(dict.fromkeys(lines)), best in cells, is_idle)

@@ -62,7 +62,7 @@ def sweep_page(
         explanation=explanation,
         verdict=[line.split(": ", 1) for line in audit.verdict.splitlines()],
         controls=audit._rows(),
-        diagnostics=list(audit._notes()),
+        diagnostics=list(audit._diagnostics()),
         bars=pictures.png(audit.plot()),
         groups=cases.groups_of(model._network, grid.fit().alignment, test, audit),
     )

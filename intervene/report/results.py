@@ -1,20 +1,21 @@
 """The scores of a sweep, as the printed summary, results.csv and the report show them."""
 
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from intervene.analysis.sweeps.plots import size_of
 from intervene.analysis.sweeps.result import Sweep
+from intervene.analysis.sweeps.rows import size_of
 from intervene.data.examples import Example
 from intervene.execution.config import ExecutionConfig
 from intervene.execution.executor import Executor
 from intervene.interventions.intervention import Intervention
-from intervene.metrics import METRICS
+from intervene.metrics import METRICS, facts_by_name
 from intervene.model import IntervenableModel
 from intervene.report.tokens import Tokens
-from intervene.results.scores import Groups, Score, score_of, title_of
+from intervene.results.rows import renamed, value_keys_as
+from intervene.results.scores import Score
+from intervene.results.scoring import score_examples
 
 Row = dict[str, Any]
 
@@ -48,14 +49,13 @@ class Results:
         return [*rows, ["no swap", "", *map(with_interval, self.no_swap.values())]]
 
     def csv_rows(self, tokens: Tokens) -> list[Row]:
-        """The sweep's rows. A first metric other than accuracy has its own name, not `iia`."""
+        """The sweep's rows. Each `value` also stands under its metric's name, or `iia`."""
         sweep, texts, rows = self.sweep, tokens.quoted(), []
         name = "iia" if sweep.metric == "accuracy" else sweep.metric
+        keys = value_keys_as(name, sweep.fit().alignment.variables)
         for row in sweep.rows:
-            own = {
-                re.sub(r"^(random_|train_|val_)?iia", rf"\1{name}", k): x for k, x in row.items()
-            }
-            rows.append(own | {"token_text": texts[row["token"]], "best": row is sweep.best})
+            added = {"token_text": texts[row["token"]], "best": row is sweep.best}
+            rows.append(renamed(row, keys) | added | row)
         return rows
 
 
@@ -75,22 +75,27 @@ def results_of(
     scorers = [METRICS[name] for name in metrics]
     groups = list(dict.fromkeys(alignment.locations for alignment in alignments))
     with Executor.open(
-        model._network, {"test": test}, groups, ExecutionConfig(batch_size), scorers, together=True
+        model._network,
+        {"test": test},
+        groups,
+        ExecutionConfig(batch_size=batch_size),
+        scorers,
+        together=True,
     ) as executor:
         indices = executor.data.splits["test"]
-        every = executor.score([Intervention(), *alignments], indices, *scorers)
-    clusters = Groups.of(executor.data, indices).clusters
+        by_metric = score_examples(executor, [Intervention(), *alignments], indices, scorers)
     no_swap, *found = (
-        {name: score_of(x, name, clusters) for name, x in zip(metrics, scores, strict=True)}
-        for scores in every.unbind(1)
+        {name: scores[number].mean() for name, scores in by_metric.items()}
+        for number in range(1 + len(alignments))
     )
     return Results(sweep, metrics, best, dict(zip(best, found, strict=True)), no_swap)
 
 
 def heading_of(metric: str) -> str:
     """What a heading calls a metric."""
-    is_falling = metric in METRICS and not METRICS[metric].higher_is_better
-    return title_of(metric).replace("_", " ") + " (lower is better)" * is_falling
+    facts = facts_by_name(metric)
+    title = facts.title.replace("_", " ")
+    return title if facts.higher_is_better else f"{title} (lower is better)"
 
 
 def place_of(row: Row) -> str:

@@ -1,15 +1,16 @@
 """How well an approximation agrees with exact patching, on a sample."""
 
 import math
-import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 
+from intervene.results.flags import Flag, Flags
 from intervene.utils.activations import Ints
 from intervene.utils.indexing import whole_number
+from intervene.utils.warn import warn
 
 _EACH = 5  # the number of largest scores that are checked, and of random ones
 _LARGEST_ERROR = 0.5
@@ -40,25 +41,30 @@ class Agreement:
         """The length of the vector of errors, as a share of the length of the exact scores."""
         error = math.dist(self.approximate.values(), self.exact.values())
         size = math.hypot(*self.exact.values())
-        return error / size if size else math.inf if error else 0.0
+        if size == 0:
+            return math.inf if error else 0.0
+        return error / size
 
     @property
     def correlation(self) -> float:
         """Pearson's correlation of the two kinds of score; NaN if either is constant."""
-        a, b = (np.array([*own.values()]) for own in (self.approximate, self.exact))
-        return float(np.corrcoef(a, b)[0, 1]) if np.ptp(a) and np.ptp(b) else math.nan
+        approximate, exact = list(self.approximate.values()), list(self.exact.values())
+        if not (np.ptp(approximate) and np.ptp(exact)):
+            return math.nan
+        return float(np.corrcoef(approximate, exact)[0, 1])
 
     @property
-    def flags(self) -> list[str]:
+    def flags(self) -> Flags:
         """A warning in plain words, if `error` is over a half."""
         if self.error <= _LARGEST_ERROR:
-            return []
+            return Flags()
         worst = max(self.exact, key=lambda name: abs(self.exact[name] - self.approximate[name]))
-        return [
+        text = (
             f"The approximation is far from exact patching: on {self.examples} examples it gives "
             f"{self.approximate[worst]:.3g} for {worst}, whose exact effect is "
             f"{self.exact[worst]:.3g}. Use it to find candidates, and patch those exactly."
-        ]
+        )
+        return Flags([Flag(text, "approximation")])
 
     def __str__(self) -> str:
         return (
@@ -72,16 +78,13 @@ def examples_to_check(check: int | None, seed: int, *, is_exact: bool = False) -
     """The number of examples that `check=` means. It warns of an option that has no effect."""
     count = _EXAMPLES if check is None else whole_number(check, "check", minimum=0)
     if is_exact and check:
-        warnings.warn(f"check={check} has no effect: method='exact' needs no check.", stacklevel=3)
+        warn(f"check={check} has no effect: method='exact' needs no check.")
     if whole_number(seed, "seed", minimum=0) and (is_exact or not count):
-        warnings.warn(
-            f"seed={seed} has no effect: it chooses only what an estimate is checked on.",
-            stacklevel=3,
-        )
+        warn(f"seed={seed} has no effect: it chooses only what an estimate is checked on.")
     return 0 if is_exact else count
 
 
-class Check:
+class ExactPatchingSample:
     """Chooses the examples and the scores on which an approximation is checked.
 
     Args:

@@ -21,12 +21,12 @@ class Clusters:
         inputs: `[1 + variables, examples]`: a number for the base and for each source, or -1 where
             a variable is not swapped.
         members: The same, with -1 also where an example has an input for a second time.
-        twins: A number for each example, which is equal for examples with the same set of inputs.
+        input_sets: For each example, a number for its set of inputs.
     """
 
     inputs: Ints
     members: Ints
-    twins: Ints
+    input_sets: Ints
 
     @classmethod
     def of(cls, inputs: Ints) -> Self:
@@ -34,10 +34,10 @@ class Clusters:
         members = inputs.copy()
         for role in range(1, len(inputs)):
             members[role, (inputs[:role] == inputs[role]).any(0)] = -1
-        twins, *others = np.sort(members, axis=0) + 1
+        input_sets, *others = np.sort(members, axis=0) + 1
         for row in others:
-            _, twins = np.unique(twins * (row.max() + 1) + row, return_inverse=True)
-        return cls(inputs, members, twins)
+            _, input_sets = np.unique(input_sets * (row.max() + 1) + row, return_inverse=True)
+        return cls(inputs, members, input_sets)
 
     @classmethod
     def in_dataset(cls, data: EncodedDataset, examples: Ints) -> Self:
@@ -61,8 +61,8 @@ class Clusters:
         inputs = self.inputs[:, kept]
         numbers = np.unique(inputs, return_inverse=True)[1].reshape(inputs.shape)
         members = np.where(self.members[:, kept] < 0, -1, numbers)
-        twins = np.unique(self.twins[kept], return_inverse=True)[1]
-        return Clusters(np.where(inputs < 0, -1, numbers), members, twins)
+        input_sets = np.unique(self.input_sets[kept], return_inverse=True)[1]
+        return Clusters(np.where(inputs < 0, -1, numbers), members, input_sets)
 
     def interval(self, scores: Tensor, *, is_share: bool) -> tuple[float, float]:
         """A 95% interval for the mean of `scores`, over new bases and new sources.
@@ -98,12 +98,13 @@ class Clusters:
     def _sum_over_pairs(self, values: np.ndarray) -> float:
         """The sum of `values[i] * values[j]` over the pairs of examples that share an input.
 
-        Twins count once. Other pairs count once for each input that they share, which errs wide.
+        Two examples with the same set of inputs count once. Other pairs count once for each input
+        that they share, which makes the interval a little too wide.
         """
         by_input = np.bincount(self.members.ravel() + 1, np.tile(values, len(self.members)))
         by_input[0] = 0  # no input
-        by_twins = np.bincount(self.twins, values)
-        linked = by_input[self.members + 1].sum(0) - self._extra_inputs * by_twins[self.twins]
+        by_set = np.bincount(self.input_sets, values)
+        linked = by_input[self.members + 1].sum(0) - self._extra_inputs * by_set[self.input_sets]
         return float((values * linked).sum())
 
     @cached_property
@@ -114,13 +115,13 @@ class Clusters:
     @cached_property
     def _linked(self) -> float:
         """The share of all pairs of examples that share an input."""
-        return self._sum_over_pairs(np.ones(len(self.twins))) / len(self.twins) ** 2
+        return self._sum_over_pairs(np.ones(len(self.input_sets))) / len(self.input_sets) ** 2
 
     @cached_property
     def _fewest(self) -> float:
         """The effective number of bases, or of one variable's sources if that is lower."""
         pairs = [
             np.square(np.bincount(row[row >= 0])).sum() + (row < 0).sum()
-            for row in (*self.inputs, self.twins)
+            for row in (*self.inputs, self.input_sets)
         ]
-        return len(self.twins) ** 2 / int(max(pairs))
+        return len(self.input_sets) ** 2 / int(max(pairs))

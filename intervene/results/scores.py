@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,7 @@ from torch import Tensor
 from intervene.data.dataset import EncodedDataset
 from intervene.data.values import numbered
 from intervene.errors import InputError, suggest
-from intervene.metrics import AMONG_ANSWERS, METRICS
+from intervene.metrics import MetricFacts
 from intervene.results.intervals import Clusters
 from intervene.utils.activations import Bools, Ints
 
@@ -21,24 +22,36 @@ class Score:
     """The mean score of some examples, with its uncertainty.
 
     Attributes:
-        iia: With the default metric, the share of examples whose label the model gives.
+        value: The mean.
         interval: A 95% interval, which allows for examples that share a base or a source. If none
             do, it is Wilson's for scores of 0 and 1, and Student's for others.
         count: The number of examples.
+        metric: The name of the metric.
     """
 
-    iia: float
+    value: float
     interval: tuple[float, float]
     count: int
+    metric: str
 
     @property
-    def value(self) -> float:
-        """The same as `iia`, by a name that suits any metric."""
-        return self.iia
+    def iia(self) -> float:
+        """The share of examples whose label the model gives: `value`, if the metric is accuracy."""
+        if self.metric != "accuracy":
+            raise AttributeError(
+                f"iia is an accuracy, and this score is by {self.metric}. Use .value."
+            )
+        return self.value
+
+    @property
+    def columns(self) -> dict[str, float]:
+        """Its `value`, `low` and `high`, as a row of a result has them."""
+        low, high = self.interval
+        return {"value": self.value, "low": low, "high": high}
 
     def __str__(self) -> str:
         low, high = self.interval
-        return f"{self.iia:.3f}  [{low:.3f}, {high:.3f}]  n={self.count}"
+        return f"{self.value:.3f}  [{low:.3f}, {high:.3f}]  n={self.count}"
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,8 +61,8 @@ class _Infos(Sequence[Mapping[str, Any]]):
     by_example: Mapping[int, Mapping[str, Any]]
     examples: Ints
 
-    def __getitem__(self, at: Any) -> Any:
-        return self.by_example.get(int(self.examples[at]), {})
+    def __getitem__(self, place: Any) -> Any:
+        return self.by_example.get(int(self.examples[place]), {})
 
     def __len__(self) -> int:
         return len(self.examples)
@@ -67,17 +80,10 @@ class Groups:
         """Those of some `examples` of `data`."""
         return Groups(Clusters.in_dataset(data, examples), _Infos(data.infos, examples))
 
-    @staticmethod
-    def of_nothing(count: int = 0) -> "Groups":
-        """Those of `count` examples of which nothing is known."""
-        return Groups(Clusters.of(np.arange(count)[None]), _Infos({}, np.arange(count)))
-
     def among(self, members: Ints) -> "Groups":
         """Those of the examples at these places, at a cost that depends only on their number."""
-        inputs = self.clusters.inputs[:, members]
-        renumbered = np.unique(inputs, return_inverse=True)[1].reshape(inputs.shape)
-        clusters = Clusters.of(np.where(inputs < 0, -1, renumbered))
-        return Groups(clusters, [self.infos[at] for at in members.tolist()])
+        infos = [self.infos[place] for place in members.tolist()]
+        return Groups(self.clusters.among(members), infos)
 
     def members(self, key: str) -> dict[Any, Ints]:
         """For each value of `key`, the places of its examples. Those that lack it are `None`'s."""
@@ -88,45 +94,36 @@ class Groups:
         ends = np.bincount(numbers).cumsum()[:-1]
         return dict(zip(values, np.split(numbers.argsort(kind="stable"), ends), strict=True))
 
-    def masks(self, key: str) -> dict[Any, Bools]:
-        """The same as a mask for each value."""
-        every = np.arange(len(self.infos))
-        return {value: np.isin(every, members) for value, members in self.members(key).items()}
 
-    def scores(self, scores: Tensor, metric: str, key: str) -> dict[Any, Score]:
-        """The mean of `scores` for each value of `key`."""
-        shares, found = is_share(scores, metric), {}
-        for value, members in self.members(key).items():
-            kept = scores[torch.from_numpy(members)]
-            interval = self.among(members).clusters.interval(kept, is_share=shares)
-            mean = kept.double().mean().item()
-            found[value] = Score(iia=mean, interval=interval, count=len(kept))
-        return found
+@dataclass(frozen=True, eq=False)
+class ExampleScores:
+    """One metric's value for each of some examples."""
 
+    values: Tensor
+    metric: MetricFacts
+    groups: Groups
 
-def title_of(metric: str) -> str:
-    """What a table or a plot calls the scores of a metric."""
-    return "IIA" if metric in ("accuracy", "metric") else metric
+    @cached_property
+    def is_share(self) -> bool:
+        """Whether the mean is a share of the examples. A graded metric may also be all 0s."""
+        return self.metric.may_be_share and is_binary(self.values)
 
+    def mean(self, among: Bools | Ints | None = None) -> Score:
+        """The mean with its interval: of all examples, or of those at a mask or at some places."""
+        kept = self.values if among is None else self.values[torch.from_numpy(among)]
+        value = kept.double().mean().item()
+        low, high = self.groups.clusters.among(among).interval(kept, is_share=self.is_share)
+        if self.metric.bounds is not None:
+            least, most = self.metric.bounds
+            # Rounding can put the mean itself just outside the bounds.
+            low, high = max(low, min(least, value)), min(high, max(most, value))
+        return Score(value=value, interval=(low, high), count=len(kept), metric=self.metric.name)
 
-def may_be_share(metric: str) -> bool:
-    """Whether 0 and 1 may be the ends of a metric's scale, as they may for a user's own."""
-    shares = ("accuracy", AMONG_ANSWERS, "probability", "exact_match")
-    return metric in shares or metric not in METRICS
+    def by(self, key: str) -> dict[Any, Score]:
+        """The mean for each value of `key` in the examples' `info`."""
+        return {value: self.mean(members) for value, members in self.groups.members(key).items()}
 
 
 def is_binary(scores: Tensor) -> bool:
     """Whether every score is 0 or 1."""
     return bool(((scores == 0) | (scores == 1)).all())
-
-
-def is_share(scores: Tensor, metric: str) -> bool:
-    """Whether the mean of `scores` is a share of the examples. A graded metric may be all 0s."""
-    return may_be_share(metric) and is_binary(scores)
-
-
-def score_of(scores: Tensor, metric: str, clusters: Clusters, among: Bools | None = None) -> Score:
-    """The mean of `scores`, or of those `among` them, with its interval."""
-    kept = scores if among is None else scores[torch.from_numpy(among)]
-    interval = clusters.among(among).interval(kept, is_share=is_share(scores, metric))
-    return Score(iia=kept.double().mean().item(), interval=interval, count=len(kept))

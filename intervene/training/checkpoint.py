@@ -1,5 +1,6 @@
-"""The folder from which an interrupted sweep goes on."""
+"""The folders from which an interrupted sweep or fit goes on."""
 
+import json
 import logging
 import os
 from pathlib import Path
@@ -16,10 +17,12 @@ from intervene.execution.storage.fingerprint import OUTPUT, Fingerprint, of_info
 from intervene.hooks.freezing import evaluating
 from intervene.metrics.readouts import Logits
 from intervene.saving import archive
+from intervene.training.saved_state import dump_state, load_state
 from intervene.training.state import TrainState
 from intervene.training.trainer import Trainer
 
 _PROBES = 64
+_STATE = "training state"
 # What a sweep that does not record these facts had.
 _AS_IN_FORMAT_1: dict[str, Any] = {"methods": ["das"], "schedule": "constant", "warmup": 0.0}
 _AS_IN_FORMAT_1 |= {"shuffle": True, "base labels or choices": None, "natural": 0.0}
@@ -88,32 +91,66 @@ class SweepDirectory:
         )
 
 
+class TrainingDirectory(SweepDirectory):
+    """Holds the fingerprint of one fit, and its state after its latest epoch."""
+
+    kind = "training run"
+
+    def __init__(self, path: str | os.PathLike[str], processes: DistributedContext) -> None:
+        super().__init__(path)
+        self._processes = processes
+
+    def resume(self, trainer: Trainer, state: TrainState) -> None:
+        """Bring `state`, which is at its start, to the epoch that is saved here, if any is."""
+        intervention, executor = state.intervention, trainer.executor
+        facts = {"edits": f"{intervention!r} {intervention._weights!r}", "seed": state.seed}
+        facts = json.loads(json.dumps(facts | trainer.config.describe(executor.data)))
+        self.claim_in_turn(trainer, facts, self._processes, state)
+        saved = None
+        if self._processes.rank == 0 and (self.cell_path(0) / archive.MANIFEST).exists():
+            with archive.read(self.cell_path(0), _STATE) as contents:
+                saved = contents
+        saved = self._processes.gather(saved)[0]
+        if saved is not None:
+            _, changed_options = load_state(state, saved)
+            if changed_options:
+                self.refuse(changed_options)
+
+    def save(self, state: TrainState) -> None:
+        """Keep `state` as it is now."""
+        if self._processes.rank == 0:
+            tensors: dict[str, Tensor] = {}
+            content = dump_state(state, None, tensors)
+            archive.write(self.cell_path(0), archive.Archive(_STATE, content, tensors, None))
+
+
 def _fingerprint(trainer: Trainer, state: TrainState | None) -> Fingerprint:
     """That of the model, the tokenizer, the user's functions and any edits."""
-    plain, objects = trainer.executor.plain, trainer.config.objects(trainer.executor.data)
-    objects["batch_size"] = trainer.executor.config.batch_size
+    executor = trainer.executor
+    objects = trainer.config.objects(executor.data)
+    objects["batch_size"] = executor.config.batch_size
     if state:
         objects |= {"edits": state.intervention.edits, "intervention": type(state.intervention)}
 
     def run() -> dict[str, Tensor]:
-        logits = plain.logits(trainer.examples[:1])
+        logits = executor.logits(trainer.examples[:1])
         outputs = {OUTPUT: logits} | _outputs_of_functions(trainer, logits)
         if state:
             start = torch.cat([x.detach().flatten().float().cpu() for x in state.parameters])
             outputs["starting parameters (an edit needs a seed= to start alike)"] = start[None]
             with evaluating(state.intervention):
-                outputs["edited output"] = plain.logits(trainer.examples[:1], state.intervention)
+                outputs["edited output"] = executor.logits(trainer.examples[:1], state.intervention)
         return outputs
 
-    taken = Fingerprint.take(plain.network, run, objects, state.parameters if state else ())
-    return taken.extended({"tokenizer": of_tokenizer(plain.network.collator.tokenizer)})
+    taken = Fingerprint.take(executor.network, run, objects, state.parameters if state else ())
+    return taken.extended({"tokenizer": of_tokenizer(executor.network.collator.tokenizer)})
 
 
 def _outputs_of_functions(trainer: Trainer, logits: Tensor) -> dict[str, Tensor]:
     """What the user's loss, metrics and optimizer give for fixed inputs."""
-    plain, config = trainer.executor.plain, trainer.config
-    labels = plain.data.labels
-    batch = plain.batch(np.resize(trainer.examples, _PROBES))
+    executor, config = trainer.executor, trainer.config
+    labels = executor.data.labels
+    batch = executor.batch(np.resize(trainer.examples, _PROBES))
     random = np.random.RandomState(0)  # its stream never changes
     noise = torch.from_numpy(random.randn(len(batch.owners), *logits.shape[1:])).float()
     if labels.are_classes and noise.ndim == 2 and not labels.first_outside(noise.shape[1]):
@@ -135,60 +172,3 @@ def _outputs_of_functions(trainer: Trainer, logits: Tensor) -> dict[str, Tensor]
         optimizer.step()
     outputs["optimizer"] = weight.detach()
     return outputs
-
-
-def dump_state(state: TrainState, scores: Tensor | None, tensors: dict[str, Tensor]) -> Any:
-    """All that `state` has done, with any test `scores`, as JSON data. Its tensors go apart."""
-    packed = {
-        "weights": state.intervention.state_dict(),
-        "best": state.best,
-        "optimizer": state.optimizer and state.optimizer.state_dict(),
-        "scores": scores,
-    }
-    progress = {name: getattr(state, name) for name in ("history", "losses", "moved")}
-    return {"state": _packed(packed, tensors), **progress}
-
-
-def load_state(state: TrainState, saved: archive.Archive) -> tuple[Tensor | None, list[str]]:
-    """The inverse of `dump_state`. Gives the scores, and the optimizer's options that differ."""
-    packed, changed = _unpacked(saved.content["state"], saved.tensors), []
-    state.intervention.load_state_dict(packed["weights"])
-    state.best = packed["best"]
-    vars(state).update({name: saved.content[name] for name in ("history", "losses", "moved")})
-    if state.optimizer:
-        now = dict(state.optimizer.param_groups[0])
-        state.optimizer.load_state_dict(packed["optimizer"])
-        then = state.optimizer.param_groups[0]
-        changed = [
-            f"optimizer's {name} (then {then[name]}, now {value})"
-            for name, value in now.items()
-            if isinstance(value, float | tuple) and then.get(name, value) != value
-        ]
-    return packed["scores"], changed
-
-
-def _packed(value: Any, tensors: dict[str, Tensor]) -> Any:
-    """`value` as JSON data, with its tensors moved to `tensors`."""
-    if isinstance(value, Tensor):
-        tensors[name := str(len(tensors))] = value.detach().cpu()
-        return {"tensor": name}
-    if isinstance(value, dict):
-        return {"dict": [[key, _packed(part, tensors)] for key, part in value.items()]}
-    if isinstance(value, list | tuple):
-        kind = "tuple" if isinstance(value, tuple) else "list"
-        return {kind: [_packed(part, tensors) for part in value]}
-    if not isinstance(value, str | int | float | None):
-        raise StorageError(f"The optimizer holds a {type(value).__name__}, which cannot be saved.")
-    return value
-
-
-def _unpacked(value: Any, tensors: dict[str, Tensor]) -> Any:
-    if not isinstance(value, dict):
-        return value
-    ((kind, content),) = value.items()
-    if kind == "tensor":
-        return tensors[content]
-    if kind == "dict":
-        return {key: _unpacked(part, tensors) for key, part in content}
-    parts = [_unpacked(part, tensors) for part in content]
-    return tuple(parts) if kind == "tuple" else parts

@@ -1,16 +1,19 @@
-"""The arguments that say how to train, which several public functions share."""
+"""The options that say how to train, which every training function takes."""
 
 import inspect
 import math
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+import os
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, fields
+from typing import Any, Self
 
 import torch
 from torch import Tensor
 
 from intervene.data.dataset import EncodedDataset
+from intervene.data.examples import Example
 from intervene.errors import Argument, InputError
+from intervene.execution.config import RunOptions
 from intervene.execution.storage.fingerprint import describe_examples
 from intervene.metrics import (
     AMONG_ANSWERS,
@@ -35,22 +38,76 @@ _SCHEDULES: dict[str, Callable[[float], float]] = {
 }
 
 
-@dataclass
-class TrainConfig:
-    """How to train. `train_das` describes each of these."""
+class TrainOptions(RunOptions, total=False):
+    """The keywords of every function that trains, beside the run options.
 
-    epochs: int
-    batch_size: int
-    lr: float
+    Attributes:
+        epochs: How many times to go through the training examples. The default is 10, or as many
+            more as a `Boundless` needs for its sizes to settle.
+        schedule: How the learning rate falls after the warm-up: `"constant"` (the default), or to 0
+            by `"linear"` or `"cosine"`.
+        warmup: The share of all steps over which the learning rate first rises from 0.
+        shuffle: Whether each epoch takes the examples in a random order, as by default.
+        validation: Examples to score after each epoch. The epoch with the best score on them is
+            returned; the lower loss breaks ties. A basis that learns its size keeps the last.
+        patience: Stop after this many epochs in a row without a better validation result.
+        loss: A differentiable metric by name, an `iv.Metric`, or a function from `(logits, labels)`
+            to a scalar. The default is cross-entropy, averaged over the labels' tokens.
+        metric: What to score: a name such as `"accuracy"` (the default) or `"log_odds"`, an
+            `iv.Metric`, or a function from `(logits, labels)` to one score for each label. In a
+            list, the first chooses what is best, and the others are scored on held-out examples.
+        isolation: Use the multi-task loss, with this share of its weight on the examples whose
+            label stays and the rest on those whose label changes, however many there are of each.
+        optimizer: Called as `optimizer(parameters, lr=lr)`. The default is Adam.
+        out: A folder in which to save after every epoch. Repeat the call to resume.
+        distributed: Whether to share the work among the processes of `accelerate launch`, as by
+            default. All of them must then make the same call, and all get the same result.
+    """
+
+    epochs: int | None
+    schedule: str
+    warmup: float
+    shuffle: bool
+    validation: Iterable[Example] | None
     patience: int | None
     loss: MetricLike | None
     metric: MetricsLike | None
-    optimizer: Optimizer
     isolation: float | None
+    optimizer: Optimizer
+    out: str | os.PathLike[str] | None
+    distributed: bool
+
+
+TRAIN_KEYWORDS = TrainOptions.__optional_keys__
+
+
+@dataclass(kw_only=True)
+class TrainConfig:
+    """How to train. `TrainOptions` describes these, and saved folders hold their names."""
+
+    epochs: int = EPOCHS
+    batch_size: int
+    lr: float
+    patience: int | None = None
+    loss: MetricLike | None = None
+    metric: MetricsLike | None = None
+    optimizer: Optimizer = torch.optim.Adam
+    isolation: float | None = None
     schedule: str = "constant"
     warmup: float = 0.0
     shuffle: bool = True
     natural: bool | float = False
+
+    @classmethod
+    def of(
+        cls, options: TrainOptions, *, batch_size: int, lr: float, natural: bool | float = False
+    ) -> Self:
+        """The settings that a user means by a training function's arguments."""
+        names = {field.name for field in fields(cls)}
+        settings: dict[str, Any] = {name: x for name, x in options.items() if name in names}
+        if settings.get("epochs") is None:
+            settings["epochs"] = EPOCHS
+        return cls(batch_size=batch_size, lr=lr, natural=natural, **settings)
 
     def __post_init__(self) -> None:
         self.epochs = whole_number(self.epochs, "epochs", minimum=1)
@@ -77,6 +134,11 @@ class TrainConfig:
                 "torch.optim.AdamW or functools.partial(torch.optim.SGD, momentum=0.9), not a "
                 f"{type(self.optimizer).__name__}."
             )
+        for metric in self.scored[2:]:
+            if metric.name in ("value", "iia", "loss"):
+                raise InputError(
+                    f"A metric is called {metric.name!r}, as a key of the rows is. Rename it."
+                )
 
     @property
     def scored(self) -> list[Metric]:
@@ -152,7 +214,7 @@ def _is_custom_class(metric: Metric) -> bool:
 
 def _name_of(function: object) -> Any:
     if isinstance(function, list | tuple):
-        return [*map(_name_of, function)]
+        return [_name_of(entry) for entry in function]
     if function is None or isinstance(function, str):
         return function
     function = getattr(function, "func", function)

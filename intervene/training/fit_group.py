@@ -50,8 +50,7 @@ class FitGroup:
             losses, scores = self._accumulate(examples[0], rows_at_once)
         else:
             losses, scores = self._backward(examples)
-        if self._executor.split:
-            self._executor.split.sum_gradients(self._parameters)
+        self._executor.sum_gradients(self._parameters)
 
         sizes = self._gradient_sizes() if not self.states[0].history else {}
         for state, loss, own in zip(self.states, losses, scores, strict=True):
@@ -65,7 +64,7 @@ class FitGroup:
     def _backward(self, examples: Ints, share: float = 1.0) -> tuple[Tensor, Sequence[Tensor]]:
         """Add `share` of each fit's loss on `examples` to the gradients. Gives its results."""
         executor, (columns, size) = self._executor, examples.shape
-        batch, column_of = executor.runner.batch(examples.ravel()), np.arange(columns).repeat(size)
+        batch, column_of = executor.batch(examples.ravel()), np.arange(columns).repeat(size)
         if size not in self._interventions:
             self._interventions[size] = [_side_by_side(row, column_of) for row in self._grid]
         step = executor.prepare(batch, self._interventions[size])
@@ -82,7 +81,7 @@ class FitGroup:
 
     def _accumulate(self, examples: Ints, size: int) -> tuple[Tensor, Sequence[Tensor]]:
         """The same for one fit, in parts of `size` examples that add up to the whole step."""
-        batch, losses, scores = self._executor.runner.batch, [], []
+        batch, losses, scores = self._executor.batch, [], []
         for start in range(0, len(examples), size):
             part = examples[start : start + size]
             share = self._loss._terms_in_loss(batch(part)) / self._loss._terms_in_loss(

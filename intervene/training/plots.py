@@ -7,8 +7,8 @@ import numpy as np
 
 from intervene.errors import InputError
 from intervene.interventions.bases import Rotation
-from intervene.results.scores import may_be_share, title_of
-from intervene.training.fit import Fit
+from intervene.metrics import facts_by_name
+from intervene.training.result import Fit
 from intervene.utils.plotting import legend, panel
 
 if TYPE_CHECKING:
@@ -19,13 +19,13 @@ History = Sequence[Mapping[str, float]]
 
 
 def plot_training(
-    fits: Fit | Mapping[str, Fit | History], *, column: str = "iia", ax: "Axes | None" = None
+    fits: Fit | Mapping[str, Fit | History], *, column: str = "value", ax: "Axes | None" = None
 ) -> "Figure":
     """Plot training curves: solid on the training examples, dashed on any validation examples.
 
     Args:
         fits: A fit, or names mapped to fits or to their `history`.
-        column: `"iia"` or `"loss"`.
+        column: `"value"`, which for accuracy is also `"iia"`, or `"loss"`.
         ax: Axes to draw on. The default is a new figure.
 
     Returns:
@@ -34,23 +34,22 @@ def plot_training(
     from matplotlib.lines import Line2D
     from matplotlib.ticker import MaxNLocator
 
-    if column not in ("iia", "loss"):
-        raise InputError(f"column must be 'iia' or 'loss', not {column!r}.")
+    if column not in ("value", "iia", "loss"):
+        raise InputError(f"column must be 'value', 'iia' or 'loss', not {column!r}.")
     named: Any = {None: fits} if isinstance(fits, Fit) else fits
     if not isinstance(named, Mapping) or not named:
         raise InputError(f"fits must be an iv.Fit, or map names to fits, not {fits!r:.80}.")
     histories: dict[Any, Any] = {name: getattr(fit, "history", fit) for name, fit in named.items()}
-    for name, rows in histories.items():
-        if not (isinstance(rows, Sequence) and rows and all(_has(row, column) for row in rows)):
-            raise InputError(f"fits[{name!r}] must be an iv.Fit or its history.")
+    columns = {name: _column_in(rows, column, name) for name, rows in histories.items()}
 
     figure, ax = panel(ax, (5.5, 3.6))
     handles, labels, validated = [], [], False
     for name, rows in histories.items():
         epochs = [row["epoch"] for row in rows]
-        (line,) = ax.plot(epochs, [row[column] for row in rows], marker=".")
-        if f"val_{column}" in rows[0]:
-            held_out = [row[f"val_{column}"] for row in rows]
+        key = columns[name]
+        (line,) = ax.plot(epochs, [row[key] for row in rows], marker=".")
+        if f"val_{key}" in rows[0]:
+            held_out = [row[f"val_{key}"] for row in rows]
             ax.plot(epochs, held_out, "--", marker=".", color=line.get_color())
             validated = True
         if name is not None:
@@ -61,11 +60,12 @@ def plot_training(
         labels += ["training", "validation"]
     if handles:
         legend(ax, handles, labels, fontsize="small")
-    runs = (getattr(fit, "_run", None) for fit in named.values())
-    metric = next((run.config.scored[1].name for run in runs if run), "accuracy")
+    known = [fit._facts for fit in named.values() if isinstance(fit, Fit)]
+    has_iia = all("iia" in rows[0] for rows in histories.values())
+    metric = known[0] if known else facts_by_name("accuracy" if has_iia else "value")
     ax.set_xlabel("epoch")
-    ax.set_ylabel(title_of(metric) if column == "iia" else "loss", parse_math=False)
-    if column == "iia" and may_be_share(metric) and 0 <= ax.dataLim.y0 <= ax.dataLim.y1 <= 1:
+    ax.set_ylabel("loss" if column == "loss" else metric.title, parse_math=False)
+    if column != "loss" and metric.may_be_share and 0 <= ax.dataLim.y0 <= ax.dataLim.y1 <= 1:
         ax.set_ylim(0, 1.03)
     ax.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
     return figure
@@ -102,5 +102,10 @@ def plot_angles(rotation: Rotation, *, ax: "Axes | None" = None) -> "Figure":
     return figure
 
 
-def _has(row: object, column: str) -> bool:
-    return isinstance(row, Mapping) and {"epoch", column} <= row.keys()
+def _column_in(history: object, column: str, name: object) -> str:
+    """The key under which `history` has `column`. A user's own rows may have only `iia`."""
+    rows = history if isinstance(history, Sequence) else ()
+    for key in (column, "iia") if column == "value" else (column,):
+        if rows and all(isinstance(row, Mapping) and {"epoch", key} <= row.keys() for row in rows):
+            return key
+    raise InputError(f"fits[{name!r}] must be an iv.Fit or its history, with {column!r} in it.")

@@ -55,8 +55,8 @@ class TrainState:
     def best_epoch(self) -> int:
         """The first with the best validation score and then the lowest loss, or else the last."""
         rows, sign = self.history, self.config.scored[1].sign
-        if rows and self.can_go_back and "val_iia" in rows[0]:
-            score, among = "val_iia", f"val_{AMONG_ANSWERS}"
+        if rows and self.can_go_back and "val_value" in rows[0]:
+            score, among = "val_value", f"val_{AMONG_ANSWERS}"
             if self.config.may_choose_among_answers and all(among in row for row in rows):
                 score = among
             rows = [max(rows, key=lambda row: (sign * row[score], -row["val_loss"]))]
@@ -95,19 +95,22 @@ class TrainState:
         largest = _largest(self.parameters)
         self._require_finite(largest, f"A gradient made a parameter {{}} in epoch {epoch}")
         every = torch.cat(scores).cpu().double()
-        self._require_finite(score := every.mean().item(), f"The metric is {{}} in epoch {epoch}")
+        score = every.mean().item()
+        self._require_finite(score, f"The metric is {{}} in epoch {epoch}")
         if not self.history:
             sizes, self._gradient_sizes = self._gradient_sizes, {}
             self.moved = [
                 bool(torch.stack(sizes[p]).any()) if p in sizes else None for p in self.parameters
             ]
         self.losses += values
-        loss = sum(value * len(own) for value, own in zip(values, scores, strict=True)) / len(every)
-        self.history.append({"epoch": epoch, "loss": loss, "iia": score})
+        loss = sum(value * len(step) for value, step in zip(values, scores, strict=True)) / len(
+            every
+        )
+        self.history.append({"epoch": epoch, "loss": loss, "value": score})
 
     def record_validation(self, loss: float, score: float, others: dict[str, float]) -> None:
         """Add these to the last epoch, and keep its parameters if it is the best so far."""
-        self.history[-1] |= {"val_loss": loss, "val_iia": score}
+        self.history[-1] |= {"val_loss": loss, "val_value": score}
         self.history[-1] |= {f"val_{name}": value for name, value in others.items()}
         if self.can_go_back and self.best_epoch == len(self.history):
             self.best = copy.deepcopy(self.intervention.state_dict())

@@ -2,7 +2,6 @@
 
 import contextlib
 import math
-import warnings
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from functools import cached_property
 from typing import cast
@@ -22,6 +21,7 @@ from intervene.training.fit_group import FitGroup
 from intervene.training.natural import Covariances
 from intervene.training.state import TrainState
 from intervene.utils.activations import Ints
+from intervene.utils.warn import warn
 
 
 class Trainer:
@@ -59,7 +59,7 @@ class Trainer:
         if idle and len(idle) == len(sources):
             raise InputError("No training example has a source, so there is nothing to learn from.")
         if idle:
-            warnings.warn(f"No training example swaps {idle}, which stays untrained.", stacklevel=4)
+            warn(f"No training example swaps {idle}, which stays untrained.")
 
     def train(
         self,
@@ -70,7 +70,7 @@ class Trainer:
         """Train each of `states` from where it is to its end, and leave it at its best epoch."""
         self._score_only([state for state in states if not (state.optimizer or state.history)])
         states = [state for state in states if state.optimizer]
-        self.executor.plan  # noqa: B018  # the cache is filled before the progress bar appears
+        self.executor.fill_cache()  # before the progress bar appears
         if self.config.natural:
             self._keep_natural(states)
         with tqdm(
@@ -82,7 +82,8 @@ class Trainer:
         ) as bar:
             while unfinished := [state for state in states if not state.is_done]:
                 done = min(len(state.history) for state in unfinished)
-                for group in self._groups([own for own in unfinished if len(own.history) == done]):
+                hindmost = [state for state in unfinished if len(state.history) == done]
+                for group in self._groups(hindmost):
                     for state in self._epoch(group, done + 1, bar.update):
                         after_epoch(state)
                         if state.is_done:  # patience may have saved some epochs
@@ -96,15 +97,16 @@ class Trainer:
         """Score finished fits on the training examples. An epoch's running means lag behind."""
         means = self._means(states, self.examples, [self.metric])
         for state, (loss, score) in zip(states, means, strict=True):
-            state.history[-1] |= {"final_loss": loss, "final_iia": score}
+            state.history[-1] |= {"final_loss": loss, "final_value": score}
 
     def _keep_natural(self, states: Sequence[TrainState]) -> None:
         covariances = Covariances(self.executor)
         for state in states:
             alignment = cast(Alignment, state.intervention)
             state.natural = covariances.rotations_of(alignment, self.config.natural)
-            for rotation in () if state.history else state.natural:  # unless it is resumed
-                rotation.begin()
+            if not state.history:  # a resumed fit has begun already
+                for rotation in state.natural:
+                    rotation.begin()
 
     def _groups(self, states: Sequence[TrainState]) -> Iterator[FitGroup]:
         """`states` in groups that fit in one pass."""
@@ -114,13 +116,13 @@ class Trainer:
             while state.seed in by_form.setdefault((form, copies), {}):
                 copies += 1
             by_form[form, copies][state.seed] = state
-        rows, runner = list(by_form.values()), self.executor.runner
+        rows, executor = list(by_form.values()), self.executor
         one_of_each = [next(iter(row.values())).intervention for row in rows]
         seeds = list(dict.fromkeys(state.seed for state in states))
         size = min(self.config.batch_size, len(self.examples))
-        room = max(1, min(map(runner.capacity, one_of_each)) // size)
+        room = max(1, min(map(executor.rows_per_pass, one_of_each)) // size)
         for columns in (seeds[at : at + room] for at in range(0, len(seeds), room)):
-            for places in runner.groups(one_of_each, size * len(columns)):
+            for places in executor.pass_groups(one_of_each, size * len(columns)):
                 used = [seed for seed in columns if any(seed in rows[at] for at in places)]
                 group = [[rows[at].get(seed) for seed in used] for at in places]
                 if used:
@@ -173,7 +175,7 @@ class Trainer:
         """Give each of `states`, which do not train, an epoch 0 with its loss and score."""
         means = self._means(states, self.examples, [self.metric])
         for state, (loss, score) in zip(states, means, strict=True):
-            state.history.append({"epoch": 0, "loss": loss, "iia": score})
+            state.history.append({"epoch": 0, "loss": loss, "value": score})
         self._validate(states)
 
     def _validate(self, states: Sequence[TrainState]) -> None:
@@ -200,8 +202,9 @@ def _seeded(seed: int, device: torch.device) -> Iterator[None]:
     """Make an edit's dropout depend on `seed` alone, and then restore the user's random state."""
     cards = [device.index or 0] if device.type == "cuda" and torch.cuda.is_initialized() else []
     with torch.random.fork_rng(cards):
-        for own in (torch.default_generator, *(torch.cuda.default_generators[at] for at in cards)):
-            own.manual_seed(seed % 2**63)
+        on_cards = [torch.cuda.default_generators[card] for card in cards]
+        for generator in (torch.default_generator, *on_cards):
+            generator.manual_seed(seed % 2**63)
         yield
 
 

@@ -162,7 +162,7 @@ def test_patching_with_several_metrics(model, pairs, tmp_path, capsys):
     assert found["accuracy_among_answers"] == share_above_zero(whole)
     assert printed(capsys).count(WARNING) == 1
     assert (tmp_path / "heatmap-kl.png").exists()
-    assert "measure (then log_odds,accuracy,kl" in error_of(patch(model, pairs, tmp_path), capsys)
+    assert "metric (then log_odds,accuracy,kl" in error_of(patch(model, pairs, tmp_path), capsys)
 
 
 def test_lower_is_better_with_no_das(model, pairs, tmp_path, capsys):

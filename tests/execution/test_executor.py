@@ -49,7 +49,7 @@ def test_a_prepared_step_runs_again_with_other_parameters():
     vectors = torch.randn(2, zoo.WIDTH, generator=torch.Generator().manual_seed(0))
     expected = [by_hand(model, vector) for vector in vectors]
     with opened(model, steering) as executor:
-        step = executor.prepare(executor.runner.batch(np.arange(6)), [steering])
+        step = executor.prepare(executor.batch(np.arange(6)), [steering])
         for vector, logits in zip(vectors, expected, strict=True):
             steering.vector.copy_(vector)
             (outputs,) = executor.forward(step, [Logits()])
@@ -60,7 +60,7 @@ def test_a_prepared_step_runs_again_with_other_parameters():
 @pytest.mark.parametrize("replay", [True, False])
 def test_the_trainer_trains_it_as_a_hand_written_loop_does(replay):
     model, steering = wrap("gpt2"), Steering()
-    config = TrainConfig(3, 6, 0.5, None, None, None, torch.optim.SGD, None)
+    config = TrainConfig(epochs=3, batch_size=6, lr=0.5, optimizer=torch.optim.SGD)
     with opened(model, steering, replay=replay) as executor:
         Trainer(executor, config).train([TrainState(steering, 0, config)])
 
@@ -74,4 +74,4 @@ def test_the_trainer_trains_it_as_a_hand_written_loop_does(replay):
 def test_an_intervention_that_was_not_planned_for_is_refused():
     other = Intervention([iv.Zero(iv.Site("block_output", layer=0, token=0))])
     with opened(wrap("gpt2"), Steering()) as executor, pytest.raises(iv.InputError, match="opened"):
-        executor.prepare(executor.runner.batch(np.arange(6)), [other])
+        executor.prepare(executor.batch(np.arange(6)), [other])

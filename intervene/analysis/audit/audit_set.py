@@ -20,7 +20,6 @@ from intervene.interventions.alignment import Alignment
 from intervene.interventions.bases import Coordinates
 from intervene.interventions.intervention import Intervention
 from intervene.metrics import METRICS, Metric
-from intervene.metrics.builtin import KL
 from intervene.metrics.readouts import WithUnedited
 from intervene.sites import Location
 from intervene.utils.activations import Bools, Ints
@@ -86,7 +85,7 @@ class AuditSet:
         self.bases = np.where(alone >= 0, alone, self.data.bases[self.test])
         self.changes = self.data.changes[self.test]
         self.swaps = {name: rows[self.test] >= 0 for name, rows in self.data.sources.items()}
-        self.ignores_labels = isinstance(metric, KL)
+        self.ignores_labels = metric.ignores_labels
         self.sign = 1 if self.ignores_labels else metric.sign
         readout = metric.readout
         self.is_absolute = not (readout.scores_base_labels or isinstance(readout, WithUnedited))

@@ -2,44 +2,20 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Self
 
 from intervene.analysis.audit import effects
 from intervene.analysis.audit.audit_set import Scores, by_variable, swaps_only
 from intervene.analysis.audit.controls.contributions import Contribution
 from intervene.analysis.audit.evidence import Evidence
-from intervene.results.scores import title_of
+from intervene.metrics import facts_by_name
+from intervene.results.flags import Flag
 
 _BASELINES = ("none", "majority", "random", "shuffled_labels", "random_model")
 
 
-class Flag(str):
-    """A concern in plain words. It is a string, with a name by which a program can know it.
-
-    Attributes:
-        name: Such as `"divergence"`. It is empty for a flag from a file that has only the text.
-        variable: The one of several variables that it is about, if any.
-    """
-
-    name: str
-    variable: str | None
-
-    def __new__(cls, text: str, name: str = "", variable: str | None = None) -> Self:
-        flag = super().__new__(cls, text)
-        flag.name, flag.variable = name, variable
-        return flag
-
-
-class Flags(list[str]):
-    """A list of flags, in which `in` also finds a flag by its name."""
-
-    def __contains__(self, wanted: object) -> bool:
-        return any(wanted in (flag, getattr(flag, "name", flag)) for flag in self)
-
-
 def concerns(found: Evidence) -> Iterator[Flag]:
     """Each concern. Nothing but `found`, which holds the limits, decides them."""
-    count, title = len(found.changes), title_of(found.metric)
+    count, title = len(found.changes), facts_by_name(found.metric).title
     if found.leaked and found.leaked / count > found.limits.leakage:
         yield Flag(
             f"Leakage: {found.leaked} of the {count} test examples have an input that training or "
@@ -153,7 +129,7 @@ def _no_better(found: Evidence) -> Flag | None:
             f"{what}{'s' * (count > 1)} in the test"
         )
     scores = ", ".join(f"{name} {controls[name].mean:.2f}" for name in unbeaten)
-    title = title_of(found.metric)
+    title = facts_by_name(found.metric).title
     return Flag(f"The {title} of {learned.mean:.2f} is {judgement}: {scores}.", "no_better")
 
 
@@ -287,9 +263,11 @@ def _about_one_subspace(found: Evidence, part: Contribution) -> Iterator[Flag]:
 
 def _memorisation(found: Evidence) -> Flag | None:
     shuffled = found.controls.get("shuffled_labels")
-    if not (shuffled and "train_iia" in shuffled.details and found.leads(found.learned, shuffled)):
+    if not (shuffled and found.leads(found.learned, shuffled)):
         return None
-    fitted = shuffled.details["train_iia"]
+    fitted = shuffled.details.get("train_value", shuffled.details.get("train_iia"))
+    if fitted is None:
+        return None
     if found.falls_short(fitted, found.limits.memorisation, shuffled.mean):
         return None
     return Flag(

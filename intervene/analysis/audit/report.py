@@ -1,13 +1,12 @@
 """What an audit gives, as text, a page, a plot and a file."""
 
-import html
 import json
 import math
 import numbers
 import os
-import textwrap
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field, fields, replace
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, cast
 
@@ -17,13 +16,16 @@ from torch import Tensor
 from intervene.analysis.audit import effects
 from intervene.analysis.audit.audit_set import Scores
 from intervene.analysis.audit.evidence import Evidence
-from intervene.analysis.audit.flags import Flag, Flags, concerns
+from intervene.analysis.audit.flags import concerns
 from intervene.analysis.audit.limits import Limits
 from intervene.analysis.audit.verdict import verdict
 from intervene.errors import InputError, StorageError, suggest
-from intervene.metrics import AMONG_ANSWERS
+from intervene.metrics import AMONG_ANSWERS, facts_by_name
+from intervene.results.base import AnalysisResult
+from intervene.results.flags import Flag, Flags
 from intervene.results.intervals import Clusters
-from intervene.results.scores import Score, may_be_share, score_of, title_of
+from intervene.results.scores import ExampleScores, Groups, Score
+from intervene.results.tables import Table
 from intervene.saving import archive
 from intervene.utils.plotting import panel
 
@@ -66,8 +68,8 @@ class Control(Score):
     details: dict[str, float] = field(default_factory=dict)
 
 
-@dataclass(frozen=True, eq=False, kw_only=True, repr=False)
-class Audit:
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Audit(AnalysisResult):
     """What `audit` gives: an alignment's score beside its controls, and any concerns.
 
     Attributes:
@@ -90,32 +92,39 @@ class Audit:
     alignment: str
     learned: Control
     controls: dict[str, Control]
-    flags: list[str]
+    flags: Flags
     divergence: dict[str, float]
     angles: dict[str, list[float]]
     leakage: float | None
     skipped: dict[str, str]
-    metric: str = "accuracy"
+    metric: str
     excess: Control | None = None
     selectivity: Control | None = None
     _evidence = cast("Evidence | None", None)  # not a field, so that `asdict` gives plain data
+    _groups = cast("Groups | None", None)  # the test examples' `info`, which a file does not hold
 
     @classmethod
-    def _of(cls, alignment: str, found: Evidence, skipped: dict[str, str]) -> Self:
+    def _of(cls, alignment: str, found: Evidence, skipped: dict[str, str], groups: Groups) -> Self:
         of_bases = Clusters.of(found.clusters.inputs[:1])
 
         def control(name: str, scores: Scores) -> Control:
             own = of_bases if name in _OF_THE_TASK else found.clusters  # those two use no source
             bounds = own.among(scores.among).interval(kept := scores.kept, is_share=found.is_binary)
             return Control(
-                iia=scores.mean, interval=bounds, count=len(kept), details=scores.details
+                value=scores.mean,
+                interval=bounds,
+                count=len(kept),
+                metric=found.task_metric if name in _OF_THE_TASK else found.metric,
+                details=scores.details,
             )
 
         excess = selectivity = None
         if (moved := effects.movements(found)) and (ratio := effects.ratio(found, *moved)):
             details = {"subspace": moved[0].mean, "whole": moved[1].mean}
             count = len(moved[0].kept)
-            excess = Control(iia=ratio[0], interval=ratio[1], count=count, details=details)
+            excess = Control(
+                metric=found.metric, value=ratio[0], interval=ratio[1], count=count, details=details
+            )
         elif "excess" not in skipped:
             reason = "neither the subspace nor the whole vector moves the answer towards the label"
             skipped = skipped | {"excess": reason}
@@ -123,7 +132,11 @@ class Audit:
             gap = Scores(gains[0].values - gains[1].values)
             details = {"real": gains[0].mean, "arbitrary": gains[1].mean}
             selectivity = Control(
-                iia=gap.mean, interval=found.interval(gap), count=len(gap.kept), details=details
+                metric=found.metric,
+                value=gap.mean,
+                interval=found.interval(gap),
+                count=len(gap.kept),
+                details=details,
             )
         return cls(
             alignment=alignment,
@@ -137,15 +150,29 @@ class Audit:
             metric=found.metric,
             excess=excess,
             selectivity=selectivity,
-        )._with(found)
+        )._with(found, groups)
 
-    def _with(self, evidence: Evidence | None) -> Self:
+    def _with(self, evidence: Evidence | None, groups: Groups | None = None) -> Self:
+        object.__setattr__(self, "_groups", groups)
         object.__setattr__(self, "_evidence", evidence)
         return self
 
+    @cached_property
+    def rows(self) -> list[dict[str, Any]]:
+        """For `"learned"` and each `control`, its `metric`, `value`, `low`, `high` and `count`."""
+        return [
+            {"control": name, "metric": score.metric, **score.columns, "count": score.count}
+            for name, score in {"learned": self.learned, **self.controls}.items()
+        ]
+
+    @property
+    def value(self) -> float:
+        """The alignment's own score: `learned.value`."""
+        return self.learned.value
+
     @property
     def iia(self) -> float:
-        """The alignment's own score: `learned.iia`."""
+        """The same as `value`, if the metric is accuracy."""
         return self.learned.iia
 
     @property
@@ -156,8 +183,11 @@ class Audit:
         """
         if (found := self._evidence) is None:
             return {}
-        every = found.among_answers.items()
-        return {name: score_of(scores, AMONG_ANSWERS, found.clusters) for name, scores in every}
+        metric, groups = facts_by_name(AMONG_ANSWERS), Groups(found.clusters, [])
+        return {
+            name: ExampleScores(scores, metric, groups).mean()
+            for name, scores in found.among_answers.items()
+        }
 
     @property
     def verdict(self) -> str:
@@ -199,43 +229,30 @@ class Audit:
             if not isinstance(value, numbers.Real) or not 0 <= value < math.inf:
                 raise InputError(f"The limit {name} must be a number from 0 up, not {value!r}.")
         found = replace(self._evidence, limits=Limits(**{k: float(x) for k, x in limits.items()}))
-        return replace(self, flags=Flags(concerns(found)))._with(found)
+        return replace(self, flags=Flags(concerns(found)))._with(found, self._groups)
 
-    def __repr__(self) -> str:
-        def wrapped(texts: Iterable[str]) -> list[str]:
-            options: Any = {"break_on_hyphens": False, "subsequent_indent": "  "}
-            return [*(textwrap.fill(text, 100, **options) for text in texts), ""]
-
-        rows = self._rows()
-        widths = [max(len(row[column]) for row in rows) for column in range(4)]
-        lines = [f"Audit of {self.alignment}", "", *wrapped(self.verdict.splitlines())]
-        lines += ["  ".join([*map(str.ljust, row, widths), row[4]]) for row in rows]
-        lines += ["", *wrapped(self._notes())]
-        lines += wrapped([f"! {flag}" for flag in self.flags] or ["No flags."])
-        return "\n".join(lines[:-1])
-
-    def _repr_html_(self) -> str:
-        def tags(tag: str, texts: Any) -> str:
-            style = ' style="text-align: left"' * (tag in ("td", "th"))
-            return "".join(f"<{tag}{style}>{html.escape(text)}</{tag}>" for text in texts)
-
-        head, *body = self._rows()
-        table = "".join(f"<tr>{tags('td', row)}</tr>" for row in body)
-        flags = f"<ul>{tags('li', self.flags)}</ul>" if self.flags else "<p>No flags.</p>"
-        # The classes keep a notebook from reading dollar signs as mathematics.
-        return (
-            '<div class="tex2jax_ignore mathjax_ignore">'
-            f"{tags('p', [f'Audit of {self.alignment}'])}"
-            f"{tags('p', self.verdict.splitlines())}"
-            f"<table><thead><tr>{tags('th', head)}</tr></thead><tbody>{table}</tbody></table>"
-            f"{tags('p', self._notes())}<strong>{flags}</strong></div>"
+    def _example_scores(self) -> ExampleScores | None:
+        if self._evidence is None or self._groups is None:
+            return None
+        return ExampleScores(
+            self._evidence.learned.values, facts_by_name(self.metric), self._groups
         )
 
+    def _summary(self) -> list[str]:
+        return [f"Audit of {self.alignment}", *self.verdict.splitlines()]
+
+    def _table(self) -> Table:
+        header, *body = self._rows()
+        return Table(header, body)
+
+    def _notes(self) -> list[str]:
+        return [*self._diagnostics(), *([] if self.flags else ["No flags."])]
+
     def _rows(self) -> list[list[str]]:
-        rows, title = [["", "score", "95% interval", "n", ""]], title_of(self.metric)
+        rows, title = [["", "score", "95% interval", "n", ""]], facts_by_name(self.metric).title
         for name, own in {"learned": self.learned, **self.controls}.items():
             meaning = MEANINGS.get(name, f"{title} of the alignment")
-            if (of_task := title_of(self._task_metric)) not in ("IIA", AMONG_ANSWERS):
+            if (of_task := facts_by_name(self._task_metric).title) not in ("IIA", AMONG_ANSWERS):
                 meaning = meaning.replace("task accuracy", f"the task's {of_task}")
             if name not in ("cause", "isolation", "ablated") or len(own.details) > 1:
                 meaning += "".join(
@@ -245,14 +262,14 @@ class Audit:
                     for key, value in own.details.items()
                 )
             bounds = " to ".join(f"{end:z.3f}" for end in own.interval)
-            rows.append([name, f"{own.iia:z.3f}", bounds, str(own.count), meaning])
+            rows.append([name, f"{own.value:z.3f}", bounds, str(own.count), meaning])
         return rows
 
     @property
     def _task_metric(self) -> str:
         return self.metric if self._evidence is None else self._evidence.task_metric
 
-    def _notes(self) -> Iterator[str]:
+    def _diagnostics(self) -> Iterator[str]:
         def figure(own: Control) -> str:
             if own.interval[0] == math.inf:
                 return "infinite"
@@ -303,15 +320,17 @@ class Audit:
             scores = {name: own for name, own in scores.items() if name not in _OF_THE_TASK}
         figure, ax = panel(ax, (6, 1.2 + 0.26 * len(scores)))
         colors = ["C0" if n in _OWN else "C2" if n in _OF_THE_TASK else "0.65" for n in scores]
-        ax.barh(list(scores), [own.iia for own in scores.values()], color=colors)
+        ax.barh(list(scores), [own.value for own in scores.values()], color=colors)
         ax.hlines(
             range(len(scores)),
             *zip(*(own.interval for own in scores.values()), strict=True),
             color="0.15",
         )
-        ax.axvline(self.iia, color="C0", linestyle=":", linewidth=1)
+        ax.axvline(self.value, color="C0", linestyle=":", linewidth=1)
         ax.set_ylim(len(scores) - 0.4, -0.6)
-        if may_be_share(self.metric) and all(0 <= own.iia <= 1 for own in scores.values()):
+        if facts_by_name(self.metric).may_be_share and all(
+            0 <= own.value <= 1 for own in scores.values()
+        ):
             ax.set_xlim(0, 1.02)
         count = len(self.flags)
         ax.set(
@@ -327,8 +346,10 @@ class Audit:
             path: The file.
         """
         content = asdict(self)
-        if self.metric == "accuracy":  # so that releases without this field can read the file
-            del content["metric"]
+        comparisons = [content[name] for name in _COMPARISONS if content[name]]
+        for control in (content["learned"], *content["controls"].values(), *comparisons):
+            control["iia"] = control.pop("value")  # the saved form's word, for any metric
+            del control["metric"]
         for own in (content["learned"], *content["controls"].values()):
             own["interval"] = [end if math.isfinite(end) else None for end in own["interval"]]
         for name in _COMPARISONS:
@@ -360,19 +381,24 @@ class Audit:
             The audit.
         """
 
-        def control(own: dict[str, Any]) -> Control:
+        def control(own: dict[str, Any], metric: str) -> Control:
             ends = zip(own["interval"], (-math.inf, math.inf), strict=True)
             own["interval"] = tuple(far if x is None else float(x) for x, far in ends)
-            own["iia"] = float(own["iia"])
-            return Control(**own)
+            value = float(own.pop("iia"))
+            return Control(value=value, metric=metric, **own)
 
         try:
             record = json.loads(Path(path).expanduser().read_bytes())
             version, kind = record.pop("format_version"), record.pop("kind")
             if kind == "audit" and version <= archive.FORMAT_VERSION:
-                record["learned"] = control(record["learned"])
-                record["controls"] = {name: control(x) for name, x in record["controls"].items()}
-                record |= {name: control(record[name]) for name in _COMPARISONS if name in record}
+                metric = record.setdefault("metric", "accuracy")
+                task_metric = (record.get("evidence") or {}).get("task_metric", metric)
+                record["learned"] = control(record["learned"], metric)
+                record["controls"] = {
+                    name: control(saved, task_metric if name in _OF_THE_TASK else metric)
+                    for name, saved in record["controls"].items()
+                }
+                record |= {x: control(record[x], metric) for x in _COMPARISONS if x in record}
                 about = [record.pop(x) for x in ("flag_names", "flag_variables") if x in record]
                 record["flags"] = Flags(
                     Flag(*own) for own in zip(record["flags"], *about, strict=True)

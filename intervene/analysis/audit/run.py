@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterable, Iterator
+from typing import Unpack
 
 from torch import Tensor
 
@@ -19,18 +20,16 @@ from intervene.architectures.network import network_of
 from intervene.data.encoding import rereadable
 from intervene.data.examples import Example
 from intervene.errors import InputError, suggest
-from intervene.execution.config import ExecutionConfig
-from intervene.execution.storage.budget import Budget
-from intervene.execution.storage.shared_cache import Cache
+from intervene.execution.config import ExecutionConfig, RunOptions
 from intervene.interventions.alignment import Alignment
 from intervene.interventions.bases import Coordinates
 from intervene.interventions.intervention import Intervention, swaps
 from intervene.metrics import MetricLike, as_metric
 from intervene.model import IntervenableModel
-from intervene.results.intervals import Clusters
-from intervene.results.scores import is_share
+from intervene.results.scores import Groups, is_binary
 from intervene.sites import Location
-from intervene.training.fit import Fit, require_alignment
+from intervene.training.fit import require_alignment
+from intervene.training.result import Fit
 from intervene.utils.indexing import whole_number
 
 _REFITS = (
@@ -53,10 +52,7 @@ def audit(
     metric: MetricLike | None = None,
     batch_size: int | None = None,
     seed: int = 0,
-    replay: bool = True,
-    cache: Cache | None = None,
-    budget: Budget | None = None,
-    progress: bool = True,
+    **options: Unpack[RunOptions],
 ) -> Audit:
     """Check whether a high IIA can be trusted: measure it beside its controls, and list concerns.
 
@@ -73,10 +69,7 @@ def audit(
         metric: One metric, as for `evaluate`. The default is the fit's first.
         batch_size: For the test examples. The default is the fit's, and at least 32.
         seed: Fixes the random subspaces, the shuffled and arbitrary labels and the random model.
-        replay: Whether to use the shortcuts. `False` runs every input in full at every step.
-        cache: Shares the frozen model's work with other calls that are given the same object.
-        budget: Limits the room that cached activations take.
-        progress: Whether to show progress bars.
+        **options: The run options: `replay`, `cache`, `budget` and `progress`.
 
     Returns:
         A verdict in plain words, the flags, and the scores of the alignment and each control.
@@ -94,12 +87,12 @@ def audit(
     """
     if not isinstance(fit, Fit | Alignment):
         raise InputError(f"fit must be an iv.Fit or an iv.Alignment, not {type(fit).__name__}.")
-    alignment, run = (fit.alignment, fit._run) if isinstance(fit, Fit) else (fit, None)
-    require_alignment(alignment, model)
+    alignment, run = (fit.intervention, fit._run) if isinstance(fit, Fit) else (fit, None)
+    alignment = require_alignment(alignment, model)
     wanted, seed = _wanted(refit), whole_number(seed, "seed", minimum=0)
     if batch_size is None:
         batch_size = 32 if run is None else max(32, run.config.batch_size)
-    config = ExecutionConfig(batch_size, replay, progress, cache, budget)
+    config = ExecutionConfig.of(audit, options, batch_size)
     test, scorer = rereadable(test, "test"), as_metric(metric)
     if metric is None and run is not None:
         scorer = run.config.scored[1]
@@ -166,17 +159,18 @@ def audit(
             more, angles = refitter.elsewhere(outside, starts)  # these share their passes
             found |= more
 
-    is_binary = all(is_share(x.values, scorer.name) for x in (learned, found["none"]))
+    are_binary = is_binary(learned.values) and is_binary(found["none"].values)
+    groups = Groups.of(audited.data, audited.test)
     method = method_of(run)
     evidence = Evidence(
         metric=scorer.name,
         sign=audited.sign,
-        is_binary=scorer.higher_is_better and is_binary,
+        is_binary=scorer.higher_is_better and scorer.facts.may_be_share and are_binary,
         task_metric=task_metric.name,
         task_sign=task_metric.sign,
         learned=learned,
         controls=found,
-        clusters=Clusters.in_dataset(audited.data, audited.test),
+        clusters=groups.clusters,
         changes=audited.changes,
         swaps=audited.swaps,
         closeness=audited.closeness,
@@ -194,7 +188,7 @@ def audit(
         limits=Limits(),
     )
     described = ", ".join(f"{basis!r} at {site}" for site, basis in alignment.items())
-    return Audit._of(described, evidence, skipped)
+    return Audit._of(described, evidence, skipped, groups)
 
 
 def _wanted(refit: bool | Iterable[str]) -> list[str]:

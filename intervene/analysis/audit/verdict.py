@@ -3,8 +3,9 @@
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
-from intervene.analysis.audit.flags import Flag, needs_more_examples
-from intervene.results.scores import title_of
+from intervene.analysis.audit.flags import needs_more_examples
+from intervene.metrics import facts_by_name
+from intervene.results.flags import Flag
 
 if TYPE_CHECKING:
     from intervene.analysis.audit.report import Audit
@@ -78,7 +79,7 @@ def verdict(report: "Audit") -> str:
             f"Found: Among the task's answers, the swaps reach a test accuracy of "
             f"{among['learned'].value:.2f} (95% interval {low:.2f} to {high:.2f}), against "
             f"{among['none'].value:.2f} with no swap and {among['full'].value:.2f} with the whole "
-            f"vector. Over the whole vocabulary the IIA is {report.iia:.2f}.\n"
+            f"vector. Over the whole vocabulary the IIA is {report.value:.2f}.\n"
             "Trust: The model's top token is mostly none of the answers, so controls that count "
             "only the top token cannot judge this result.\n"
             "Next: Audit with metric='accuracy_among_answers', or give each example choices."
@@ -102,8 +103,9 @@ def _found(report: "Audit") -> str:
         if name in report.controls
     ]
     low, high = report.learned.interval
+    title = facts_by_name(report.metric).title
     return (
-        f"The swaps reach a test {title_of(report.metric)} of {report.iia:z.2f} (95% interval "
+        f"The swaps reach a test {title} of {report.value:z.2f} (95% interval "
         f"{low:z.2f} to {high:z.2f}), against {_listed(against)}."
     )
 

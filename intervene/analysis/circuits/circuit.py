@@ -4,11 +4,10 @@ import contextlib
 import copy
 import math
 import os
-import textwrap
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import asdict
 from numbers import Real
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, Any, Self, Unpack
 
 import torch
 
@@ -20,13 +19,14 @@ from intervene.analysis.patching.pairs import as_pairs, one_metric, pairs_in_wor
 from intervene.architectures.network import network_of
 from intervene.data.examples import Example
 from intervene.errors import InputError
-from intervene.execution.config import ExecutionConfig
-from intervene.execution.storage.budget import Budget
+from intervene.execution.config import ExecutionConfig, RunOptions
 from intervene.metrics import METRICS, Metric, MetricLike
 from intervene.model import IntervenableModel
 from intervene.results.agreement import Agreement
+from intervene.results.base import AnalysisResult
+from intervene.results.flags import Flag, Flags
+from intervene.results.tables import Table
 from intervene.saving import archive
-from intervene.saving.csv_writer import write_csv
 from intervene.saving.identity import Identity, identity_of
 from intervene.utils.indexing import whole_number
 
@@ -34,11 +34,11 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
-_SAVED = ("method", "base", "source", "flags")
+_SAVED = ("method", "base", "source")
 _PRINTED = 10
 
 
-class Circuit:
+class Circuit(AnalysisResult):
     """A set of a model's edges: the hypothesis that they alone produce a behaviour.
 
     `patch_edges` gives the circuit of all edges with their scores, `top` cuts that down, and
@@ -81,13 +81,13 @@ class Circuit:
             self.scores = {name: float(edges[name]) for name in names}
         self._edges = dict.fromkeys(names)
         self.method: str | None = None
-        self.metric: str | None = None
+        self.metric = None
         self.base: float | None = None
         self.source: float | None = None
         self.count: int | None = None
         self.left_out = 0
         self.agreement: Agreement | None = None
-        self.flags: list[str] = []
+        self.flags = Flags()
         self._metric: Metric | None = None
         self._made_for: Identity | None = None
 
@@ -156,8 +156,7 @@ class Circuit:
         metric: MetricLike | None = None,
         seed: int = 0,
         batch_size: int = 32,
-        budget: Budget | None = None,
-        progress: bool = True,
+        **options: Unpack[RunOptions],
     ) -> Faithfulness:
         """Run the model on the bases, with every edge outside the circuit patched from the source.
 
@@ -167,14 +166,13 @@ class Circuit:
             metric: One metric. The default is the one that scored the edges.
             seed: Chooses the random edges of the control.
             batch_size: The most examples in one pass.
-            budget: Limits the memory of a batch, which shrinks to fit.
-            progress: Whether to show progress bars.
+            **options: The run options: `replay`, `cache`, `budget` and `progress`.
 
         Returns:
             The circuit's faithfulness, beside that of as many random edges.
         """
         seed = whole_number(seed, "seed", minimum=0)
-        config = ExecutionConfig(batch_size, True, progress, None, budget)
+        config = ExecutionConfig.of(self.evaluate, options, batch_size)
         with self._runs(model, examples, metric, config) as runs:
             return faithfulness.of_circuit(runs, runs.graph.places(self), seed)
 
@@ -186,8 +184,7 @@ class Circuit:
         metric: MetricLike | None = None,
         seed: int = 0,
         batch_size: int = 32,
-        budget: Budget | None = None,
-        progress: bool = True,
+        **options: Unpack[RunOptions],
     ) -> FaithfulnessCurve:
         """Evaluate the top 0.1% to 100% of the edges, as MIB does. Every edge needs a score.
 
@@ -199,15 +196,14 @@ class Circuit:
             metric: One metric. The default is the one that scored the edges.
             seed: Chooses the random edges of the control.
             batch_size: The most examples in one pass.
-            budget: Limits the memory of a batch, which shrinks to fit.
-            progress: Whether to show progress bars.
+            **options: The run options: `replay`, `cache`, `budget` and `progress`.
 
         Returns:
             The faithfulness at each size, with the areas `cpr` and `cmd`.
         """
         self._require_scores()
         seed = whole_number(seed, "seed", minimum=0)
-        config = ExecutionConfig(batch_size, True, progress, None, budget)
+        config = ExecutionConfig.of(self.curve, options, batch_size)
         with self._runs(model, examples, metric, config) as runs:
             by_size = runs.graph.places(self)
             if len(self) != (total := runs.graph.exists.sum()):
@@ -238,17 +234,16 @@ class Circuit:
         scores = {name: self.scores.get(name) for name in shown}
         return diagram.draw(scores, title, (self.metric or "score").replace("_", " "), ax)
 
-    def to_csv(self, path: str | os.PathLike[str]) -> None:
-        """Write a row for each edge: its name, its two nodes, the head's input, and its score.
-
-        Args:
-            path: The file.
-        """
-        if not len(self):
-            raise InputError("The circuit has no edges to write.")
-        columns = ("edge", "from", "to", "input", "score")
-        rows = ((name, *Edge.named(name), self.scores.get(name)) for name in self)
-        write_csv(path, [dict(zip(columns, row, strict=True)) for row in rows])
+    @property
+    def rows(self) -> list[dict[str, Any]]:
+        """For each `edge`, the nodes `from` and `to`, a head's `input`, and `score` or `value`."""
+        rows = []
+        for name in self:
+            writer, node, head_input = Edge.named(name)
+            score = self.scores.get(name)
+            row = {"edge": name, "from": writer, "to": node, "input": head_input, "score": score}
+            rows.append(row | {"value": score, "low": None, "high": None})
+        return rows
 
     def save_pretrained(
         self, path: str | os.PathLike[str], *, model: IntervenableModel | None = None
@@ -263,6 +258,7 @@ class Circuit:
         content = {name: getattr(self, name) for name in _SAVED}
         content |= {"edges": list(self), "agreement": self.agreement and asdict(self.agreement)}
         content |= {"count": self.count, "left_out": self.left_out}
+        content |= {"flags": list(self.flags), "flag_names": [flag.name for flag in self.flags]}
         content["measure"] = self.metric  # the saved form's word for it
         content["is_built_in_measure"] = METRICS.get(self.metric or "") is self._metric
         scores = torch.tensor([*self.scores.values()], dtype=torch.float64)
@@ -287,6 +283,8 @@ class Circuit:
             circuit = cls(dict(zip(names, scores, strict=True)) if scores else names)
             for name in _SAVED:
                 setattr(circuit, name, content[name])
+            flag_names = content.get("flag_names", [""] * len(content["flags"]))
+            circuit.flags = Flags(map(Flag, content["flags"], flag_names))
             circuit.metric = content["measure"]
             circuit.count, circuit.left_out = content.get("count"), content.get("left_out", 0)
             circuit.agreement = content["agreement"] and Agreement(**content["agreement"])
@@ -336,18 +334,23 @@ class Circuit:
         metric = one_metric(self._metric if metric is None else metric, pairs)
         return EdgeRuns.open(network_of(model), pairs, variable, metric, config)
 
-    def __repr__(self) -> str:
-        lines = [f"A circuit of {len(self):,} edges."]
+    def _summary(self) -> list[str]:
+        summary = f"A circuit of {len(self):,} edges."
         if self.metric:
             start = f"On {pairs_in_words(self.count, self.left_out)}, the" if self.count else "The"
-            lines[0] += (
+            summary += (
                 f" {start} {self.metric.replace('_', ' ')} is {self.base:.4g} on the bases and "
                 f"{self.source:.4g} on the sources. Its change when an edge is patched, by "
                 f"{self.method}:"
             )
-        lines[0] = textwrap.fill(lines[0], 100)
-        for name in list(self)[:_PRINTED]:
-            lines.append(f"  {name:22}{self.scores[name]:+10.4g}" if self.scores else f"  {name}")
-        lines += ["  ..."] * (len(self) > _PRINTED)
-        lines += [textwrap.fill(str(self.agreement), 100)] if self.agreement else []
-        return "\n".join([*lines, *faithfulness.flag_lines(self.flags)])
+        return [summary]
+
+    def _table(self) -> Table:
+        shown = list(self)[:_PRINTED]
+        if not self.scores:
+            return Table(["edge"], [[name] for name in shown])
+        return Table(["edge", "score"], [[name, f"{self.scores[name]:+.4g}"] for name in shown])
+
+    def _notes(self) -> list[str]:
+        notes = [f"{len(self) - _PRINTED:,} more are in .rows."] if len(self) > _PRINTED else []
+        return [*notes, str(self.agreement)] if self.agreement else notes

@@ -75,9 +75,8 @@ class EdgeRuns:
         require_one_stream(network.architecture)
         every = Location(Site("embedding_output", across="mean"), variable)
         with Executor.open(
-            network, {"examples": examples}, [(every,)], config, [metric]
+            network, {"examples": examples}, [(every,)], config, [metric], cache_activations=False
         ) as executor:
-            executor.restrict([()], together=False)  # nothing is swapped, so nothing is cached
             yield cls(executor, variable, metric)
 
     def exact(self, patched: Iterable[Bools], examples: Ints, count: int) -> Tensor:

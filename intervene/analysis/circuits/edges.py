@@ -3,23 +3,23 @@
 import warnings
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from typing import Unpack
 
 import torch
 from torch import Tensor
 
 from intervene.analysis.circuits.circuit import Circuit
 from intervene.analysis.circuits.edge_runs import EdgeRuns
-from intervene.analysis.circuits.faithfulness import doubts
+from intervene.analysis.circuits.faithfulness import metric_flags
 from intervene.analysis.circuits.graph import Graph
 from intervene.analysis.patching.pairs import as_pairs, differentiable, one_metric, require_method
 from intervene.architectures.network import network_of
 from intervene.data.examples import Example
 from intervene.errors import InputError
-from intervene.execution.config import ExecutionConfig
-from intervene.execution.storage.budget import Budget
+from intervene.execution.config import ExecutionConfig, RunOptions
 from intervene.metrics import MetricLike
 from intervene.model import IntervenableModel
-from intervene.results.agreement import Check, examples_to_check
+from intervene.results.agreement import ExactPatchingSample, examples_to_check
 from intervene.utils.activations import Bools, Ints
 from intervene.utils.indexing import whole_number
 
@@ -35,9 +35,7 @@ def patch_edges(
     check: int | None = None,
     seed: int = 0,
     batch_size: int = 32,
-    replay: bool = True,
-    budget: Budget | None = None,
-    progress: bool = True,
+    **options: Unpack[RunOptions],
 ) -> Circuit:
     """Find which connections between heads and MLPs carry the answer.
 
@@ -61,13 +59,12 @@ def patch_edges(
             8, and 0 is none.
         seed: Chooses those examples, and the random edges that are compared.
         batch_size: The most examples in one pass.
-        replay: Whether to use the shortcuts. `False` runs the model's layers as they are.
-        budget: Limits the memory of a batch, which shrinks to fit.
-        progress: Whether to show progress bars.
+        **options: The run options: `replay`, `cache`, `budget` and `progress`.
 
     Returns:
         The edges with their scores, largest first. `.top(200)` is a circuit to test.
     """
+    config = ExecutionConfig.of(patch_edges, options, batch_size)
     require_method(method, ("eap-ig", "eap", "exact"))
     gradients = 5 if steps is None else whole_number(steps, "steps", minimum=1)
     if steps is not None and method != "eap-ig":
@@ -80,7 +77,6 @@ def patch_edges(
     metric = one_metric(metric, pairs)
     if method != "exact":
         metric = differentiable(metric, at_base=method == "eap")
-    config = ExecutionConfig(batch_size, replay, progress, None, budget)
     agreement = None
     with EdgeRuns.open(network, pairs, variable, metric, config) as runs:
         graph, counted = runs.graph, runs.examples[runs.counted]
@@ -88,7 +84,10 @@ def patch_edges(
         if method == "exact":
             scores, unpatched = _exact(runs, readers, writers, counted)
         else:
-            checker, steps = Check(counted, checked, seed), gradients if method == "eap-ig" else 0
+            checker, steps = (
+                ExactPatchingSample(counted, checked, seed),
+                gradients if method == "eap-ig" else 0,
+            )
             parts = checker.sample, checker.others
             (few, a), (rest, b) = (runs.estimated(part, steps) for part in parts)
             scores, unpatched = (few + rest)[readers, writers] / len(counted), torch.cat([a, b], 1)
@@ -102,10 +101,9 @@ def patch_edges(
     circuit.base, circuit.source = unpatched.mean(1).tolist()
     circuit.count, circuit.left_out = len(counted), len(pairs) - len(counted)
     circuit.method, circuit.metric, circuit.agreement = method, metric.name, agreement
-    circuit.flags = [
-        *doubts(metric, *unpatched.mean(1).tolist()),
-        *(agreement.flags if agreement else ()),
-    ]
+    circuit.flags = metric_flags(metric, unpatched)
+    if agreement:
+        circuit.flags += agreement.flags
     circuit._metric, circuit._made_for = metric, network.architecture.identity
     return circuit
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
+from typing import Unpack
 
 import numpy as np
 import torch
@@ -22,9 +23,8 @@ from intervene.data import encoding
 from intervene.data.examples import Example
 from intervene.data.labels import class_names
 from intervene.errors import InputError, SiteError
-from intervene.execution.config import ExecutionConfig
+from intervene.execution.config import ExecutionConfig, RunOptions
 from intervene.execution.executor import Executor
-from intervene.execution.storage.budget import Budget
 from intervene.hooks.core import Hook
 from intervene.inputs.tables import TokenTable
 from intervene.interventions.alignment import Alignment
@@ -32,7 +32,7 @@ from intervene.interventions.bases.basis import bind_all
 from intervene.interventions.builtin import Swap
 from intervene.metrics import Metric, MetricLike
 from intervene.model import IntervenableModel
-from intervene.results.agreement import Check, examples_to_check
+from intervene.results.agreement import ExactPatchingSample, examples_to_check
 from intervene.utils.activations import Ints
 
 _LISTED = 10  # tokens and examples at each end
@@ -48,8 +48,7 @@ def explain(
     check: int | None = None,
     seed: int = 0,
     batch_size: int = 32,
-    budget: Budget | None = None,
-    progress: bool = True,
+    **options: Unpack[RunOptions],
 ) -> Explanation:
     """Find which heads and MLPs write each variable of an alignment, and which read it.
 
@@ -69,12 +68,12 @@ def explain(
             and 0 is none.
         seed: Chooses those examples, and the random readers that are compared.
         batch_size: The most examples in one pass.
-        budget: Limits the memory of a batch, which shrinks to fit.
-        progress: Whether to show progress bars.
+        **options: The run options: `replay`, `cache`, `budget` and `progress`.
 
     Returns:
         The `writers`, `readers`, `tokens` and `examples` of each variable.
     """
+    config = ExecutionConfig.of(explain, options, batch_size)
     if not isinstance(alignment, Alignment):
         raise InputError(
             f"alignment must be an iv.Alignment, such as fit.alignment, not a "
@@ -84,13 +83,11 @@ def explain(
     checked = examples_to_check(check, seed)
     given = encoding.checked_examples(examples, "examples")
     metric = differentiable(one_metric(metric, given), at_base=False)
-    config, result = (
-        ExecutionConfig(batch_size, True, progress, None, budget),
-        Explanation(metric=metric.name),
-    )
+    result = Explanation(metric=metric.name)
     splits, groups = {"examples": given}, [alignment.locations]
-    with Executor.open(network_of(model), splits, groups, config, [metric]) as executor:
-        executor.restrict([()], together=False)  # the passes here take nothing from a cache
+    with Executor.open(
+        network_of(model), splits, groups, config, [metric], cache_activations=False
+    ) as executor:
         stream, problem = None, ""
         try:
             stream = _checked_stream(executor)
@@ -111,7 +108,9 @@ def explain(
                 result.skipped[name] = "No example that swaps it alone has a label that changes."
                 continue
             counted = alone[counted_pairs(executor.data, alone)]
-            if reason := variable.trace(stream, Check(counted, checked, seed), coordinates, result):
+            if reason := variable.trace(
+                stream, ExactPatchingSample(counted, checked, seed), coordinates, result
+            ):
                 result.skipped[name] = reason
             else:
                 result.count[name], result.left_out[name] = len(counted), len(alone) - len(counted)
@@ -175,7 +174,7 @@ class _Variable:
     def trace(
         self,
         stream: ResidualStream,
-        check: Check,
+        check: ExactPatchingSample,
         coordinates: dict[int, float],
         result: Explanation,
     ) -> str | None:

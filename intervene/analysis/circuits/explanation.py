@@ -2,12 +2,15 @@
 
 import textwrap
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
 
-from intervene.analysis.circuits.faithfulness import flag_lines
 from intervene.analysis.patching.pairs import pairs_in_words
 from intervene.errors import InputError, suggest
 from intervene.results.agreement import Agreement
+from intervene.results.base import AnalysisResult
+from intervene.results.flags import Flag, Flags
+from intervene.results.tables import Table
 from intervene.utils.plotting import panels
 
 if TYPE_CHECKING:
@@ -18,7 +21,7 @@ _PRINTED, _PLOTTED = 6, 10
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class Explanation:
+class Explanation(AnalysisResult):
     """What writes each variable of an alignment, what reads it, and what it seems to mean.
 
     Each attribute but `metric` is a dict with an entry for each variable. A variable's *axis* is
@@ -52,10 +55,25 @@ class Explanation:
     examples: dict[str, Ends] = field(default_factory=dict)
     skipped: dict[str, str] = field(default_factory=dict)
 
-    @property
-    def flags(self) -> list[str]:
-        """Reasons to doubt the readers' scores, in plain words."""
-        return [f"{name}: {flag}" for name, own in self.agreement.items() for flag in own.flags]
+    @cached_property
+    def flags(self) -> Flags:
+        """Reasons to doubt the readers' scores. Each is a string that also has a `.name`."""
+        return Flags(
+            Flag(f"{variable}: {flag}", flag.name, variable)
+            for variable, agreement in self.agreement.items()
+            for flag in agreement.flags
+        )
+
+    @cached_property
+    def rows(self) -> list[dict[str, Any]]:
+        """For each `variable`, the `value` of each `node` in its `role` of writer or reader."""
+        no_interval = {"low": None, "high": None}
+        return [
+            {"variable": variable, "role": role, "node": node, "value": value, **no_interval}
+            for variable in self.writers
+            for role, scores in (("writer", self.writers), ("reader", self.readers))
+            for node, value in scores[variable].items()
+        ]
 
     def plot(self, variable: str | None = None) -> "Figure":
         """Draw the largest writers and readers as bars.
@@ -85,8 +103,14 @@ class Explanation:
             ax.set_xlabel(label, parse_math=False)
         return figure
 
-    def __repr__(self) -> str:
-        lines = []
+    def _summary(self) -> list[str]:
+        return []
+
+    def _notes(self) -> list[str]:
+        return []
+
+    def _table(self) -> Table:
+        body = []
         for name in dict.fromkeys([*self.examples, *self.skipped]):
             rows = {}
             if name in self.writers:
@@ -104,11 +128,11 @@ class Explanation:
                 rows[f"{end}est"] = f"{text!r} ({value:.3g})"
             if name in self.skipped:
                 rows["skipped"] = self.skipped[name]
-            lines.append(f"Variable {name!r}")
+            body.append([f"Variable {name!r}", ""])
             for title, text in rows.items():
-                label, rest = f"  {title:15}", " " * 17
-                lines.append(textwrap.fill(text, 100, initial_indent=label, subsequent_indent=rest))
-        return "\n".join([*lines, *flag_lines(self.flags)])
+                first, *rest = textwrap.wrap(text, 83)
+                body += [[f"  {title}", first], *(["", line] for line in rest)]
+        return Table((), body)
 
 
 def _listed(scores: dict[str, float], form: str) -> str:

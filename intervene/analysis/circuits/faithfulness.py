@@ -1,9 +1,9 @@
 """How much of a model's behaviour a circuit keeps, when every other edge is patched."""
 
 import math
-import textwrap
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -13,8 +13,12 @@ from torch import Tensor
 
 from intervene.analysis.circuits.edge_runs import EdgeRuns
 from intervene.analysis.patching.pairs import nothing_to_restore, pairs_in_words
-from intervene.metrics import METRICS, Metric
+from intervene.metrics import METRICS, Metric, MetricFacts
+from intervene.results.base import AnalysisResult
+from intervene.results.flags import Flag, Flags
 from intervene.results.intervals import Clusters
+from intervene.results.scores import ExampleScores, Groups
+from intervene.results.tables import Table
 from intervene.utils.activations import Bools, Ints
 from intervene.utils.plotting import legend, panel
 
@@ -29,13 +33,12 @@ _EDGES_FOR_SIGN = 10
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class Faithfulness:
+class Faithfulness(AnalysisResult):
     """What `Circuit.evaluate` gives: the model's behaviour when only the circuit sees the base.
 
     Attributes:
         edges: The number of edges in the circuit.
-        metric: What was measured.
-        scores: Its value for each example, with all other edges patched from the source.
+        scores: The metric's value for each example, with all other edges patched from the source.
         counted: For each example, whether it is in the means. One whose label stays is not.
         value: The mean of the scores that count.
         base: Its mean for the whole model, on the bases.
@@ -44,7 +47,7 @@ class Faithfulness:
             same. It is over 1 if the circuit leaves out edges that work against the behaviour.
         interval: A 95% interval for `faithfulness`.
         random: The faithfulness of as many random edges, as a control.
-        flags: Reasons to doubt the result, in plain words.
+        flags: Reasons to doubt the result, in plain words. Each is a string with a `.name`.
     """
 
     edges: int
@@ -57,36 +60,83 @@ class Faithfulness:
     faithfulness: float
     interval: tuple[float, float]
     random: float
-    flags: list[str]
+    flags: Flags
+    _facts: MetricFacts
+    _groups: Groups
+    # `[4, examples]`: on the bases, on the sources, with the circuit, and with random edges.
+    _all_scores: Tensor
 
-    def __repr__(self) -> str:
+    @cached_property
+    def rows(self) -> list[dict[str, Any]]:
+        """One row: the `value` from `low` to `high`, and the `faithfulness` with its own ends."""
+        scores = ExampleScores(self.scores, self._facts, self._groups)
+        low, high = self.interval
+        row = {
+            "edges": self.edges,
+            **scores.mean(self.counted.numpy()).columns,
+            "faithfulness": self.faithfulness,
+            "faithfulness_low": low,
+            "faithfulness_high": high,
+            "random": self.random,
+            "base": self.base,
+            "source": self.source,
+        }
+        return [row]
+
+    def by(self, key: str) -> dict[Any, "Faithfulness"]:
+        """Break the faithfulness down by what the examples say of themselves.
+
+        Args:
+            key: A key of the examples' `info`.
+
+        Returns:
+            For each of its values, the result on the examples that have it.
+        """
+        results = {}
+        for value, members in self._groups.members(key).items():
+            counted = self.counted[members]
+            results[value] = _faithfulness(
+                self._all_scores[:, members],
+                counted if counted.any() else ~counted,
+                self._groups.among(members),
+                edges=self.edges,
+                metric=self._facts,
+                flags=self.flags,
+            )
+        return results
+
+    def _summary(self) -> list[str]:
         low, high = self.interval
         pairs = pairs_in_words(int(self.counted.sum()), int((~self.counted).sum()))
-        summary = (
+        return [
             f"A circuit of {self.edges:,} edges has a faithfulness of {self.faithfulness:z.3f} "
             f"[{low:z.3f}, {high:z.3f}] on {pairs}, and as many random edges have "
-            f"{self.random:z.3f}. Its {self.metric.replace('_', ' ')} is {self.value:.4g}, beside "
+            f"{self.random:z.3f}. Its {self._facts.in_words} is {self.value:.4g}, beside "
             f"{self.base:.4g} for the whole model and {self.source:.4g} for no edges."
-        )
-        return "\n".join([textwrap.fill(summary, 100), *flag_lines(self.flags)])
+        ]
+
+    def _table(self) -> Table:
+        return Table.of(self.rows, ("edges", "faithfulness", "random", "value", "low", "high"))
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class FaithfulnessCurve:
+class FaithfulnessCurve(AnalysisResult):
     """What `Circuit.curve` gives: faithfulness at ten sizes of circuit, from 0.1% to all edges.
 
     Attributes:
         rows: A dict for each size: its `share` of the model's edges, their number `edges`, and the
             faithfulness of the top edges `by_size`, of the top `signed` ones, and of `random` ones.
+            `value` is `by_size` again, with its 95% interval from `low` to `high`.
         count: The number of pairs behind them.
         left_out: The number of pairs that do not count, because their label stays.
-        flags: Reasons to doubt the result, in plain words.
+        flags: Reasons to doubt the result, in plain words. Each is a string with a `.name`.
     """
 
     rows: list[dict[str, Any]]
+    metric: str
     count: int
     left_out: int
-    flags: list[str]
+    flags: Flags
 
     @property
     def cpr(self) -> float:
@@ -134,65 +184,90 @@ class FaithfulnessCurve:
         legend(ax, lines, [*_RANKINGS.values()], fontsize=8)
         return figure
 
-    def __repr__(self) -> str:
-        lines = [f"{'edges':>10}" + "".join(f"{key:>10}" for key in _RANKINGS)]
-        for row in self.rows:
-            lines.append(f"{row['edges']:10,}" + "".join(f"{row[k]:z10.3f}" for k in _RANKINGS))
-        lines.append(
+    def _summary(self) -> list[str]:
+        return [
             f"CMD {self.cmd:.3f} and CPR {self.cpr:.3f}. Random edges have {self.random_cmd:.3f} "
             f"and {self.random_cpr:.3f}."
-        )
-        if self.left_out:
-            lines.append(f"All are for {pairs_in_words(self.count, self.left_out)}.")
-        return "\n".join([*lines, *flag_lines(self.flags)])
+        ]
+
+    def _table(self) -> Table:
+        return Table.of(self.rows, ["edges", *_RANKINGS])
+
+    def _notes(self) -> list[str]:
+        if not self.left_out:
+            return []
+        return [f"All are for {pairs_in_words(self.count, self.left_out)}."]
 
 
-def flag_lines(flags: Sequence[str]) -> list[str]:
-    """Flags as a printed result shows them."""
-    return [textwrap.fill(f"! {flag}", 100, subsequent_indent="  ") for flag in flags]
-
-
-def too_alike(base: float, source: float) -> Iterator[str]:
-    """A flag, if the metric does not tell the bases from the sources."""
-    if math.isclose(base, source, rel_tol=1e-4, abs_tol=1e-7):
-        yield (
+def metric_flags(metric: Metric, unpatched: Tensor) -> Flags:
+    """Flags for a metric's scores `[2, examples]` on the bases and on the sources."""
+    if _are_alike(*unpatched.mean(1).tolist()):
+        text = (
             "The metric is the same on the bases and on the sources, so there is no behaviour for "
             "a circuit to keep. Use sources that change the answer."
         )
-
-
-def doubts(metric: Metric, base: float, source: float) -> list[str]:
-    """Flags for a metric's means. Only a built-in one is known to watch the source's answer."""
+        return Flags([Flag(text, "no_behaviour")])
+    # Only a built-in metric is known to watch the source's answer.
     is_built_in = METRICS.get(metric.name) is metric
-    return [*too_alike(base, source)] or [*nothing_to_restore(metric, base, source)] * is_built_in
+    return Flags(nothing_to_restore(metric, unpatched) if is_built_in else [])
 
 
 def of_circuit(runs: EdgeRuns, kept: tuple[Ints, Ints], seed: int) -> Faithfulness:
     """The faithfulness of the edges `kept`, which are given by their readers and writers."""
     count = len(kept[0])
     masks = [_others(runs, edges, count) for edges in (kept, _shuffled(runs, seed))]
-    of_all, counted = runs.exact(masks, runs.examples, 2), torch.from_numpy(runs.counted)
-    scores = of_all[:, counted]
-    (base, source, own, _), (share, random) = scores, _shares(scores)
-    interval, gap = (math.nan, math.nan), base - source
-    if not math.isnan(share):  # the delta method, for a ratio of two means
-        linear = share + (own - source - share * gap) / gap.mean()
-        clusters = Clusters.in_dataset(runs.executor.data, runs.examples[runs.counted])
-        interval = clusters.interval(linear, is_share=False)
-    on_base, on_source, value, _ = scores.mean(1).tolist()
-    return Faithfulness(
+    scores, counted = runs.exact(masks, runs.examples, 2), torch.from_numpy(runs.counted)
+    return _faithfulness(
+        scores,
+        counted,
+        Groups.of(runs.executor.data, runs.examples),
         edges=count,
-        metric=runs.metric.name,
-        scores=of_all[2],
+        metric=runs.metric.facts,
+        flags=metric_flags(runs.metric, scores[:2, counted]),
+    )
+
+
+def _faithfulness(
+    all_scores: Tensor,
+    counted: Tensor,
+    groups: Groups,
+    *,
+    edges: int,
+    metric: MetricFacts,
+    flags: Flags,
+) -> Faithfulness:
+    scores = all_scores[:, counted]
+    faithfulness, random = _shares(scores)
+    clusters = groups.clusters.among(counted.numpy())
+    base, source, value, _ = scores.mean(1).tolist()
+    return Faithfulness(
+        edges=edges,
+        metric=metric.name,
+        scores=all_scores[2],
         counted=counted,
         value=value,
-        base=on_base,
-        source=on_source,
-        faithfulness=share,
-        interval=interval,
+        base=base,
+        source=source,
+        faithfulness=faithfulness,
+        interval=_interval(scores[:2], scores[2], faithfulness, clusters),
         random=random,
-        flags=doubts(runs.metric, on_base, on_source),
+        flags=flags,
+        _facts=metric,
+        _groups=groups,
+        _all_scores=all_scores,
     )
+
+
+def _interval(
+    unpatched: Tensor, patched: Tensor, faithfulness: float, clusters: Clusters
+) -> tuple[float, float]:
+    """A 95% interval for a faithfulness, by the delta method for a ratio of two means."""
+    if math.isnan(faithfulness):
+        return math.nan, math.nan
+    on_bases, on_sources = unpatched
+    gap = on_bases - on_sources
+    linear = faithfulness + (patched - on_sources - faithfulness * gap) / gap.mean()
+    return clusters.interval(linear, is_share=False)
 
 
 def curve(
@@ -202,17 +277,22 @@ def curve(
     counts = [int(share * len(by_size[0])) for share in SHARES]
     rankings = by_size, signed, _shuffled(runs, seed)
     masks = [_others(runs, edges, count) for count in counts for edges in rankings]
-    scores = runs.exact(masks, runs.examples[runs.counted], len(masks))
-    found = np.reshape(_shares(scores), (len(counts), -1)).tolist()
-    rows = [
-        {"share": share, "edges": count, **dict(zip(_RANKINGS, own, strict=True))}
-        for share, count, own in zip(SHARES, counts, found, strict=True)
-    ]
+    counted = runs.examples[runs.counted]
+    scores = runs.exact(masks, counted, len(masks))
+    clusters = Clusters.in_dataset(runs.executor.data, counted)
+    faithfulness, rows = _shares(scores), []
+    for number, (share, count) in enumerate(zip(SHARES, counts, strict=True)):
+        first = number * len(rankings)
+        row = {"share": share, "edges": count}
+        row |= dict(zip(_RANKINGS, faithfulness[first : first + len(rankings)], strict=True))
+        low, high = _interval(scores[:2], scores[2 + first], row["by_size"], clusters)
+        rows.append(row | {"value": row["by_size"], "low": low, "high": high})
     return FaithfulnessCurve(
         rows=rows,
-        count=int(runs.counted.sum()),
+        metric=runs.metric.name,
+        count=len(counted),
         left_out=int((~runs.counted).sum()),
-        flags=doubts(runs.metric, *scores[:2].mean(1).tolist()),
+        flags=metric_flags(runs.metric, scores[:2]),
     )
 
 
@@ -242,5 +322,9 @@ def _shuffled(runs: EdgeRuns, seed: int) -> tuple[Ints, Ints]:
 def _shares(scores: Tensor) -> list[float]:
     """The faithfulness of each circuit, from what `EdgeRuns.exact` gives."""
     base, source, *values = scores.mean(1).tolist()
-    gap = math.nan if any(too_alike(base, source)) else base - source
+    gap = math.nan if _are_alike(base, source) else base - source
     return [(value - source) / gap for value in values]
+
+
+def _are_alike(base: float, source: float) -> bool:
+    return math.isclose(base, source, rel_tol=1e-4, abs_tol=1e-7)

@@ -10,7 +10,6 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from intervene.analysis.memory import fit_batches
 from intervene.architectures import HookPoint
 from intervene.errors import error_context
 from intervene.execution.executor import Executor
@@ -41,15 +40,15 @@ def attribute(
     effects = torch.zeros(len(metrics), len(sites), len(pairs))
     unpatched = torch.zeros(len(metrics), 2, len(pairs))
     # A batch holds the base's activations, the source's, a zero beside each, and each gradient.
-    fit_batches(executor, (3 + len(metrics)) * _largest_size(executor, pairs, points))
+    executor.limit_batches((3 + len(metrics)) * _largest_size(executor, pairs, points))
     for places, base in executor.hooked_batches(pairs, "attribution"):
         here, there, gradients = _Copies(points), _Copies(points), Gradients(points)
         with torch.enable_grad():
             hooks = [*here.hooks, *gradients.hooks, *base.trimming_last_mlp(points)]
             scores = base.score(base.logits(hooks), *metrics)
             slopes = [
-                gradients.of(own, metric, keep=metric is not metrics[-1])
-                for own, metric in zip(scores, metrics, strict=True)
+                gradients.of(values, metric, keep=metric is not metrics[-1])
+                for values, metric in zip(scores, metrics, strict=True)
             ]
         source = executor.hooked_batch(sources[places])
         source.unedited = base.unedited
@@ -60,7 +59,7 @@ def attribute(
         for site, point in zip(sites, points, strict=True):
             with error_context(site):
                 change = _change(site, point, base, here.values[point], source, there.values[point])
-            at_site = [_selected(own[point], site, point, base).values for own in slopes]
+            at_site = [_selected(slope[point], site, point, base).values for slope in slopes]
             by_row.append((torch.stack(at_site) * change).sum((2, 3)).to(base.rows.device))
         effects[..., places] = base.per_example(torch.stack(by_row, 1)).cpu().float()
     return executor.data.require_finite(effects, pairs), unpatched

@@ -1,8 +1,10 @@
 """The arguments that every kind of patching checks: pairs of inputs, a metric and a method."""
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
+
+from torch import Tensor
 
 from intervene.data import encoding
 from intervene.data.dataset import EncodedDataset
@@ -11,6 +13,7 @@ from intervene.errors import Argument, InputError, suggest
 from intervene.metrics import Metric, MetricsLike, as_metrics
 from intervene.metrics.functions import MetricFunction
 from intervene.metrics.readouts import Generated, WithUnedited
+from intervene.results.flags import Flag
 from intervene.utils.activations import Bools, Ints
 
 _LEAST_ON_SOURCES = {
@@ -33,9 +36,11 @@ def as_pairs(examples: Iterable[Example]) -> tuple[list[Example], str]:
             )
     names = {name for example in given for name in example.sources}
     variable = names.pop() if len(names) == 1 else "source"
-    return [
-        replace(e, sources=dict.fromkeys([variable], *e.sources.values())) for e in given
-    ], variable
+    pairs = []
+    for example in given:
+        (source,) = example.sources.values()
+        pairs.append(replace(example, sources={variable: source}))
+    return pairs, variable
 
 
 def counted_pairs(data: EncodedDataset, examples: Ints, *metrics: Metric) -> Bools:
@@ -73,17 +78,17 @@ def metrics_for_pairs(metric: MetricsLike | None, examples: Sequence[Example]) -
     if metric is None:
         has_both = all(example.base_label is not None for example in examples)
         metric = "logit_difference" if has_both else "probability"
-    return as_metrics(metric, "metric")
+    return as_metrics(metric)
 
 
 def one_metric(metric: MetricsLike | None, examples: Sequence[Example]) -> Metric:
     """The same, for an analysis that takes one metric, computed from the logits."""
-    metric, *others = metrics_for_pairs(metric, examples)
+    first, *others = metrics_for_pairs(metric, examples)
     if others:
         raise InputError("metric must be one metric here, not a list. Make a call for each.")
-    if isinstance(metric.readout, Generated):
-        raise InputError(f"{metric.name} generates text, which edges cannot. Use accuracy.")
-    return metric
+    if isinstance(first.readout, Generated):
+        raise InputError(f"{first.name} generates text, which edges cannot. Use accuracy.")
+    return first
 
 
 def differentiable(metric: Metric, *, at_base: bool) -> Metric:
@@ -109,20 +114,30 @@ def is_distance_from_base(metric: Metric) -> bool:
     return isinstance(metric.readout, WithUnedited) and not metric.higher_is_better
 
 
-def nothing_to_restore(metric: Metric, on_bases: float, on_sources: float) -> Iterator[str]:
-    """A flag, if the sources do not give the label more than the bases do."""
+def nothing_to_restore(metric: Metric, unpatched: Tensor) -> list[Flag]:
+    """A flag, if the sources do not give the label more than the bases do.
+
+    Args:
+        unpatched: The scores `[2, examples]` of the bases and of the sources.
+    """
     if is_distance_from_base(metric):
-        return  # a distance from the base says nothing of the label
+        return []  # a distance from the base says nothing of the label
+    on_bases, on_sources = unpatched.double().mean(1).tolist()
+    is_weak = on_sources == on_bases or on_sources < _LEAST_ON_SOURCES.get(metric.name, -math.inf)
+    if metric.name == "logit_difference":
+        # A model that always prefers one answer is right on half of the sources.
+        is_weak |= (unpatched[1] > 0).double().mean().item() <= 0.5
     if metric.sign * on_sources < metric.sign * on_bases:
         advice = "The label should be the source's answer, and base_label the base's."
-    elif on_sources == on_bases or on_sources < _LEAST_ON_SOURCES.get(metric.name, -math.inf):
+    elif is_weak:
         advice = "Check that the label is the source's answer, and that the model can do the task."
     else:
-        return
-    yield (
+        return []
+    text = (
         "The model does not clearly give the label on the sources, so a patch has little to "
         f"restore. {advice}"
     )
+    return [Flag(text, "nothing_to_restore")]
 
 
 def require_method(method: str, known: Sequence[str]) -> None:

@@ -1,9 +1,9 @@
 """What activation patching gives: a grid of effects, beside its two controls."""
 
 import math
-import os
 import textwrap
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -11,9 +11,13 @@ from torch import Tensor
 
 from intervene.analysis.patching.pairs import pairs_in_words
 from intervene.execution.planner import Plan
+from intervene.metrics import MetricFacts
 from intervene.results.agreement import Agreement
-from intervene.results.scores import Groups, is_share
-from intervene.saving.csv_writer import write_csv
+from intervene.results.base import AnalysisResult
+from intervene.results.flags import Flags
+from intervene.results.rows import site_columns
+from intervene.results.scores import ExampleScores, Groups, is_binary
+from intervene.results.tables import Table
 from intervene.sites import Site
 from intervene.utils.plotting import heatmap, panel
 
@@ -21,23 +25,35 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
+Cell = Site | tuple[Site, ...]
+_PRINTED, _MOST_BARS = 5, 40
+_UNBOUNDED = (-math.inf, math.inf)
+
+
+def sites_of(cell: Cell) -> tuple[Site, ...]:
+    """The sites that one cell patches."""
+    return (cell,) if isinstance(cell, Site) else cell
+
+
+def name_of(cell: Cell) -> str:
+    """A cell's sites, spelled out."""
+    return ", ".join(map(repr, sites_of(cell)))
+
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class PatchGrid:
-    """What `patch_tokens` and `patch_heads` give: the effect of patching each cell of a grid.
+class PatchGrid(AnalysisResult):
+    """What `patch` and its presets give: the effect of patching each cell of a grid.
 
     Its means leave out the pairs whose label equals their `base_label`, unless all are such pairs.
 
     Attributes:
-        sites: The site of each cell, with a row for each layer.
-        axis: What the columns are: `"token"` or `"head"`.
+        sites: The site of each cell, or the tuple of its sites. There is a row for each layer, or
+            from `patch` a row of one cell for each entry.
+        axis: What the columns are: `"token"`, `"head"`, or from `patch` `"site"`.
         columns: Their names. Those of all positions have the first base's tokens in them.
-        metric: What was measured.
-        scores: Its value for each example: `[layers, columns, examples]`.
-        base: Its mean on the bases, with no patch.
-        source: Its mean on the sources, with no patch.
+        scores: The metric's value for each example: `[rows, columns, examples]`.
         plan: The shortcuts that ran.
-        flags: Reasons to doubt the grid, in plain words.
+        flags: Reasons to doubt the grid, in plain words. Each is a string that also has a `.name`.
         metrics: A grid like this one for each metric, by its name. This is that of the first.
             Where the model mostly gives none of a few answers, `accuracy_among_answers` is added.
         method: `"exact"`, or `"attribution"` if the scores are linear estimates.
@@ -45,21 +61,30 @@ class PatchGrid:
         counted: For each example, whether it is in the means. `None` means that all are.
     """
 
-    sites: list[list[Site]]
+    sites: list[list[Any]]
     axis: str
     columns: list[str]
     metric: str
     scores: Tensor
-    base: float
-    source: float
     plan: Plan
-    flags: list[str] = field(default_factory=list)
+    flags: Flags
     metrics: dict[str, "PatchGrid"] = field(default_factory=dict)
-    method: str = "exact"
-    agreement: Agreement | None = None
-    counted: Tensor | None = None
-    # The examples' groups, and their scores with no patch: `[2, examples]`, for bases and sources.
-    _unpatched: tuple[Groups, Tensor] | None = field(default=None, init=False)
+    method: str
+    agreement: Agreement | None
+    counted: Tensor | None
+    _facts: MetricFacts
+    _groups: Groups
+    _unpatched: Tensor  # the scores with no patch: `[2, examples]`, for bases and sources
+
+    @cached_property
+    def base(self) -> float:
+        """The metric's mean on the bases, with no patch."""
+        return self._of_counted(self._unpatched[0]).double().mean().item()
+
+    @cached_property
+    def source(self) -> float:
+        """The metric's mean on the sources, with no patch."""
+        return self._of_counted(self._unpatched[1]).double().mean().item()
 
     @property
     def count(self) -> int:
@@ -68,7 +93,7 @@ class PatchGrid:
 
     @property
     def values(self) -> Tensor:
-        """The mean over the counted examples: `[layers, columns]`."""
+        """The mean over the counted examples: `[rows, columns]`."""
         return self._of_counted(self.scores).mean(2)
 
     @property
@@ -78,41 +103,39 @@ class PatchGrid:
             return torch.full_like(self.values, torch.nan)
         return (self.values - self.base) / (self.source - self.base)
 
-    @property
+    @cached_property
     def rows(self) -> list[dict[str, Any]]:
         """One for each cell. `low` and `high` bound a 95% interval for `value`.
 
         `change` is `value` less `base`. Its interval, from `change_low` to `change_high`, pairs
         each example with itself, and so says whether the patch has any effect.
         """
-        sites = [site for row in self.sites for site in row]
-        cells = self._of_counted(self.scores).flatten(0, 1)
-        shares = self.recovered.flatten().tolist()
-        groups, unpatched = self._examples
-        base = self._of_counted(unpatched[0])
-        clusters = groups.clusters.among(None if self.counted is None else self.counted.numpy())
-        changes = [clusters.interval(scores - base, is_share=False) for scores in cells]
-        are_shares = is_share(cells, self.metric)
-        intervals = [clusters.interval(scores, is_share=are_shares) for scores in cells]
-        is_bounded = self.metric == "probability" and self.method == "exact"
-        least, most = (0.0, 1.0) if is_bounded else (-math.inf, math.inf)
-        return [
-            {
-                **{name: getattr(site, name) for name in ("component", "layer", "token", "head")},
-                "value": scores.double().mean().item(),
-                "low": max(least, low),
-                "high": min(most, high),
+        groups = self._groups
+        if self.counted is not None:
+            groups = groups.among(self.counted.numpy().nonzero()[0])
+        by_cell = self._of_counted(self.scores).flatten(0, 1)
+        on_bases = self._of_counted(self._unpatched[0])
+        unbounded = replace(self._facts, bounds=_UNBOUNDED)
+        # An estimate may leave the metric's bounds, and a graded metric may be 0 in one cell.
+        is_graded = self._facts.bounds is None and not is_binary(by_cell)
+        facts = unbounded if self.method != "exact" or is_graded else self._facts
+        rows, shares = [], self.recovered.flatten().tolist()
+        for cell, scores, share in zip(self._cells, by_cell, shares, strict=True):
+            change = ExampleScores(scores - on_bases, unbounded, groups).mean()
+            row = {
+                **site_columns(sites_of(cell)),
+                **ExampleScores(scores, facts, groups).mean().columns,
                 "recovered": share,
                 "base": self.base,
                 "source": self.source,
-                "change": (scores - base).double().mean().item(),
-                "change_low": change[0],
-                "change_high": change[1],
+                "change": change.value,
+                "change_low": change.interval[0],
+                "change_high": change.interval[1],
             }
-            for site, scores, (low, high), share, change in zip(
-                sites, cells, intervals, shares, changes, strict=True
-            )
-        ]
+            if self.axis == "site":
+                row["site"] = name_of(cell)
+            rows.append(row)
+        return rows
 
     def by(self, key: str) -> dict[Any, "PatchGrid"]:
         """Break the grid down by what the examples say of themselves.
@@ -123,50 +146,44 @@ class PatchGrid:
         Returns:
             For each of its values, the grid of the examples that have it.
         """
-        (groups, unpatched), grids = self._examples, {}
-        for value, mask in groups.masks(key).items():
-            kept = torch.from_numpy(mask.nonzero()[0])
-            infos = [groups.infos[at] for at in kept.tolist()]
+        grids = {}
+        for value, members in self._groups.members(key).items():
+            kept = torch.from_numpy(members)
             counted = None
             if self.counted is not None and self.counted[kept].any():
                 counted = self.counted[kept]
-            grid = replace(self, scores=self.scores[..., kept], metrics={}, counted=counted)
-            grids[value] = grid._on(
-                Groups(groups.clusters.among(kept.numpy()), infos), unpatched[:, kept]
+            grids[value] = replace(
+                self,
+                scores=self.scores[..., kept],
+                metrics={},
+                counted=counted,
+                _groups=self._groups.among(members),
+                _unpatched=self._unpatched[:, kept],
             )
         return grids
-
-    def _on(self, groups: Groups, unpatched: Tensor) -> "PatchGrid":
-        """This grid, on examples with these scores for their bases and sources."""
-        base, source = self._of_counted(unpatched).double().mean(1).tolist()
-        grid = replace(self, base=base, source=source)
-        object.__setattr__(grid, "_unpatched", (groups, unpatched))
-        return grid
 
     def _of_counted(self, scores: Tensor) -> Tensor:
         """The part of `scores` `[..., examples]` that is in the means."""
         return scores if self.counted is None else scores[..., self.counted]
 
     @property
-    def _examples(self) -> tuple[Groups, Tensor]:
-        count = self.scores.shape[2]
-        means = torch.tensor([[self.base], [self.source]]).expand(2, count)
-        return self._unpatched or (Groups.of_nothing(count), means)
+    def _cells(self) -> list[Cell]:
+        return [cell for row in self.sites for cell in row]
 
     @property
     def _title(self) -> str:
-        return self.sites[0][0].component + ", estimated by attribution" * (self.method != "exact")
+        title = "patching" if self.axis == "site" else str(self.sites[0][0].component)
+        return title if self.method == "exact" else f"{title}, estimated by attribution"
 
-    def to_csv(self, path: str | os.PathLike[str]) -> None:
-        """Write the rows as a table.
-
-        Args:
-            path: The file.
-        """
-        write_csv(path, self.rows)
+    def _largest(self, count: int) -> list[int]:
+        """The places in `rows` of the cells whose patch changes the metric most."""
+        sizes = (self.values - self.base).abs().flatten()
+        return sizes.argsort(descending=True, stable=True)[:count].tolist()
 
     def plot(self, *, ax: "Axes | None" = None) -> "Figure":
-        """Draw a heatmap of how far each patch moves the metric from `base`.
+        """Draw how far each patch moves the metric from `base`.
+
+        A grid of layers is a heatmap. A list of sites has a bar for each of its 40 largest effects.
 
         Args:
             ax: Axes to draw on. The default is a new figure.
@@ -174,35 +191,60 @@ class PatchGrid:
         Returns:
             The figure.
         """
-        layers = ["embeddings" if row[0].layer is None else str(row[0].layer) for row in self.sites]
-        size = max(5.5, 2.2 + 0.32 * len(self.columns)), max(2.8, 1.7 + 0.24 * len(layers))
-        figure, ax = panel(ax, size)
-        change, name = (self.values - self.base).numpy(), self.metric.replace("_", " ")
-        reach = float(abs(change).max()) or 1.0
-        image = heatmap(ax, change, layers, self.columns, cmap="RdBu", vmin=-reach, vmax=reach)
-        ax.set(xlabel=self.axis, ylabel="layer")
+        figure, ax = self._bars(ax) if self.axis == "site" else self._heatmap(ax)
         ax.set_title(
-            f"{self._title}\n{name}: {self.base:.3g} on the bases, "
+            f"{self._title}\n{self._facts.in_words}: {self.base:.3g} on the bases, "
             f"{self.source:.3g} on the sources",
             size=10,
             parse_math=False,
         )
-        figure.colorbar(image).set_label(f"change in {name}", parse_math=False)
         return figure
 
-    def __repr__(self) -> str:
+    def _heatmap(self, ax: "Axes | None") -> tuple["Figure", "Axes"]:
+        layers = ["embeddings" if row[0].layer is None else str(row[0].layer) for row in self.sites]
+        size = max(5.5, 2.2 + 0.32 * len(self.columns)), max(2.8, 1.7 + 0.24 * len(layers))
+        figure, ax = panel(ax, size)
+        change = (self.values - self.base).numpy()
+        reach = float(abs(change).max()) or 1.0
+        image = heatmap(ax, change, layers, self.columns, cmap="RdBu", vmin=-reach, vmax=reach)
+        ax.set(xlabel=self.axis, ylabel="layer")
+        figure.colorbar(image).set_label(f"change in {self._facts.in_words}", parse_math=False)
+        return figure, ax
+
+    def _bars(self, ax: "Axes | None") -> tuple["Figure", "Axes"]:
+        rows = [self.rows[index] for index in sorted(self._largest(_MOST_BARS))]
+        figure, ax = panel(ax, (8.5, 1.5 + 0.26 * len(rows)))
+        places, changes = range(len(rows)), [row["change"] for row in rows]
+        ax.barh(places, changes, color=["#2166ac" if x > 0 else "#b2182b" for x in changes])
+        lows, highs = [row["change_low"] for row in rows], [row["change_high"] for row in rows]
+        ax.hlines(places, lows, highs, color="0.15")
+        ax.axvline(0, color="0.3", linewidth=0.8)
+        names = [textwrap.shorten(row["site"], 60, placeholder=" ...") for row in rows]
+        ax.set_yticks(places, names, parse_math=False, size=8)
+        ax.set_ylim(len(rows) - 0.4, -0.6)
+        ax.set_xlabel(f"change in {self._facts.in_words}, with 95% intervals", parse_math=False)
+        return figure, ax
+
+    def _summary(self) -> list[str]:
         layers, columns, total = self.scores.shape
-        pairs = pairs_in_words(self.count, total - self.count)
-        at = int((self.values - self.base).abs().argmax())
-        summary = (
-            f"{'Patching' if self.method == 'exact' else 'Attribution'} of {layers} x {columns} "
-            f"(layers x {self.axis}s) on {pairs}. The "
-            f"{self.metric.replace('_', ' ')} is\n  {self.base:.4g} on the bases and "
-            f"{self.source:.4g} on the sources. It moves most, to "
-            f"{self.values.flatten()[at]:.4g}, at\n  {self.sites[at // columns][at % columns]}"
-        )
-        flags = [textwrap.fill(f"! {flag}", 100, subsequent_indent="  ") for flag in self.flags]
-        checked = [textwrap.fill(str(self.agreement), 100)] if self.agreement else []
+        shape = f"{layers} x {columns} (layers x {self.axis}s)"
+        if self.axis == "site":
+            shape = "1 cell" if layers == 1 else f"{layers} cells"
+        (largest,) = self._largest(1)
+        summary = [
+            f"{'Patching' if self.method == 'exact' else 'Attribution'} of {shape} on "
+            f"{pairs_in_words(self.count, total - self.count)}. The {self._facts.in_words} is",
+            f"  {self.base:.4g} on the bases and {self.source:.4g} on the sources. It moves most, "
+            f"to {self.values.flatten()[largest]:.4g}, at",
+            f"  {name_of(self._cells[largest])}",
+        ]
         first = next(iter(self.metrics.values()), self)
-        leading = [repr(first)] if first.metric != self.metric else []
-        return "\n".join([*leading, summary, *checked, *flags])
+        return summary if first.metric == self.metric else first._summary() + summary
+
+    def _table(self) -> Table:
+        place = ["site"] if self.axis == "site" else ["layer", self.axis]
+        rows = [self.rows[index] for index in self._largest(_PRINTED)]
+        return Table.of(rows, [*place, "value", "low", "high", "change", "recovered"])
+
+    def _notes(self) -> list[str]:
+        return super()._notes() + ([str(self.agreement)] if self.agreement else [])

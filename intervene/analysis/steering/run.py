@@ -1,34 +1,32 @@
 """Steering vectors from contrast pairs, and a sweep of their effect and their damage."""
 
 import contextlib
+import itertools
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, Unpack
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from intervene.analysis.collect import collect
-from intervene.analysis.memory import fit_batches
 from intervene.analysis.patching.pairs import counted_pairs, metrics_for_pairs
-from intervene.analysis.steering.result import SteeringSweep
+from intervene.analysis.steering.result import SteeringCell, SteeringSweep
 from intervene.architectures.grid import layers_of_one, listed
 from intervene.architectures.network import Network, network_of
 from intervene.data.encoding import checked_examples
 from intervene.data.examples import Example
 from intervene.errors import InputError, SiteError, error_context
-from intervene.execution.config import ExecutionConfig
-from intervene.execution.executor import Executor
-from intervene.execution.storage.budget import Budget
+from intervene.execution.config import ExecutionConfig, RunOptions
+from intervene.execution.executor import Executor, without_labels
 from intervene.inputs.layout import is_open_ended, positions
 from intervene.interventions.intervention import Intervention
 from intervene.interventions.learned import SteeringVector
-from intervene.metrics import AMONG_ANSWERS, METRICS, MetricLike
+from intervene.metrics import METRICS, MetricLike
 from intervene.model import IntervenableModel
-from intervene.results.intervals import Clusters
-from intervene.results.scores import score_of
-from intervene.sites import Site, require_site
+from intervene.results.scoring import score_examples
+from intervene.sites import Locations, Site, require_site
 from intervene.utils.indexing import whole_number
 
 # The edited and the unedited logits, their log-probabilities, and the terms of the divergence.
@@ -42,7 +40,7 @@ def steer(
     *,
     read_at: Any = -1,
     batch_size: int = 32,
-    progress: bool = True,
+    **options: Unpack[RunOptions],
 ) -> Intervention:
     """Make a steering vector from contrast pairs: the mean difference of their activations.
 
@@ -54,7 +52,7 @@ def steer(
             `slice(-1, None)` is from the prompt's last token on, through all new ones.
         read_at: The token at which each input is read. Several are averaged.
         batch_size: The number of inputs in one pass.
-        progress: Whether to show a progress bar.
+        **options: The run options: `replay`, `cache`, `budget` and `progress`.
 
     Returns:
         An intervention of one `SteeringVector`. `scaled` sets its strength.
@@ -66,7 +64,7 @@ def steer(
         [2.0, 0.0]
     """
     site = require_site(site, "site")
-    config = ExecutionConfig(batch_size, progress=progress)
+    config = ExecutionConfig.of(steer, options, batch_size)
     (vector,) = _differences(model, pairs, [site], read_at, config)
     return _adding(site, vector, model)
 
@@ -85,8 +83,7 @@ def sweep_steering(
     metric: MetricLike | None = None,
     seed: int = 0,
     batch_size: int = 32,
-    budget: Budget | None = None,
-    progress: bool = True,
+    **options: Unpack[RunOptions],
 ) -> SteeringSweep:
     """Try a steering vector at each layer and strength, and measure both its effect and its damage.
 
@@ -110,69 +107,80 @@ def sweep_steering(
             has a `base_label`, and else `"probability"`.
         seed: Draws the random directions.
         batch_size: The number of examples in one step.
-        budget: Limits the room that cached activations take, and the logits of a batch of texts.
-        progress: Whether to show progress bars.
+        **options: The run options: `replay`, `cache`, `budget` and `progress`.
 
     Returns:
         A row for each layer and strength, and the intervention of any of them.
     """
-    network, config = network_of(model), ExecutionConfig(batch_size, True, progress, None, budget)
-    examples = [replace(e, sources={}) for e in checked_examples(examples, "examples")]
-    measure, *others = metrics_for_pairs(metric, examples)
+    network, config = network_of(model), ExecutionConfig.of(sweep_steering, options, batch_size)
+    examples = [replace(example, sources={}) for example in checked_examples(examples, "examples")]
+    effect, *others = metrics_for_pairs(metric, examples)
     if others:
         raise InputError("metric must be one metric here, not a list.")
     strengths = listed(strengths, "strengths")
-    every = layers_of_one(network.architecture, component, layers)
-    sites = [Site(component, layer=layer, token=token) for layer in every]
+    steered_layers = layers_of_one(network.architecture, component, layers)
+    sites = [Site(component, layer=layer, token=token) for layer in steered_layers]
     texts = _continuations(network, neutral, sites[0].token)
     seed = whole_number(seed, "seed", minimum=0)
-    vectors = _differences(model, pairs, sites, read_at, config)
-    steering, cells = {}, [Intervention()]
-    for site, vector in zip(sites, vectors, strict=True):
+
+    vectors: dict[int | None, Intervention] = {}
+    interventions = []  # for each cell, its vector and then its random control
+    for site, vector in zip(sites, _differences(model, pairs, sites, read_at, config), strict=True):
         rng = np.random.default_rng([seed, site.layer or 0])  # the same in any sweep of this layer
         noise = torch.from_numpy(rng.standard_normal(len(vector), dtype=np.float32))
-        steering[site.layer] = own = _adding(site, vector, model)
+        vectors[site.layer] = _adding(site, vector, model)
         control = _adding(site, noise * vector.norm() / noise.norm(), model)
-        cells += [kind.scaled(strength) for strength in strengths for kind in (own, control)]
+        for strength in strengths:
+            interventions += [vectors[site.layer].scaled(strength), control.scaled(strength)]
 
-    groups = [own.locations for own in steering.values()]
+    groups = [steering.locations for steering in vectors.values()]
     splits = {"examples": examples}
-    with Executor.open(network, splits, groups, config, [measure], together=True) as run:
-        indices = run.data.splits["examples"]
-        counted = indices[counted_pairs(run.data, indices, measure)]
-        clusters = Clusters.in_dataset(run.data, counted)
-        *among_answers, values = run.score(cells, counted, *run.leading([measure]))
-        unedited, *effects = (score_of(scores, measure.name, clusters) for scores in values)
-    with Executor.open(network, {"neutral": texts}, groups, config, [METRICS["kl"]]) as run:
-        damages = _damages(run, cells[1:])
-    places = [(layer, float(strength)) for layer in every for strength in strengths]
-    rows = [
-        {
-            **{"layer": layer, "strength": strength, "effect": effects[2 * at].value},
-            **dict(zip(("low", "high"), effects[2 * at].interval, strict=True)),
-            **{"kl": damages[2 * at], "no_intervention": unedited.value},
-            **{"random_effect": effects[2 * at + 1].value, "random_kl": damages[2 * at + 1]},
-        }
-        for at, (layer, strength) in enumerate(places)
-    ]
-    for scores in among_answers:
-        means = scores.double().mean(1).tolist()
-        for at, row in enumerate(rows):
-            row[AMONG_ANSWERS], row["random_among_answers"] = means[1 + 2 * at : 3 + 2 * at]
-            row["no_intervention_among_answers"] = means[0]
-    left_out = len(examples) - len(counted)
-    return SteeringSweep(rows=rows, metric=measure.name, vectors=steering, left_out=left_out)
+    with Executor.open(network, splits, groups, config, [effect], together=True) as executor:
+        indices = executor.data.splits["examples"]
+        counted = indices[counted_pairs(executor.data, indices, effect)]
+        metrics = executor.leading([effect])
+        scores = score_examples(executor, [*interventions, Intervention()], counted, metrics)
+    damages = _damages(network, texts, groups, interventions, config)
+
+    cells = []
+    for number, (layer, strength) in enumerate(itertools.product(steered_layers, strengths)):
+        steered, random = 2 * number, 2 * number + 1
+        cell = SteeringCell(
+            layer=layer,
+            strength=float(strength),
+            steered={name: by_intervention[steered] for name, by_intervention in scores.items()},
+            random={name: by_intervention[random] for name, by_intervention in scores.items()},
+            kl=damages[steered],
+            random_kl=damages[random],
+        )
+        cells.append(cell)
+    return SteeringSweep(
+        metric=effect.name,
+        vectors=vectors,
+        left_out=len(examples) - len(counted),
+        _cells=cells,
+        _unedited={name: by_intervention[-1] for name, by_intervention in scores.items()},
+    )
 
 
-def _damages(run: Executor, cells: Sequence[Intervention]) -> list[float]:
-    """Each cell's KL divergence on the neutral texts, for each token that is predicted."""
-    texts = run.data.splits["neutral"]
-    tokens = run.data.labels.counts[texts]
-    run.restrict(run.groups, together=False)  # a shared pass would hold every cell's logits
-    classes = run.runner.logits(texts[[tokens.argmin()]]).shape[-1]
-    fit_batches(run, _COPIES_OF_LOGITS * int(tokens.max()) * classes * torch.float32.itemsize)
-    per_token = run.score(cells, texts, METRICS["kl"])[0].double() / torch.from_numpy(tokens)
-    return per_token.mean(1).tolist()
+def _damages(
+    network: Network,
+    neutral: Sequence[Example],
+    groups: Sequence[Locations],
+    interventions: Sequence[Intervention],
+    config: ExecutionConfig,
+) -> list[float]:
+    """Each intervention's KL divergence on the neutral texts, for each token that is predicted."""
+    kl, splits = METRICS["kl"], {"neutral": neutral}
+    # A shared pass would hold the logits of every intervention at once.
+    with Executor.open(network, splits, groups, config, [kl], together=False) as executor:
+        texts = executor.data.splits["neutral"]
+        tokens = executor.data.labels.counts[texts]
+        classes = executor.logits(texts[[tokens.argmin()]]).shape[-1]
+        bytes_of_logits = int(tokens.max()) * classes * torch.float32.itemsize
+        executor.limit_batches(_COPIES_OF_LOGITS * bytes_of_logits)
+        divergences = executor.score(interventions, texts, kl)[0].double()
+    return (divergences / torch.from_numpy(tokens)).mean(1).tolist()
 
 
 def _differences(
@@ -184,7 +192,7 @@ def _differences(
 ) -> list[Tensor]:
     """At each site, the mean activation of the positive inputs less that of the negative ones."""
     given = list(pairs) if isinstance(pairs, Iterable) and not isinstance(pairs, str) else []
-    if not given or not all(isinstance(own, tuple | list) and len(own) == 2 for own in given):
+    if not given or not all(isinstance(pair, tuple | list) and len(pair) == 2 for pair in given):
         raise InputError("pairs must be a non-empty list of (positive, negative) inputs.")
     if any(site.across != "each" for site in sites):
         raise InputError("A steering vector is added to each token. Leave across= out of its site.")
@@ -221,7 +229,7 @@ def _continuations(network: Network, neutral: Sequence[Any], token: Any) -> list
     if not isinstance(neutral, list | tuple) or not neutral:
         raise InputError("neutral must be a non-empty list of texts.")
     if not network.architecture.continues_text:
-        return [Example(text, {}, 0) for text in neutral]
+        return without_labels(neutral)
     examples = []
     for index, text in enumerate(neutral):
         with error_context(f"neutral[{index}]"):

@@ -15,7 +15,7 @@ from intervene.interventions.formats import saved_alignment
 from intervene.methods.base import Method
 from intervene.saving import archive
 from intervene.sites import Location, Locations, Site
-from intervene.training.checkpoint import dump_state, load_state
+from intervene.training.saved_state import dump_state, load_state
 from intervene.training.state import TrainState
 from intervene.training.trainer import Trainer
 

@@ -4,41 +4,36 @@ import hashlib
 import itertools
 import json
 import logging
-import os
-import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, Unpack
 
-import torch
-
+from intervene.analysis.site_lists import listed_site_sets, site_grid
 from intervene.analysis.sweeps.cell import Cell
-from intervene.analysis.sweeps.result import Sweep, rank_of, require_free_names, summarise
-from intervene.architectures.grid import layers_of, listed
-from intervene.architectures.network import Network, network_of
+from intervene.analysis.sweeps.result import Sweep, summarise
+from intervene.analysis.sweeps.rows import rank_of, require_free_names
+from intervene.analysis.sweeps.training import finish_cells
+from intervene.architectures.grid import listed
+from intervene.architectures.network import network_of
 from intervene.data.causal.data import Counterfactuals
 from intervene.data.examples import Example
-from intervene.data.values import value_key
 from intervene.errors import Argument, InputError, suggest
 from intervene.execution.config import ExecutionConfig
 from intervene.execution.distributed import DistributedContext, find_processes
 from intervene.execution.executor import Executor
-from intervene.execution.storage.budget import Budget
 from intervene.execution.storage.fingerprint import of_weights
-from intervene.interventions.intervention import Intervention
 from intervene.methods import METHODS
 from intervene.methods.supervised import Supervised
 from intervene.methods.training_values import training_values
-from intervene.metrics import MetricLike, MetricsLike
 from intervene.model import IntervenableModel
-from intervene.saving import archive
-from intervene.sites import Across, Site, require_site, site_to_record
+from intervene.sites import Across, Site, site_to_record
 from intervene.training.checkpoint import SweepDirectory
-from intervene.training.config import Optimizer, TrainConfig
-from intervene.training.fit import TrainingRun, training_splits
-from intervene.training.state import TrainState
+from intervene.training.config import TRAIN_KEYWORDS, TrainConfig, TrainOptions
+from intervene.training.fit import training_splits
+from intervene.training.result import TrainingRun
 from intervene.training.trainer import Trainer
 from intervene.utils.indexing import whole_number
+from intervene.utils.warn import warn
 
 Rank = int | Mapping[str, int]
 
@@ -55,27 +50,14 @@ def sweep_das(
     ranks: Rank | Iterable[Rank] = 1,
     seeds: int | Iterable[int] = 0,
     across: Across = "each",
+    stack: str | None = None,
     sites: Iterable[Site | Sequence[Site]] | None = None,
     methods: str | Iterable[str] = "das",
-    epochs: int = 10,
     batch_size: int = 32,
     lr: float = 1e-2,
-    schedule: str = "constant",
-    warmup: float = 0.0,
-    shuffle: bool = True,
-    validation: Iterable[Example] | None = None,
-    patience: int | None = None,
-    loss: MetricLike | None = None,
-    metric: MetricsLike | None = None,
-    isolation: float | None = None,
     natural: bool | float = False,
-    optimizer: Optimizer = torch.optim.Adam,
-    out: str | os.PathLike[str] | None = None,
-    replay: bool = True,
-    budget: Budget | None = None,
     cuda_graphs: bool = False,
-    distributed: bool = True,
-    progress: bool = True,
+    **options: Unpack[TrainOptions],
 ) -> Sweep:
     """Search for where a model holds its variables: train and test a rotation at many sites.
 
@@ -83,6 +65,9 @@ def sweep_das(
     cache, and run in shared passes. A cell of DAS gives what `train_das(..., seed=seed)` gives from
     `iv.Rotation(width, sizes, seed=seed)`, where `sizes` has `rank` for each variable of `train`,
     in alphabetical order.
+
+    `validation` chooses each cell's epoch, and the best cell. Without it, the training examples
+    choose the best cell. Several processes share out the cells.
 
     Args:
         model: The wrapped model.
@@ -98,38 +83,18 @@ def sweep_das(
             gives each its own. `"mean"` and `"probe"` may find fewer, and `"full"` takes all.
         seeds: Each fixes a cell's random start and the order of its examples.
         across: That of every site.
-        sites: Any sites, in place of `components`, `layers`, `tokens`, `heads` and `across`. An
-            entry that is a list of sites is one cell, in which they are swapped and trained
-            together.
+        stack: Which list of blocks, if the model has several: `"encoder"` or `"decoder"`.
+        sites: Any sites, in place of `components`, `layers`, `tokens`, `heads`, `across` and
+            `stack`. An entry that is a list of sites is one cell, in which they are swapped and
+            trained together.
         methods: How to get each alignment: any of `"das"`, `"full"` (the whole vector), `"mean"`
             (the difference of means), `"probe"`, `"pca"` and `"random"`.
-        epochs: How many times to go through `train`.
         batch_size: The number of examples in one step.
         lr: The optimizer's learning rate.
-        schedule: How the learning rate falls after the warm-up: `"constant"`, or to 0 by `"linear"`
-            or `"cosine"`.
-        warmup: The share of all steps over which the learning rate first rises from 0.
-        shuffle: Whether each epoch takes the examples in a random order, and not as given.
-        validation: Chooses each cell's epoch, and the best cell. Without it, the training examples
-            choose the best cell.
-        patience: Stop after this many epochs in a row without a better validation result.
-        loss: A differentiable metric by name, an `iv.Metric`, or a function from `(logits, labels)`
-            to a scalar. The default is cross-entropy.
-        metric: What to score: a name such as `"accuracy"` (the default) or `"log_odds"`, an
-            `iv.Metric`, or a function from `(logits, labels)` to one score for each label. In a
-            list, the first chooses what is best, and the others are scored on the held-out
-            examples.
-        isolation: Use the multi-task loss, with this share of its weight on the examples whose
-            label stays and the rest on those whose label changes, however many there are of each.
         natural: Whether to keep swapped activations among those that the model computes by itself.
             A number is the weight of the penalty on leaving them, and `True` means 0.005.
-        optimizer: Called as `optimizer(parameters, lr=lr)`.
-        out: A folder in which to save after every epoch. Repeat the call to resume.
-        replay: Whether to use the shortcuts. `False` runs every input in full at every step.
-        budget: Limits the room that cached activations take.
         cuda_graphs: Experimental: on a GPU, launch each training pass as one CUDA graph.
-        distributed: Under `accelerate launch`, split the cells among the processes.
-        progress: Whether to show progress bars.
+        **options: The training options, such as `epochs` and `validation`, and the run options.
 
     Returns:
         A row of results and a fit for each cell, and the best of them.
@@ -145,54 +110,40 @@ def sweep_das(
         >>> [row["rank"] for row in grid.rows]
         [1, 2]
     """
+    execution = ExecutionConfig.of(sweep_das, options, batch_size, TRAIN_KEYWORDS)
+    config = TrainConfig.of(options, batch_size=batch_size, lr=lr, natural=natural)
     network = network_of(model)
-    config = TrainConfig(
-        epochs,
-        batch_size,
-        lr,
-        patience,
-        loss,
-        metric,
-        optimizer,
-        isolation,
-        schedule,
-        warmup,
-        shuffle,
-        natural,
-    )
     if sites is None:
-        sites = _grid(network, components, layers, tokens, heads, across)
-    elif any(x is not None for x in (components, layers, tokens, heads)) or across != "each":
-        raise InputError("Give either sites, or components, layers, tokens, heads and across.")
-    site_sets = [
-        tuple(require_site(site, "Each of sites") for site in listed(entry, "A set of sites"))
-        for entry in listed(sites, "sites")
-    ]
+        sites = site_grid(network.architecture, components, layers, tokens, heads, across, stack)
+    elif any(x is not None for x in (components, layers, tokens, heads, stack)) or across != "each":
+        raise InputError(
+            "Give either sites, or components, layers, tokens, heads, across and stack."
+        )
+    site_sets = listed_site_sets(sites)
     seeds = [whole_number(seed, "Each of seeds") for seed in listed(seeds, "seeds")]
-    for name in (names := listed(methods, "methods")):
-        if not isinstance(name, str) or name not in METHODS:
-            raise InputError(
-                Argument("methods"), f" has {name!r}, which is unknown. {suggest(name, METHODS)}"
-            )
-    splits = training_splits(train, validation)
-    variables, processes = _variables(splits["train"]), find_processes(network, distributed)
-    listed_ranks = listed([ranks] if isinstance(ranks, Mapping) else ranks, "ranks")
-    all_sizes = [_sizes(rank, variables) for rank in listed_ranks]
+    names = _method_names(methods)
+    splits = training_splits(train, options.get("validation"))
+    all_sizes = _all_sizes(ranks, _variables(splits["train"]))
     cells = [
-        Cell(own, METHODS[name], sizes, seed)
-        for own, name, sizes, seed in itertools.product(site_sets, names, all_sizes, seeds)
+        Cell(site_set, METHODS[name], sizes, seed)
+        for site_set, name, sizes, seed in itertools.product(site_sets, names, all_sizes, seeds)
     ]
     require_free_names(config.scored[1:])
     groups = list(dict.fromkeys(cell.locations for cell in cells))
-    progress = progress and processes.rank == 0
-    execution = ExecutionConfig(batch_size, replay, progress, None, budget, cuda_graphs=cuda_graphs)
-    execution.reads_bases = bool(natural) or any(METHODS[name].reads_activations for name in names)
+    processes = find_processes(network, options.get("distributed", True))
+    execution = replace(
+        execution,
+        progress=execution.progress and processes.rank == 0,
+        reads_bases=bool(natural) or any(METHODS[name].reads_activations for name in names),
+        cuda_graphs=cuda_graphs,
+    )
+    out = options.get("out")
     directory = None if out is None else SweepDirectory(out)
-    records = [[*map(site_to_record, own)] for own in site_sets]
+    records = [[site_to_record(site) for site in site_set] for site_set in site_sets]
     axes = {
-        "sites": [own if own[1:] else own[0] for own in records],
+        "sites": [record if len(record) > 1 else record[0] for record in records],
         "methods": names,
-        "ranks": [*map(rank_of, all_sizes)],
+        "ranks": [rank_of(sizes) for sizes in all_sizes],
         "seeds": seeds,
     }
 
@@ -206,25 +157,22 @@ def sweep_das(
         _check_values(executor, names)
         if directory or processes.size > 1:
             facts = json.loads(json.dumps(axes | config.describe(executor.data)))
-            if values := [own for name in names if (own := METHODS[name].facts(executor))]:
+            values = list(filter(None, (METHODS[name].facts(executor) for name in names)))
+            if values:
                 facts["variables' values"] = hashlib.sha256(repr(values).encode()).hexdigest()
             _claim(directory, trainer, facts, processes)
         mine = {index: cells[index] for index in _share(len(cells), len(seeds), processes)}
         # Methods that do not train are scored as they end up, so their competitors must be too.
         rescore = "validation" not in splits and not all(cell.method.trains for cell in cells)
-        _finish(mine, trainer, directory, rescore)
+        finish_cells(mine, trainer, directory, rescore)
         if processes.size > 1:
             for done in processes.gather({index: cell.dump() for index, cell in mine.items()}):
                 for index, saved in done.items():
                     cells[index].load(trainer, saved)
 
     result = summarise(cells, TrainingRun(splits, executor, None, 0, config))
-    if all(row["trained"] is False for row in result.rows):
-        warnings.warn(
-            "No cell was trained, because no swap at these sites changes the labelled output. "
-            "Choose other tokens, or earlier layers.",
-            stacklevel=2,
-        )
+    for flag in result.flags:
+        warn(flag)
     if directory and processes.rank == 0:
         result.to_csv(directory.path / "results.csv")
     return result
@@ -254,91 +202,27 @@ def _claim(
         directory.claim_in_turn(trainer, facts, processes)
 
 
-def _finish(
-    cells: dict[int, Cell], trainer: Trainer, directory: SweepDirectory | None, rescore: bool
-) -> None:
-    """Train each of `cells` from where `directory` has it, and test it."""
-    unchecked = []  # those from a release that never scored among a task's answers
-    for index, cell in cells.items():
-        if directory and (directory.cell_path(index) / archive.MANIFEST).exists():
-            with archive.read(directory.cell_path(index), "sweep cell") as saved:
-                if changed := cell.load(trainer, saved):
-                    directory.refuse(changed)
-                if "among answers" not in saved.content:
-                    unchecked.append(cell)
-    if unchecked and trainer.executor.leading(trainer.metrics, fill_cache=False) != trainer.metrics:
-        for cell in unchecked:
-            cell.scores = None
-    if waiting := {index: cell for index, cell in cells.items() if cell.scores is None}:
-        groups = list(dict.fromkeys(cell.locations for cell in waiting.values()))
-        trainer.executor.restrict(groups, together=len(waiting) > 1)
-        with trainer.executor.training():
-            _train_and_test(waiting, trainer, directory, rescore)
+def _method_names(methods: str | Iterable[str]) -> list[str]:
+    names = listed(methods, "methods")
+    for name in names:
+        if not isinstance(name, str) or name not in METHODS:
+            raise InputError(
+                Argument("methods"), f" has {name!r}, which is unknown. {suggest(name, METHODS)}"
+            )
+    return names
 
 
-def _train_and_test(
-    cells: dict[int, Cell], trainer: Trainer, directory: SweepDirectory | None, rescore: bool
-) -> None:
-    executor = trainer.executor
-    states = {cell.begin(trainer): index for index, cell in cells.items()}
-
-    def save(state: TrainState) -> None:
-        if directory:
-            archive.write(directory.cell_path(states[state]), cells[states[state]].dump())
-
-    trainer.train(list(states), f"training {len(cells)} cells", save)
-    if rescore:
-        trainer.score_as_kept([state for state, at in states.items() if cells[at].method.trains])
-    # Cells that found subspaces of the same sizes have the same random control.
-    keys = [(cell.sites, value_key(cell.found_sizes), cell.seed) for cell in cells.values()]
-    distinct = dict(zip(keys, cells.values(), strict=True))
-    controls = [cell.random_control(executor) for cell in distinct.values()]
-    control_at = {key: at for at, key in enumerate(distinct, start=1 + len(cells))}
-    interventions = [Intervention(), *(state.intervention for state in states), *controls]
-    splits, count = executor.data.splits, len(trainer.metrics)
-    scores = executor.score(interventions, splits["test"], *trainer.metrics, *trainer.added_metrics)
-    if trainer.added_metrics:
-        choosers = splits.get("validation", splits["train"])
-        fitted = [state.intervention for state in states]
-        on_choosers = executor.score(fitted, choosers, *trainer.added_metrics)[0].double().mean(1)
-    for at, (key, (state, index)) in enumerate(zip(keys, states.items(), strict=True), start=1):
-        cell, with_controls = cells[index], [at, control_at[key], 0]
-        cell.scores = torch.cat([scores[0, with_controls], scores[1:count, at]])
-        if trainer.added_metrics:
-            cell.among_answers = scores[count, with_controls]
-            cell.among_answers_on_choosers = on_choosers[at - 1].item()
-        cell.plan = executor.plan
-        save(state)
-
-
-def _grid(
-    network: Network, components: Any, layers: Any, tokens: Any, heads: Any, across: Across
-) -> list[Site]:
-    architecture = network.architecture
-    if tokens is None:
-        tokens = 0 if architecture.classifies and not architecture.is_causal else -1
-    default = "block_output" if heads is None else "head_output"
-    sites = [
-        Site(component, layer=layer, token=token, across=across)
-        for component in listed(default if components is None else components, "components")
-        for layer in layers_of(architecture, component, layers)
-        for token in listed(tokens, "tokens")
-    ]
-    if heads is None:
-        return sites
-    is_all = isinstance(heads, str) and heads == "all"
-    return [
-        replace(site, head=head)
-        for site in sites
-        for head in listed(range(architecture.heads(site)) if is_all else heads, "heads")
-    ]
-
-
-def _sizes(rank: Rank, variables: list[str]) -> dict[str, int]:
-    by_variable = rank if isinstance(rank, Mapping) else dict.fromkeys(variables, rank)
-    if by_variable.keys() != {*variables}:
-        raise InputError(f"ranks has {rank}, but the training examples swap {variables}.")
-    return {name: whole_number(by_variable[name], "Each of ranks", minimum=1) for name in variables}
+def _all_sizes(ranks: Rank | Iterable[Rank], variables: list[str]) -> list[dict[str, int]]:
+    """For each entry of `ranks`, the number of dimensions of each variable."""
+    all_sizes = []
+    for rank in listed([ranks] if isinstance(ranks, Mapping) else ranks, "ranks"):
+        sizes = rank if isinstance(rank, Mapping) else dict.fromkeys(variables, rank)
+        if sizes.keys() != set(variables):
+            raise InputError(f"ranks has {rank}, but the training examples swap {variables}.")
+        all_sizes.append(
+            {name: whole_number(sizes[name], "Each of ranks", minimum=1) for name in variables}
+        )
+    return all_sizes
 
 
 def _variables(train: Iterable[Example]) -> list[str]:
@@ -353,10 +237,11 @@ def _variables(train: Iterable[Example]) -> list[str]:
 
 def _require_room(site: Site, width: int, sizes: dict[str, int]) -> None:
     if sum(sizes.values()) > width or width in sizes.values():
+        subspaces = "1 subspace" if len(sizes) == 1 else f"{len(sizes)} subspaces"
         raise InputError(
             Argument("ranks"),
             f" has {rank_of(sizes)}, but {site} has width {width}, which leaves no room to rotate "
-            f"{len(sizes)} subspace{'s' * (len(sizes) > 1)} of that size. Use lower ranks.",
+            f"{subspaces} of that size. Use lower ranks.",
         )
 
 

@@ -18,9 +18,9 @@ from intervene.inputs.tokens import TokenRow
 class Cache:
     """Lets calls on one model's text or token ids share the frozen model's work.
 
-    Pass one object as `cache=` to `train_das`, `evaluate`, `brute_force` and `audit`. An input then
-    runs once up to a layer, and goes on from there to any later layer. If the model changes between
-    two calls, the cache empties itself.
+    Pass one object as `cache=` to any functions that run a dataset. An input then runs once up to a
+    layer, and goes on from there to any later layer. If the model changes between two calls, the
+    cache empties itself.
     """
 
     def __init__(self) -> None:

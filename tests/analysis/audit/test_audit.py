@@ -296,7 +296,7 @@ def test_refits_use_the_cache_of_the_fit_while_it_is_right():
     assert cost(second) > 400
 
     third = quick()
-    cache = weakref.ref(third._run.executor.runner.cache)
+    cache = weakref.ref(third._run.executor._runner.cache)
     assert pickle.loads(pickle.dumps(third)).losses == copy.deepcopy(third).losses == third.losses
     del third
     gc.collect()

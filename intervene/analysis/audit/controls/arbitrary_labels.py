@@ -98,7 +98,7 @@ def _values(audited: AuditSet, splits: Mapping[str, Iterable[Example]]) -> Class
 
 def _outputs(audited: AuditSet) -> int:
     """The number of classes, or of the commoner tokens."""
-    count = audited.executor.plain.logits(audited.test[:1]).shape[-1]
+    count = audited.executor.logits(audited.test[:1]).shape[-1]
     return count if audited.network.architecture.classifies else min(count, _COMMON_TOKENS)
 
 

@@ -104,8 +104,8 @@ def _row_space(audited: AuditSet, site: Site) -> Tensor:
     push = torch.randn(len(rows), generator=torch.Generator().manual_seed(0)).to(rows)
     push = nn.functional.normalize(push - rows @ (rows.T @ push), dim=0)
     edit = Apply(site, lambda x: torch.addcmul(x, push.to(x), x.norm(dim=-1, keepdim=True)))
-    plain = audited.executor.plain
-    pushed, unedited = plain.logits(examples, OnPrompts([edit])), plain.logits(examples)
+    pushed = audited.executor.logits(examples, OnPrompts([edit]))
+    unedited = audited.executor.logits(examples)
     if mismatch(pushed, unedited, audited.network.net):
         raise Unavailable("more than linear layers read the site")
     return rows

@@ -33,7 +33,7 @@ from intervene.methods.base import Method
 from intervene.methods.training_values import training_values
 from intervene.metrics import METRICS
 from intervene.training.config import TrainConfig
-from intervene.training.fit import TrainingRun
+from intervene.training.result import TrainingRun
 from intervene.training.state import TrainState
 from intervene.training.trainer import Trainer
 
@@ -71,9 +71,7 @@ class Refitter:
         is_same_metric = self.audited.metric.readout in [x.readout for x in self.run.config.scored]
         is_enough = is_same_metric or not self.audited.metric.readout.scores_base_labels
         if self.config.replay and is_enough and kept.still_serves(network, self.locations):
-            executor = kept.with_data(kept.data, self.config)
-            executor.splits = self.run.splits
-            return executor
+            return kept.with_data(kept.data, self.config, self.run.splits)
         with self._open(network, self.run.splits) as executor:  # the audit keeps the model frozen
             return executor
 
@@ -106,7 +104,8 @@ class Refitter:
             config = replace(self.run.config, metric=audited.metric, isolation=None)
             with self._relabelled(self.executor, self.run.splits, *changes) as training:
                 state = self._trained(training, config, "shuffled labels")
-            refit, details = state.intervention, {"train_iia": state.history[-1]["iia"]}
+            key = "train_iia" if audited.metric.facts.is_accuracy else "train_value"
+            refit, details = state.intervention, {key: state.history[-1]["value"]}
         else:
             training = relabelling.shuffled_values(self.executor, self.method, random)
             refit, details = self._built(training, self.run.seed), {}
@@ -217,7 +216,7 @@ class Refitter:
     ) -> Iterator[Executor]:
         """An executor for `splits` with other labels, on the cache of `executor` if it can be."""
         if relabelling.keeps_inputs(executor.data):
-            yield relabelling.with_data(executor, of_data(executor.data, splits))
+            yield executor.with_data(of_data(executor.data, splits), executor.config)
         else:
             changed = {name: of_examples(own, name) for name, own in splits.items()}
             with self._open(executor.network, changed) as other:

@@ -19,13 +19,6 @@ def keeps_inputs(data: EncodedDataset) -> bool:
     return bool(data.labels.counts.max() == 1 and not data.answers)
 
 
-def with_data(executor: Executor, data: EncodedDataset) -> Executor:
-    """`executor`, with its cache, for `data`."""
-    other = executor.with_data(data, executor.config)
-    other.splits = executor.splits
-    return other
-
-
 def shuffled_data(data: EncodedDataset, random: np.random.Generator) -> EncodedDataset:
     """`data`, with the labels of each split dealt out at random."""
     order = np.arange(len(data))
@@ -56,7 +49,7 @@ def shuffled_values(executor: Executor, method: Method, random: np.random.Genera
         for at, (base, source) in zip(data.swapping(variable, "train"), pairs, strict=True):
             info = {**examples[at].info, variable: base, f"source_{variable}": source}
             examples[at] = replace(examples[at], info=info)
-    other = with_data(executor, data)
+    other = executor.with_data(data, executor.config)
     other.splits = {"train": examples}
     return other
 

@@ -1,0 +1,109 @@
+"""What the result of every analysis offers."""
+
+import html
+import os
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+from intervene.errors import InputError
+from intervene.results.flags import Flags, printed_flag, wrapped
+from intervene.results.scores import ExampleScores
+from intervene.results.tables import Table
+from intervene.saving.csv_writer import write_csv
+
+PRINTED_ROWS = 20
+
+
+class AnalysisResult:
+    """A result that prints, tabulates and flags in the same way as every other.
+
+    A subclass gives `rows` and `metric`, and perhaps `flags`, as fields or cached properties. It
+    may also override `_summary`, `_table`, `_notes` and `_example_scores`.
+
+    Attributes:
+        rows: The result as a table: a dict for each row, all with the same keys. A row with a
+            score has its `value`, and a 95% interval from `low` to `high`. Those two are `None`
+            where the scores of single examples are not kept.
+        metric: The name of the metric that the values are of.
+    """
+
+    metric: str | None
+    if TYPE_CHECKING:  # at run time, a dataclass would take this for its field's default
+
+        @property
+        def rows(self) -> list[dict[str, Any]]: ...
+
+    def __init_subclass__(cls) -> None:
+        # A dataclass writes a `__repr__` unless the class itself has one.
+        for name in ("__repr__", "__str__"):
+            setattr(cls, name, AnalysisResult.__repr__)
+
+    @cached_property
+    def flags(self) -> Flags:
+        """Reasons to doubt the result, in plain words. Each is a string that also has a `.name`."""
+        return Flags()
+
+    def to_csv(self, path: str | os.PathLike[str]) -> None:
+        """Write the rows as a table.
+
+        Args:
+            path: The file.
+        """
+        if not self.rows:
+            raise InputError(f"This {type(self).__name__} has no rows to write.")
+        write_csv(path, self.rows)
+
+    def by(self, key: str) -> dict[Any, Any]:
+        """Break the score down by what the examples say of themselves.
+
+        Args:
+            key: A key of the examples' `info`.
+
+        Returns:
+            For each of its values, the `Score` of the examples that have it.
+        """
+        scores = self._example_scores()
+        if scores is None:
+            raise InputError(
+                f"This {type(self).__name__} keeps no score for each example, so it cannot be "
+                "broken down. Run the analysis on each group of examples."
+            )
+        return scores.by(key)
+
+    def _summary(self) -> list[str]:
+        """The paragraphs above the table."""
+        return [f"{type(self).__name__}, by {self.metric}."]
+
+    def _table(self) -> Table:
+        """The table that is shown."""
+        return Table.of(self.rows[:PRINTED_ROWS])
+
+    def _notes(self) -> list[str]:
+        """The paragraphs below the table."""
+        hidden = len(self.rows) - len(self._table().body)
+        return [f"{hidden:,} more are in .rows."] if hidden > 0 else []
+
+    def _example_scores(self) -> ExampleScores | None:
+        """The scores that `by` breaks down, if there are any."""
+        return None
+
+    def __repr__(self) -> str:
+        sections = [
+            "\n".join(map(wrapped, self._summary())),
+            self._table().text(),
+            "\n".join(map(wrapped, self._notes())),
+            "\n".join(map(printed_flag, self.flags)),
+        ]
+        return "\n\n".join(section for section in sections if section)
+
+    def _repr_html_(self) -> str:
+        def tagged(tag: str, texts: list[Any]) -> str:
+            return "".join(f"<{tag}>{html.escape(text)}</{tag}>" for text in texts)
+
+        flags = f"<strong><ul>{tagged('li', self.flags)}</ul></strong>" if self.flags else ""
+        # The classes keep a notebook from reading dollar signs as mathematics.
+        return (
+            '<div class="tex2jax_ignore mathjax_ignore">'
+            f"{tagged('p', self._summary())}{self._table().html()}{tagged('p', self._notes())}"
+            f"{flags}</div>"
+        )
