@@ -2,8 +2,9 @@
 
 import os
 from collections.abc import Iterator, Mapping
-from functools import partial
 from typing import Any, Self
+
+from torch import Tensor
 
 from intervene.architectures.network import Wrapper
 from intervene.errors import InputError, suggest
@@ -12,8 +13,8 @@ from intervene.interventions.builtin import SourceOf, Swap
 from intervene.interventions.edit import Rows
 from intervene.interventions.formats import pyvene, saved_alignment
 from intervene.interventions.intervention import Intervention
-from intervene.saving import archive, hub
-from intervene.saving.identity import identity_of
+from intervene.saving import hub
+from intervene.saving.identity import Identified, identity_of
 from intervene.sites import Site, require_site
 
 
@@ -38,6 +39,8 @@ class Alignment(Intervention):
         >>> model(base, alignment.swaps({"Y": source})).output
         tensor([[1., 8., 9.]])
     """
+
+    _saved_kind = "alignment"
 
     def __init__(self, bases: Mapping[Site, Basis]) -> None:
         if not isinstance(bases, Mapping) or not bases:
@@ -107,24 +110,11 @@ class Alignment(Intervention):
             if name in sources
         ]
 
-    def save_pretrained(
-        self, path: str | os.PathLike[str], *, model: Wrapper | None = None
-    ) -> None:
-        """Save the sites and bases to a folder, as JSON and safetensors.
-
-        Args:
-            path: The folder. An earlier save in it is replaced atomically.
-            model: The `IntervenableModel` to record, so that the loaded alignment refuses a model
-                of another shape. An alignment from `train_das` already knows its model.
-        """
-        identity = self._made_for if model is None else identity_of(model)
-        archive.write(path, saved_alignment.to_archive(self.items(), identity))
-
     def push_to_hub(
         self,
         repo_id: str,
         *,
-        model: Wrapper | None = None,
+        model: Identified | None = None,
         audit: hub.AuditLike | None = None,
         private: bool | None = None,
         revision: str | None = None,
@@ -145,36 +135,7 @@ class Alignment(Intervention):
         Returns:
             The id of the new commit.
         """
-        parts = [f"{basis!r} at {site}" for site, basis in self.items()]
-        edits = f"loaded.swaps({{{self.variables[0]!r}: source}})"
-        card = hub.Card("alignment", parts, edits, audit)
-        save = partial(self.save_pretrained, model=model)
-        return hub.push(repo_id, save, card, private, revision, token)
-
-    @classmethod
-    def from_pretrained(
-        cls,
-        path: str | os.PathLike[str],
-        *,
-        model: Wrapper | None = None,
-        revision: str | None = None,
-        token: str | None = None,
-    ) -> Self:
-        """Load a saved alignment.
-
-        Args:
-            path: A folder, or a repository id on the Hugging Face Hub.
-            model: An `IntervenableModel` to check at once against the model that the save records.
-                Without it, that check happens on use.
-            revision: A branch, tag or commit on the Hub.
-            token: A Hub token for a private repository. The default is that of `hf auth login`.
-
-        Returns:
-            The alignment, on the CPU.
-        """
-        with archive.read(hub.folder_of(path, revision, token), "alignment") as saved:
-            bases = saved_alignment.from_archive(saved)
-        return cls(bases)._tied_to(saved.model, model)
+        return self._push(repo_id, model, private, revision, token, audit)
 
     @classmethod
     def from_pyvene(
@@ -207,6 +168,19 @@ class Alignment(Intervention):
         architecture = None if model is None else model._network.architecture
         bases = pyvene.read(folder, token, head, subspaces, architecture)
         return cls(bases)._tied_to(identity, model)
+
+    def _to_saved(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
+        return saved_alignment.to_content(self.items())
+
+    @classmethod
+    def _from_saved(cls, content: dict[str, Any], tensors: dict[str, Tensor]) -> Self:
+        return cls(saved_alignment.from_content(content, tensors))
+
+    def _card_lines(self) -> list[str]:
+        return [f"{basis!r} at {site}" for site, basis in self.items()]
+
+    def _card_example(self) -> str:
+        return f"model(base, loaded.swaps({{{self.variables[0]!r}: source}})).output"
 
     def __repr__(self) -> str:
         return f"Alignment({self._by_site})"

@@ -97,6 +97,17 @@ class Swap(Edit):
     def _source(self) -> tuple[Any, Site]:
         return self.source, self.source_site or self.site
 
+    @property
+    def _holds_inputs(self) -> bool:
+        return not isinstance(self.source, SourceOf) or bool(self.source_site or self.source_edits)
+
+    def _saved_values(self, names: tuple[str, ...]) -> dict[str, Any]:
+        return {"variable": self.source.variable}
+
+    @classmethod
+    def _from_values(cls, site: Site, values: dict[str, Any], **options: Any) -> Self:
+        return cls(site, SourceOf(values["variable"]), **options)
+
     def _features(self, current: Activations, source: Activations | None) -> Tensor:
         source = source or current
         if self.site.across == "mean":
@@ -329,6 +340,7 @@ class Apply(Edit):
 
 
 Edit._SAVABLE.update(
+    swap=(Swap, ("variable",)),
     set=(Set, ("value",)),
     add=(Add, ("vector", "scale")),
     zero=(Zero, ()),

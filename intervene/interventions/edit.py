@@ -1,10 +1,8 @@
 """What all edits share: a site, a subspace, rows, and saving."""
 
 import copy
-import os
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import KW_ONLY, dataclass, field
-from functools import partial
 from typing import Any, ClassVar, Self, cast
 
 import numpy as np
@@ -12,12 +10,13 @@ from torch import Tensor, nn
 
 from intervene.errors import InputError, StorageError
 from intervene.inputs.row_keys import RowKey
-from intervene.interventions.bases import Basis, Coordinates, records
-from intervene.interventions.bases.basis import split
+from intervene.interventions import saved_edits
+from intervene.interventions.bases import Basis, Coordinates
 from intervene.interventions.independence import Setting, require_independent
-from intervene.saving import archive, hub
-from intervene.saving.identity import Identified, Identity, identity_of
-from intervene.sites import Site, require_site, site_from_record, site_to_record
+from intervene.interventions.saved_edits import SavedEdit
+from intervene.saving.identity import Identity
+from intervene.saving.pretrained import Pretrained
+from intervene.sites import Site, require_site
 from intervene.utils.activations import Activations, Bools, Ints
 from intervene.utils.indexing import normalise, resolve
 
@@ -25,7 +24,7 @@ Rows = Tensor | Sequence[bool] | Sequence[int]
 
 
 @dataclass(frozen=True, eq=False)
-class Edit:
+class Edit(Pretrained):
     """The base class of edits. An edit replaces features of the activations at one site.
 
     Pass edits to a model's call, as in `model(base, [iv.Zero(site)])`. Those at one site apply in
@@ -67,6 +66,7 @@ class Edit:
     _edits_answers: bool = field(default=False, init=False, repr=False)
     _setting: Setting = field(default="call", init=False, repr=False)
 
+    _saved_kind: ClassVar[str] = "edit"
     # The edits that can be saved: for each saved name, the class and the fields to save.
     _SAVABLE: ClassVar[dict[str, tuple[type["Edit"], tuple[str, ...]]]] = {}
 
@@ -97,109 +97,6 @@ class Edit:
             f"{type(self).__name__} has no forward. Use an edit such as iv.Swap or iv.Add, or "
             "write a subclass of iv.Edit with forward(self, features)."
         )
-
-    def save_pretrained(
-        self, path: str | os.PathLike[str], *, model: Identified | None = None
-    ) -> None:
-        """Save the edit and its basis to a folder.
-
-        `Swap`, `Apply` and a `Mean` with a reference cannot be saved, as they hold inputs or code.
-
-        Args:
-            path: The folder. An earlier save in it is replaced atomically.
-            model: The `IntervenableModel` it was made for. If given, the loaded edit refuses a
-                model of another shape.
-        """
-        if self._strength is not None:
-            raise StorageError("This edit has a strength. Save the intervention that it is from.")
-        kind, fields = self._saved()
-        tensors = {name: value for name, value in fields.items() if isinstance(value, Tensor)}
-        options = {name: value for name, value in fields.items() if name not in tensors}
-        basis, part = split(self.subspace)
-        content: dict[str, Any] = {
-            "kind": kind,
-            "site": site_to_record(self.site),
-            "rows": None if self.rows is None else as_list(self.rows),
-            "basis": None
-            if self.subspace is None
-            else records.to_record(basis or self.subspace, "basis", tensors),
-            "subspace": part,
-            "options": options,
-        }
-        if trains := {k: x.requires_grad for k, x in fields.items() if isinstance(x, nn.Parameter)}:
-            content["parameters"] = trains
-        identity = self._made_for if model is None else identity_of(model)
-        archive.write(path, archive.Archive("edit", content, tensors, identity))
-
-    def push_to_hub(
-        self,
-        repo_id: str,
-        *,
-        model: Identified | None = None,
-        private: bool | None = None,
-        revision: str | None = None,
-        token: str | None = None,
-    ) -> str:
-        """Upload what `save_pretrained` writes to the Hugging Face Hub, with a model card.
-
-        Args:
-            repo_id: The repository, such as `"name/gpt2-slot"`. It is made if it does not exist.
-            model: As for `save_pretrained`.
-            private: Whether a new repository is private; the default is the account's setting.
-                `True` refuses a repository that is already public.
-            revision: The branch, which is made if it does not exist, or a pull request such as
-                `"refs/pr/1"`.
-            token: A Hub access token. The default is that of `hf auth login`.
-
-        Returns:
-            The id of the new commit.
-        """
-        card = hub.Card("edit", [self._summary], "[loaded]")
-        save = partial(self.save_pretrained, model=model)
-        return hub.push(repo_id, save, card, private, revision, token)
-
-    @classmethod
-    def from_pretrained(
-        cls,
-        path: str | os.PathLike[str],
-        *,
-        model: Identified | None = None,
-        revision: str | None = None,
-        token: str | None = None,
-    ) -> Self:
-        """Load a saved edit.
-
-        Args:
-            path: A folder, or a repository id on the Hugging Face Hub.
-            model: An `IntervenableModel` to check at once against the model that the save records.
-                Without it, that check happens on use.
-            revision: A branch, tag or commit on the Hub.
-            token: A Hub token for a private repository. The default is that of `hf auth login`.
-
-        Returns:
-            The edit, of the class that was saved. `Edit.from_pretrained` loads any class.
-        """
-        with archive.read(hub.folder_of(path, revision, token), "edit") as saved:
-            content = saved.content
-            kind, names = cls._SAVABLE[content["kind"]]
-            subspace: Coordinates | None = None
-            if content["basis"] is not None:
-                basis = records.from_record(content["basis"], saved.tensors)
-                subspace = basis if content["subspace"] is None else basis[content["subspace"]]
-            values = {**content["options"], **saved.tensors}
-            for name, trains in content.get("parameters", {}).items():
-                values[name] = nn.Parameter(values[name], trains)
-            edit = kind._from_values(
-                site_from_record(content["site"]),
-                {name: values[name] for name in names},
-                subspace=subspace,
-                rows=content["rows"],
-            )
-        if not isinstance(edit, cls):
-            raise StorageError(f"{path} holds a saved {kind.__name__}, not {cls.__name__}.")
-        if model is not None and saved.model is not None:
-            saved.model.require(identity_of(model), f"The edit in {path}")
-        return edit._tied_to(saved.model)
 
     def _tied_to(self, identity: Identity | None) -> Self:
         """Record in place which model this edit was made for, so that a run can check it."""
@@ -250,18 +147,58 @@ class Edit:
             return "has rows="
         return "has a strength for each row" if getattr(self._strength, "ndim", 0) else None
 
-    def _saved(self) -> tuple[str, dict[str, Any]]:
-        """The saved name of its class, and the values to save."""
-        kind = next((k for k, (cls, _) in self._SAVABLE.items() if cls is type(self)), None)
-        if kind is None or self._source() is not None:
+    def _to_saved(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
+        return saved_edits.to_content([self._as_saved_edit()])
+
+    @classmethod
+    def _from_saved(cls, content: dict[str, Any], tensors: dict[str, Tensor]) -> Self:
+        if "edits" not in content:
+            content = saved_edits.upgrade_single_edit(content, tensors)
+        (saved,) = saved_edits.from_content(content, tensors)
+        edit = Edit._from_saved_edit(saved)
+        if not isinstance(edit, cls):
+            raise StorageError(f"The saved edit is {type(edit).__name__}, not {cls.__name__}.")
+        return edit
+
+    def _card_lines(self) -> list[str]:
+        return [self._summary]
+
+    def _card_example(self) -> str:
+        return "model(base, [loaded]).output"
+
+    def _as_saved_edit(self) -> SavedEdit:
+        """All that is saved of it. It raises if it needs code or an input."""
+        for kind, (edit_class, names) in self._SAVABLE.items():
+            if edit_class is type(self) and not self._holds_inputs:
+                values = self._saved_values(names)
+                if self._strength is not None:
+                    values["strength"] = self._strength
+                rows = None if self.rows is None else as_list(self.rows)
+                return SavedEdit(kind, self.site, self.subspace, rows, values)
+        if self._holds_inputs and not self._has_own_forward:
+            fix = "Read the values that it writes, and save a Set of those."
+        else:
             fix = "Keep the state_dict() of its iv.Intervention, and make the edit again in code."
-            if self._source() is not None and not self._has_own_forward:
-                fix = "Read the values that it writes, and save a Set of those."
+        raise StorageError(
+            f"This {type(self).__name__} cannot be saved, because it needs a source or code. {fix}"
+        )
+
+    @staticmethod
+    def _from_saved_edit(saved: SavedEdit) -> "Edit":
+        """The inverse of `_as_saved_edit`."""
+        if saved.kind not in Edit._SAVABLE:
             raise StorageError(
-                f"This {type(self).__name__} cannot be saved, because it needs a source or code. "
-                + fix
+                f"The kind of edit {saved.kind!r} is unknown. Upgrade intervene-torch."
             )
-        return kind, self._saved_values(self._SAVABLE[kind][1])
+        edit_class, names = Edit._SAVABLE[saved.kind]
+        values = {name: saved.values[name] for name in names}
+        edit = edit_class._from_values(saved.site, values, subspace=saved.subspace, rows=saved.rows)
+        return edit._with(_strength=saved.values.get("strength"))
+
+    @property
+    def _holds_inputs(self) -> bool:
+        """Whether it runs the model on inputs of its own, which a save cannot hold."""
+        return self._source() is not None
 
     def _saved_values(self, names: tuple[str, ...]) -> dict[str, Any]:
         return {name: getattr(self, name) for name in names}

@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Iterable, Mapping, Sequence
-from functools import partial
 from typing import Any, Self, TypeAlias
 
 import torch
@@ -11,17 +10,18 @@ from torch import Tensor, nn
 from intervene.architectures.network import Wrapper
 from intervene.data.example_batch import ExampleBatch
 from intervene.errors import InputError
+from intervene.interventions import saved_edits
 from intervene.interventions.bases.basis import Coordinates, split
 from intervene.interventions.builtin import SourceOf, Swap
 from intervene.interventions.edit import Edit, as_edits
-from intervene.interventions.formats import pyreft, saved_edits
-from intervene.saving import archive, hub
+from intervene.interventions.formats import pyreft
 from intervene.saving.identity import Identity, identity_of
+from intervene.saving.pretrained import Pretrained
 from intervene.sites import Location, Locations, Site
 from intervene.utils.activations import Ints
 
 
-class Intervention(nn.Module):
+class Intervention(Pretrained, nn.Module):
     """Edits with their parameters, as one module that can be trained, evaluated and saved.
 
     It goes wherever edits do: to a call of the model, `generate`, `editing` and `evaluate`.
@@ -39,6 +39,8 @@ class Intervention(nn.Module):
         tensor([[1., 2.],
                 [3., 6.]])
     """
+
+    _saved_kind = "intervention"
 
     def __init__(self, edits: "Edits" = ()) -> None:
         super().__init__()
@@ -110,74 +112,6 @@ class Intervention(nn.Module):
                 edits.append(edit._with(rows=[own is chosen for own in interventions]))
         return Intervention(edits)
 
-    def save_pretrained(
-        self, path: str | os.PathLike[str], *, model: Wrapper | None = None
-    ) -> None:
-        """Save the edits and their parameters to a folder, as JSON and safetensors.
-
-        A save holds no code. For an edit of your own class, keep the `state_dict()`.
-
-        Args:
-            path: The folder. An earlier save in it is replaced atomically.
-            model: The `IntervenableModel` to record, so that the loaded intervention refuses a
-                model of another shape. One from `train` already knows its model.
-        """
-        identity = self._made_for if model is None else identity_of(model)
-        content, tensors = saved_edits.to_content(self._edits)
-        archive.write(path, archive.Archive("intervention", content, tensors, identity))
-
-    def push_to_hub(
-        self,
-        repo_id: str,
-        *,
-        model: Wrapper | None = None,
-        private: bool | None = None,
-        revision: str | None = None,
-        token: str | None = None,
-    ) -> str:
-        """Upload what `save_pretrained` writes to the Hugging Face Hub, with a model card.
-
-        Args:
-            repo_id: The repository, such as `"name/smol-json"`. It is made if it does not exist.
-            model: As for `save_pretrained`.
-            private: Whether a new repository is private; the default is the account's setting.
-                `True` refuses a repository that is already public.
-            revision: The branch, which is made if it does not exist, or a pull request such as
-                `"refs/pr/1"`.
-            token: A Hub access token. The default is that of `hf auth login`.
-
-        Returns:
-            The id of the new commit.
-        """
-        card = hub.Card("intervention", [edit._summary for edit in self._edits], "loaded")
-        save = partial(self.save_pretrained, model=model)
-        return hub.push(repo_id, save, card, private, revision, token)
-
-    @classmethod
-    def from_pretrained(
-        cls,
-        path: str | os.PathLike[str],
-        *,
-        model: Wrapper | None = None,
-        revision: str | None = None,
-        token: str | None = None,
-    ) -> Self:
-        """Load a saved intervention.
-
-        Args:
-            path: A folder, or a repository id on the Hugging Face Hub.
-            model: An `IntervenableModel` to check at once against the model that the save records.
-                Without it, that check happens on use.
-            revision: A branch, tag or commit on the Hub.
-            token: A Hub token for a private repository. The default is that of `hf auth login`.
-
-        Returns:
-            The intervention, on the CPU. It can be trained further.
-        """
-        with archive.read(hub.folder_of(path, revision, token), "intervention") as saved:
-            edits = saved_edits.from_content(saved.content, saved.tensors)
-        return cls(edits)._tied_to(saved.model, model)
-
     @staticmethod
     def from_pyreft(
         folder: str | os.PathLike[str], *, token: Any, model: Wrapper | None = None
@@ -202,6 +136,20 @@ class Intervention(nn.Module):
         edits = pyreft.read(folder, token, None if model is None else model._network.architecture)
         return Intervention(edits)._tied_to(identity, model)
 
+    def _to_saved(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
+        return saved_edits.to_content(edit._as_saved_edit() for edit in self._edits)
+
+    @classmethod
+    def _from_saved(cls, content: dict[str, Any], tensors: dict[str, Tensor]) -> Self:
+        saved = saved_edits.from_content(content, tensors)
+        return cls([Edit._from_saved_edit(edit) for edit in saved])
+
+    def _card_lines(self) -> list[str]:
+        return [edit._summary for edit in self._edits]
+
+    def _card_example(self) -> str:
+        return "model(base, loaded).output"
+
     def _tied_to(self, identity: Identity | None, model: Wrapper | None) -> Self:
         """Record in place which model this was made for, and check `model` if it is given."""
         self._made_for = identity
@@ -214,6 +162,9 @@ class Intervention(nn.Module):
         actual = identity_of(model)
         if self._made_for is not None:
             self._made_for.require(actual, f"This {type(self).__name__.lower()}")
+        self._require_sites(model)
+
+    def _require_sites(self, model: Wrapper) -> None:
         for site in self.sites:
             model._network.architecture.locate(site)
 

@@ -13,6 +13,7 @@ import torch
 import transformers
 
 import intervene as iv
+from intervene.saving import archive
 from tests.support import zoo
 from tests.support.helpers import align, text_examples, train, wrap
 
@@ -80,6 +81,7 @@ def test_a_wide_low_rank_save_is_small(tmp_path):
         lambda: iv.Zero(LAST, subspace=align(LAST)[LAST]),
         lambda: iv.Mean(LAST, subspace=iv.Neurons(16, {"X": [3, 1]})["X"]),
         lambda: iv.Noise(LAST, 0.5, seed=3),
+        lambda: iv.Intervention(iv.LoReFT(LAST, 16, seed=0)).scaled(0.5).edits[0],
     ],
 )
 def test_edits_without_a_source(make, tmp_path):
@@ -101,14 +103,16 @@ def test_edits_without_a_source(make, tmp_path):
     ("edit", "message"),
     [
         (iv.Swap(LAST, "cat"), "needs a source or code"),
+        (iv.Swap(LAST, iv.SourceOf("X"), source_site=iv.Site("logits")), "needs a source or code"),
         (iv.Mean(LAST, zoo.TEXTS), "needs a source or code"),
         (iv.Apply(LAST, torch.sin), "needs a source or code"),
         (iv.Add(LAST, torch.full((16,), torch.nan)), "holds NaN"),
     ],
 )
 def test_edits_that_cannot_be_saved(edit, message, tmp_path):
-    with pytest.raises(iv.StorageError, match=message):
-        edit.save_pretrained(tmp_path / "run")
+    for unsavable in (edit, iv.Intervention(edit)):
+        with pytest.raises(iv.StorageError, match=message):
+            unsavable.save_pretrained(tmp_path / "run")
     assert not (tmp_path / "run").exists()
 
 
@@ -289,3 +293,21 @@ def test_format_2_opens_whole():
     with pytest.warns(UserWarning, match="tiny/gpt2 with other weights"):
         iv.Alignment.from_pretrained(FIXTURES / "format-2" / "alignment", model=model)
     assert iv.Audit.from_json(FIXTURES / "format-2" / "audit.json").learned.count == 7
+
+
+def test_an_edit_with_parameters_as_release_0_2_saved_it(tmp_path):
+    content = {
+        "kind": "add",
+        "site": {"component": "block_output", "layer": 1, "token": -1},
+        "rows": None,
+        "basis": None,
+        "subspace": None,
+        "options": {},
+        "parameters": {"vector": True},
+    }
+    tensors = {"vector": torch.arange(16.0), "scale": torch.tensor(2.0)}
+    archive.write(tmp_path, archive.Archive("edit", content, tensors, None))
+    edit = iv.Add.from_pretrained(tmp_path)
+    assert (edit.site, edit.scale.item(), edit.vector.tolist()) == (LAST, 2.0, list(range(16)))
+    assert edit.vector.requires_grad
+    assert not edit.scale.requires_grad

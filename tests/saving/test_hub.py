@@ -15,6 +15,7 @@ from huggingface_hub import constants
 
 import intervene as iv
 from intervene.cli import main
+from intervene.saving.pretrained import Pretrained
 from tests.support import helpers, zoo
 
 SITE = iv.Site("block_output", layer=1, token=-1)
@@ -61,6 +62,35 @@ def test_an_edit_in_a_private_repository(hub):
         iv.Edit.from_pretrained("me/steer")
     model, loaded = helpers.wrap("gpt2"), iv.Edit.from_pretrained("me/steer", token="secret")
     assert torch.equal(*(model("a cat", own).output.logits for own in (edit, loaded)))
+
+
+def test_a_plain_class_goes_to_the_hub(hub):
+    class Edges(Pretrained):
+        _saved_kind, _made_for = "circuit", None
+
+        def __init__(self, names):
+            self.names = names
+
+        def _to_saved(self):
+            return {"names": self.names}, {}
+
+        @classmethod
+        def _from_saved(cls, content, tensors):
+            return cls(content["names"])
+
+        def _card_lines(self):
+            return self.names
+
+        def _card_example(self):
+            return "loaded.evaluate(model, examples)"
+
+    Edges(["m0->logits"]).push_to_hub("me/slot", model=helpers.wrap("gpt2"), token="secret")
+    assert Edges.from_pretrained("me/slot").names == ["m0->logits"]
+    text = card_of(hub).text
+    assert "# A circuit for intervene-torch\n\n    m0->logits\n" in text
+    assert "iv.Circuit.from_pretrained('me/slot', model=model)\n    loaded.evaluate(" in text
+    with pytest.raises(iv.ModelMismatchError, match="This circuit"):
+        Edges.from_pretrained("me/slot", model=helpers.wrap("llama"))
 
 
 def test_failures(hub):

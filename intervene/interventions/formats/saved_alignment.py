@@ -5,24 +5,36 @@ from collections.abc import Iterable
 from torch import Tensor
 
 from intervene.interventions.bases import Basis, records
+from intervene.interventions.bases.basis import Record
 from intervene.saving import archive
 from intervene.saving.identity import Identity
 from intervene.sites import Site, site_from_record, site_to_record
 
 
-def to_archive(pairs: Iterable[tuple[Site, Basis]], model: Identity | None) -> archive.Archive:
-    """The saved form of sites and their bases. A basis that several sites share is saved once."""
+def to_content(pairs: Iterable[tuple[Site, Basis]]) -> tuple[Record, dict[str, Tensor]]:
+    """The JSON data and the tensors of sites and their bases. A shared basis is saved once."""
     numbers: dict[Basis, int] = {}
-    sites = [
-        {"site": site_to_record(site), "basis": numbers.setdefault(basis, len(numbers))}
-        for site, basis in pairs
-    ]
+    sites, bases = [], []
     tensors: dict[str, Tensor] = {}
-    bases = [records.to_record(basis, f"basis.{n}", tensors) for basis, n in numbers.items()]
-    return archive.Archive("alignment", {"sites": sites, "bases": bases}, tensors, model)
+    for site, basis in pairs:
+        if basis not in numbers:
+            numbers[basis] = len(bases)
+            bases.append(records.to_record(basis, f"basis.{len(bases)}", tensors))
+        sites.append({"site": site_to_record(site), "basis": numbers[basis]})
+    return {"sites": sites, "bases": bases}, tensors
+
+
+def from_content(content: Record, tensors: dict[str, Tensor]) -> dict[Site, Basis]:
+    """The inverse of `to_content`."""
+    bases = records.from_records(content["bases"], tensors)
+    return {site_from_record(entry["site"]): bases[entry["basis"]] for entry in content["sites"]}
+
+
+def to_archive(pairs: Iterable[tuple[Site, Basis]], model: Identity | None) -> archive.Archive:
+    """A whole save of sites and their bases."""
+    return archive.Archive("alignment", *to_content(pairs), model)
 
 
 def from_archive(saved: archive.Archive) -> dict[Site, Basis]:
     """The inverse of `to_archive`."""
-    bases = records.from_records(saved.content["bases"], saved.tensors)
-    return {site_from_record(e["site"]): bases[e["basis"]] for e in saved.content["sites"]}
+    return from_content(saved.content, saved.tensors)

@@ -6,6 +6,7 @@ import textwrap
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Protocol
 
+from intervene.saving.archive import with_article
 from intervene.saving.identity import Identity
 
 if TYPE_CHECKING:
@@ -30,15 +31,15 @@ class Card:
     """The contents of the generated part of a model card.
 
     Attributes:
-        kind: `"alignment"`, `"intervention"` or `"edit"`.
-        parts: A line of description for each thing that is saved.
-        edits: The Python expression that makes edits from the variable `loaded`, for the example.
+        kind: The kind of save, such as `"alignment"` or `"circuit"`.
+        lines: The lines of plain text that describe what is saved.
+        example: The line of Python that ends the example. It uses `model` and `loaded`.
         model: The model that the save was made for. `push` fills it in from the save.
     """
 
     kind: str
-    parts: list[str]
-    edits: str
+    lines: list[str]
+    example: str
     audit: AuditLike | None = None
     model: Identity | None = None
 
@@ -58,15 +59,16 @@ class Card:
 
     def _sections(self, repo_id: str, revision: str | None) -> str:
         """The generated Markdown. Users' text goes in code blocks, so that it is never markup."""
-        facts = [*self.parts, *([f"Made for {self.model}"] if self.model else [])]
+        facts = [*self.lines, *([f"Made for {self.model}"] if self.model else [])]
         where = repr(repo_id) + ("" if revision is None else f", revision={revision!r}")
         use = (
             "import intervene as iv\n\n"
             "model = iv.IntervenableModel(net, tokenizer=tokenizer)\n"
             f"loaded = iv.{self.kind.title()}.from_pretrained({where}, model=model)\n"
-            f"model(base, {self.edits}).output"
+            f"{self.example}"
         )
-        sections = {f"# An {self.kind} for intervene-torch": "\n".join(facts), "## Use": use}
+        title = f"# {with_article(self.kind).capitalize()} for intervene-torch"
+        sections = {title: "\n".join(facts), "## Use": use}
         if self.kind == "alignment":
             sections["## Audit"] = repr(self.audit) if self.audit else "None was uploaded."
         return "".join(

@@ -156,7 +156,7 @@ def _commit(
     return api.create_commit(
         repo_id,
         [*map(CommitOperationDelete, stale), *map(CommitOperationAdd, files, files.values())],
-        commit_message=f"Upload an {card.kind}",
+        commit_message=f"Upload {archive.with_article(card.kind)}",
         revision=revision,
         parent_commit=parent,
     ).oid
