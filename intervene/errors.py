@@ -55,7 +55,8 @@ def error_context(label: object) -> Iterator[None]:
     try:
         yield
     except InterveneError as error:
-        error.args, error.parts = (f"{label}: {error}",), (f"{label}: ", *error.parts)
+        error.args = (f"{label}: {error}",)
+        error.parts = (f"{label}: ", *error.parts)
         raise
 
 

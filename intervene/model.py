@@ -119,9 +119,10 @@ class IntervenableModel:
         Returns:
             The model's output, and the activations at each site in `read`.
         """
-        listed, read = self._checked(edits), checked_reads(read)
+        listed = self._checked(edits)
+        read = checked_reads(read)
         inputs = self._network.collator.prepare(base, forward_kwargs)
-        output, activations = run(self._network, inputs, listed, [*read.values()], as_given=True)
+        output, activations = run(self._network, inputs, listed, list(read.values()), as_given=True)
         return Result(output=output, **_result_fields(read, activations))
 
     def generate(
@@ -147,8 +148,9 @@ class IntervenableModel:
         Returns:
             The output of `generate`, with the new tokens, their text and the reads.
         """
-        listed, read = self._checked(edits), checked_reads(read)
-        output, generated = generate(self._network, prompt, listed, [*read.values()], options)
+        listed = self._checked(edits)
+        read = checked_reads(read)
+        output, generated = generate(self._network, prompt, listed, list(read.values()), options)
         texts = None
         if self.tokenizer is not None:
             pairs = zip(generated.prompts, generated.new_tokens, strict=True)
@@ -171,8 +173,10 @@ class IntervenableModel:
             A context manager, for `with model.editing(edits):`.
         """
         is_one = isinstance(edits, Intervention) or not isinstance(edits, Iterable)
-        given: list[Any] = [edits] if is_one else list(cast(Iterable[Any], edits))
-        return self._editing(self._checked(given), Intervention(filter(_is_to_train, given)))
+        entries: list[Any] = [edits] if is_one else list(cast(Iterable[Any], edits))
+        checked = self._checked(entries)
+        trainable = Intervention([entry for entry in entries if _is_to_train(entry)])
+        return self._editing(checked, trainable)
 
     @contextlib.contextmanager
     def _editing(self, edits: tuple[Edit, ...], trainable: Intervention) -> Iterator[None]:
@@ -189,11 +193,9 @@ class IntervenableModel:
         Returns:
             For each row, the text of each selected token.
         """
-        network, site = self._network, require_site(site, "site")
-        prepared, stream = (
-            network.collator.prepare(inputs),
-            network.architecture.locate(site).view.stream,
-        )
+        site = require_site(site, "site")
+        prepared = self._network.collator.prepare(inputs)
+        stream = self._network.architecture.locate(site).view.stream
         name = "decoder_input_ids" if stream == "decoder" else "input_ids"
         ids = prepared.kwargs.get(name, prepared.args[0] if prepared.args else None)
         if self.tokenizer is None or stream == "unmasked" or getattr(ids, "ndim", None) != 2:
@@ -202,8 +204,8 @@ class IntervenableModel:
         with error_context(site):
             columns, counts = prepared.layout.of(stream).select(site.token, rows.shape[1], None)
         return [
-            [self.tokenizer.decode([row[at]]) for at in own[:count]]
-            for row, own, count in zip(rows.tolist(), columns, counts, strict=True)
+            [self.tokenizer.decode([row[column]]) for column in row_columns[:count]]
+            for row, row_columns, count in zip(rows.tolist(), columns, counts, strict=True)
         ]
 
     def heads(self, site: Site) -> int:
@@ -220,7 +222,9 @@ class IntervenableModel:
     def _checked(self, edits: Edits) -> tuple[Edit, ...]:
         """`edits` as a tuple. Raises if one was saved for a model of another shape."""
         listed = as_edits(edits, "edits")
-        for edit in {id(own._made_for): own for own in reversed(listed)}.values():
+        # Edits that share one record of a model are checked once, by the first of them.
+        first_edits = {id(edit._made_for): edit for edit in reversed(listed)}
+        for edit in first_edits.values():
             if edit._made_for is not None:
                 edit._made_for.require(self._identity, f"The edit at {edit.site}")
         for edit in listed:
@@ -243,7 +247,7 @@ class IntervenableModel:
         """
         named = self._network.architecture.named_sites()
         if inputs is None:
-            return {**named} or declared_sites(self._network.net)
+            return named or declared_sites(self._network.net)
         return {**named, **measured_sites(self._network, self._network.collator.prepare(inputs))}
 
     @property
@@ -254,14 +258,16 @@ class IntervenableModel:
         return f"IntervenableModel({type(self.net).__name__})"
 
 
-def _is_to_train(given: Edit | Intervention) -> bool:
+def _is_to_train(entry: Edit | Intervention) -> bool:
     """Whether `editing` offers its parameters. It leaves alone those of a plain edit's basis."""
-    return isinstance(given, Intervention) or given._has_own_forward
+    return isinstance(entry, Intervention) or entry._has_own_forward
 
 
 def checked_reads(read: Mapping[str, Site] | None) -> dict[str, Site]:
-    """A user's `read=`."""
-    if not isinstance(read := {} if read is None else read, Mapping):
+    """A user's `read=` as a dict. Raises unless it maps names to sites."""
+    if read is None:
+        return {}
+    if not isinstance(read, Mapping):
         raise InputError("read must map names to sites, as in read={'h': site}.")
     return {name: require_site(site, f"read[{name!r}]") for name, site in read.items()}
 

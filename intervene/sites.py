@@ -59,7 +59,8 @@ class Site:
     def __post_init__(self) -> None:
         if not isinstance(self.component, str):
             raise SiteError(f"A site is named by a string, not by {type(self.component).__name__}.")
-        if self.across not in (modes := ("each", "concat", "mean")):
+        modes = ("each", "concat", "mean")
+        if self.across not in modes:
             raise SiteError(f"across={self.across!r} is unknown. {suggest(self.across, modes)}")
         if self.pad_to is not None:
             if self.across != "concat":
@@ -119,7 +120,7 @@ class Site:
         )
 
     def __hash__(self) -> int:
-        # Equal sites have equal values of these. A step looks sites up thousands of times.
+        # A step looks sites up thousands of times, so only the most telling fields are hashed.
         selectors = hashable(self.token), hashable(self.head), hashable(self.dims)
         return hash((self.component, self.layer, selectors))
 
@@ -147,7 +148,8 @@ class ModuleSite(Site):
         super().__post_init__()
         if self.side not in ("input", "output"):
             raise SiteError(f"side must be 'input' or 'output', not {self.side!r}.")
-        for name in ("call",) if isinstance(self.key, str) else ("call", "key"):
+        numeric_fields = ["call"] if isinstance(self.key, str) else ["call", "key"]
+        for name in numeric_fields:
             if (value := getattr(self, name)) is not None:
                 number = whole_number(value, name, minimum=0, error=SiteError)
                 object.__setattr__(self, name, number)
@@ -190,13 +192,16 @@ def site_to_record(site: Site) -> dict[str, Any]:
     return record
 
 
-def _selector(record: dict[str, Any]) -> Any:
-    return (
-        Ends(**record) if "first" in record else slice(*map(record.get, ("start", "stop", "step")))
-    )
+def _selector_from_record(record: dict[str, Any]) -> Ends | slice:
+    if "first" in record:
+        return Ends(**record)
+    return slice(record.get("start"), record.get("stop"), record.get("step"))
 
 
 def site_from_record(record: dict[str, Any]) -> Site:
     """The inverse of `site_to_record`."""
-    options = {name: _selector(x) if isinstance(x, dict) else x for name, x in record.items()}
+    options = dict(record)
+    for name, value in record.items():
+        if isinstance(value, dict):
+            options[name] = _selector_from_record(value)
     return Site.module(**options) if "path" in options else Site(**options)

@@ -17,6 +17,7 @@ from intervene.architectures.rope import static_rope_length
 from intervene.architectures.stacks import Stack, find_stacks, modules_along, stream_at
 from intervene.architectures.wrappers import core_of, unparallel
 from intervene.errors import Argument, PythonOnly, SiteError, suggest
+from intervene.inputs.arguments import has_hf_config
 from intervene.inputs.layout import Stream
 from intervene.saving.identity import Identity
 from intervene.sites import ModuleSite, Site
@@ -35,7 +36,9 @@ class Architecture:
     """
 
     def __init__(self, net: nn.Module) -> None:
-        self._given, self.net, self.core = net, unparallel(net), core_of(net)
+        self._given = net
+        self.net = unparallel(net)
+        self.core = core_of(net)
         self._stacks = {stack.name: stack for stack in find_stacks(self.core)}
         # `_main` takes the input's tokens. A site with no stack= means `_default`.
         mains = [stack for stack in self._stacks.values() if stack.stream == "main"]
@@ -47,7 +50,7 @@ class Architecture:
     @property
     def is_from_transformers(self) -> bool:
         """Whether the model follows the conventions of Hugging Face's."""
-        return hasattr(getattr(self.core, "config", None), "model_type")
+        return has_hf_config(self.core)
 
     @property
     def is_encoder_decoder(self) -> bool:
@@ -69,7 +72,8 @@ class Architecture:
     @property
     def max_tokens(self) -> int | None:
         """The longest row that the table of positions allows, if there is one."""
-        if self._main is None or (table := self._main.positions) is None:
+        table = self._main.positions if self._main else None
+        if table is None:
             return None
         offset = getattr(table, "offset", 0) if table.padding_idx is None else table.padding_idx + 1
         return int(table.num_embeddings - offset)
@@ -130,9 +134,10 @@ class Architecture:
         if not self.classifies or self._main is None or not self._main.family.after_attention:
             return []
         block = self._main.blocks[-1]
-        inside = {*block.modules()}
-        if any(p.module in inside and (p.module, p.side) != (block, "input") for p in points):
-            return []
+        inside = set(block.modules())
+        for point in points:
+            if point.module in inside and (point.module, point.side) != (block, "input"):
+                return []
         module = block.get_submodule(self._main.family.after_attention)
         return [HookPoint(module, "input", key) for key in (0, 1)]
 
@@ -144,37 +149,51 @@ class Architecture:
         The stretches are the attention's output projection and the MLP. There are none if those are
         unknown, or if one of `points` lies inside the block.
         """
-        inside = {*block.modules()} - {block}
-        if self._main is None or any(point.module in inside for point in points):
+        inside = set(block.modules()) - {block}
+        if any(point.module in inside for point in points):
             return []
-        blocks = list(self._main.blocks)
-        components = self._main.components(blocks.index(block)) if block in blocks else {}
+        components = self._components_of(block)
         names = ("head_output", "attention_output", "mlp_input", "mlp_output")
-        if not components.keys() >= {*names}:
+        if not components.keys() >= set(names):
             return []
         ends = [HookPoint(components[name].module, components[name].side) for name in names]
         return [(ends[0], ends[1]), (ends[2], ends[3])]
 
     def last_mlp_after(self, points: Iterable[HookPoint]) -> tuple[HookPoint, HookPoint] | None:
         """The first and last point of the last block's MLP, if `points` are known to lie before."""
-        if self._main is None or not (spans := self.tokenwise_spans(last := self._main.blocks[-1])):
+        if self._main is None:
             return None
-        heads, mlp = spans
-        blocks = (self.last_block_of([x]) for x in points if x.module is not heads[0].module)
-        return None if any(block in (None, last) for block in blocks) else mlp
+        last_block = self._main.blocks[-1]
+        spans = self.tokenwise_spans(last_block)
+        if not spans:
+            return None
+        (head_output, _), mlp = spans
+        for point in points:
+            if point.module is head_output.module:
+                continue
+            if self.last_block_of([point]) in (None, last_block):
+                return None
+        return mlp
 
     def attention_projections(self, block: nn.Module) -> list[nn.Module]:
         """Those of the queries, keys and values of `block` that are plain linear layers."""
-        blocks = list(self._main.blocks) if self._main else []
-        known = self._main.components(blocks.index(block)) if self._main and block in blocks else {}
-        names = known.keys() & {"query_output", "key_output", "value_output"}
-        modules = dict.fromkeys(known[name].module for name in sorted(names))
+        components = self._components_of(block)
+        names = components.keys() & {"query_output", "key_output", "value_output"}
+        modules = dict.fromkeys(components[name].module for name in sorted(names))
         return [module for module in modules if type(module) is nn.Linear]
+
+    def _components_of(self, block: nn.Module) -> dict[str, Component]:
+        """The components of a block of the main stack. Any other module has none."""
+        if self._main is not None:
+            for layer, candidate in enumerate(self._main.blocks):
+                if candidate is block:
+                    return self._main.components(layer)
+        return {}
 
     def last_block_of(self, points: Iterable[HookPoint]) -> nn.Module | None:
         """The last block that holds one of `points`, provided that the blocks hold all of them."""
         blocks = list(self._main.blocks) if self._main else []
-        layers = {module: n for n, block in enumerate(blocks) for module in block.modules()}
+        layers = {module: layer for layer, block in enumerate(blocks) for module in block.modules()}
         indices = [layers.get(point.module, len(blocks)) for point in points]
         return blocks[max(indices)] if max(indices) < len(blocks) else None
 
@@ -215,7 +234,9 @@ class Architecture:
         streams = {stack.stream for stack in self._stacks.values()}
         if streams <= {"main"} and not self.is_encoder_decoder:
             return "main"
-        path = next((path for path, other in self.core.named_modules() if other is module), "")
+        path = next(
+            (path for path, candidate in self.core.named_modules() if candidate is module), ""
+        )
         return stream_at(self.core, path)
 
     @cached_property
@@ -234,7 +255,9 @@ class Architecture:
             sites[Site("embedding_output", stack=selector)] = stack.config.hidden_size
             for layer in range(len(stack.blocks)):
                 for name, component in stack.components(layer).items():
-                    width = sum(map(len, component.heads)) if component.heads else component.width
+                    width = component.width
+                    if component.heads:
+                        width = sum(len(head) for head in component.heads)
                     site = Site(name, layer=layer, stack=selector)
                     sites[site] = None if component.side == "weights" else width
         if sites and (head := self.language_head) is not None:
@@ -271,7 +294,8 @@ class Architecture:
         if component.heads or site.head is not None:
             heads = _require_heads(site, component)
             try:
-                columns = tuple(dim for h in resolve(site.head, len(heads)) for dim in heads[h])
+                selected = resolve(site.head, len(heads))
+                columns = tuple(dim for head in selected for dim in heads[head])
             except IndexError as error:
                 raise SiteError(f"{site}: head {error} for {len(heads)} heads.") from None
         view = TensorSpec(
@@ -282,7 +306,8 @@ class Architecture:
             is_residual=site.component == "block_output",
         )
         if component.side == "weights":
-            view = replace(view, keys="main" if site.component[:5] == "cross" else stack.stream)
+            is_cross = site.component.startswith("cross")
+            view = replace(view, keys="main" if is_cross else stack.stream)
         return HookPoint(component.module, component.side, label=site, view=view)
 
     def _component(self, site: Site) -> tuple[Stack, Component]:
@@ -304,12 +329,14 @@ class Architecture:
                 PythonOnly("="),
                 f" must be from 0 to {count - 1} in this model.",
             )
-        if site.component not in (found := stack.components(site.layer)):
+        components = stack.components(site.layer)
+        if site.component not in components:
             raise SiteError(
-                f"{site}: no such component was found in this block, which has {', '.join(found)}.",
+                f"{site}: no such component was found in this block, which has "
+                f"{', '.join(components)}.",
                 *_dotted_path_advice(stack.config),
             )
-        return stack, found[site.component]
+        return stack, components[site.component]
 
     def _stack(self, site: Site) -> Stack:
         model = type(self.core).__name__

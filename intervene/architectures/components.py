@@ -13,8 +13,16 @@ from intervene.architectures.points import HookSide
 _QKV = ("query_output", "key_output", "value_output")
 _ATTENTION = ("attention_input", *_QKV, "attention_weights", "head_output", "attention_output")
 COMPONENTS = (
-    *("embedding_output", "block_input", *_ATTENTION, *(f"cross_{name}" for name in _ATTENTION)),
-    *("mixer_input", "mixer_output", "mlp_input", "mlp_activation", "mlp_output", "block_output"),
+    "embedding_output",
+    "block_input",
+    *_ATTENTION,
+    *(f"cross_{name}" for name in _ATTENTION),
+    "mixer_input",
+    "mixer_output",
+    "mlp_input",
+    "mlp_activation",
+    "mlp_output",
+    "block_output",
     "logits",
 )
 
@@ -43,24 +51,27 @@ def find_components(block: nn.Module, family: Family, config: Any, decoder: bool
     Only the block of a `decoder` is searched for cross-attention.
     """
     width = config.hidden_size
-    found = {"block_input": Component(block, "input", width)}
+    components = {"block_input": Component(block, "input", width)}
     # Some families, such as Gemma 2, normalise a branch again before adding it to the residual.
     after_mlp = _child(block, ["post_feedforward_layernorm", "post_mlp_layernorm"])
-    after_attention = _child(block, ["post_self_attn_layernorm", "post_attention_layernorm"])
+    after_attention = None
+    if after_mlp:
+        after_attention = _child(block, ["post_self_attn_layernorm", "post_attention_layernorm"])
     if attention := _child(block, family.aliases("attention")):
-        found |= _attention(attention, family, config, after_mlp and after_attention)
+        components |= _attention(attention, family, config, after_attention)
         if "key" in inspect.signature(attention.forward).parameters:
             # It is given its input once for the queries and again for the keys and the values, as
             # in DistilBERT before transformers 5. An edit of the first would miss the others.
-            found.pop("attention_input", None)
-    if decoder and (attention := _child(block, family.aliases("cross_attention"))):
-        parts = _attention(attention, family, config, None)
-        found |= {f"cross_{name}": part for name, part in parts.items()}
+            components.pop("attention_input", None)
+    cross_attention = _child(block, family.aliases("cross_attention")) if decoder else None
+    if cross_attention:
+        parts = _attention(cross_attention, family, config, None)
+        components |= {f"cross_{name}": part for name, part in parts.items()}
     if mixer := _child(block, family.aliases("mixer")):
-        found["mixer_input"] = Component(mixer, "input", width)
-        found["mixer_output"] = Component(mixer, "output", width)
-    found |= _mlp(block, family, width, after_mlp)
-    return found | {"block_output": Component(block, "output", width)}
+        components["mixer_input"] = Component(mixer, "input", width)
+        components["mixer_output"] = Component(mixer, "output", width)
+    components |= _mlp(block, family, width, after_mlp)
+    return components | {"block_output": Component(block, "output", width)}
 
 
 def _attention(
@@ -70,24 +81,27 @@ def _attention(
     mixer = _child(attention, ["self", "attention"]) or attention
     names = family.aliases("attention_out")
     out = _child(attention, names) or _child(mixer, names)
-    (inner, outer), width = _in_out_widths(out), config.hidden_size
+    inner, outer = _in_out_widths(out)
+    width = config.hidden_size
     if out is None or inner is None or outer != width:
         return {}
-    found = {}
+    components = {}
     if not _child(mixer, ["LayerNorm", "layer_norm"]):  # with one, its input is also the residual
-        found["attention_input"] = Component(mixer, "input", width)
-    if (count := _head_count(mixer, config, inner)) and inner % count == 0:
+        components["attention_input"] = Component(mixer, "input", width)
+    count = _head_count(mixer, config, inner)
+    if count and inner % count == 0:
         size = inner // count
-        found |= _projections(mixer, family, count, size)
-        found["attention_weights"] = Component(mixer, "weights", count, _heads(0, count, 1))
-        found["head_output"] = Component(out, "input", inner, _heads(0, count, size))
-    return found | {"attention_output": Component(norm or out, "output", width)}
+        components |= _projections(mixer, family, count, size)
+        components["attention_weights"] = Component(mixer, "weights", count, _heads(0, count, 1))
+        components["head_output"] = Component(out, "input", inner, _heads(0, count, size))
+    return components | {"attention_output": Component(norm or out, "output", width)}
 
 
 def _projections(mixer: nn.Module, family: Family, count: int, size: int) -> Components:
     """The query, key and value components, for `count` query heads of width `size`."""
     modules = [_child(mixer, family.aliases(name)) for name in ("query", "key", "value")]
-    query, key, value = widths = [_in_out_widths(module)[1] or 0 for module in modules]
+    widths = [_in_out_widths(module)[1] or 0 for module in modules]
+    query, key, value = widths
     if query == count * size and key == value > 0 and key % size == 0 and query % key == 0:
         return {
             name: Component(module, "output", width, _heads(0, width // size, size))
@@ -100,15 +114,23 @@ def _projections(mixer: nn.Module, family: Family, count: int, size: int) -> Com
     if fused is None or remainder or kv_heads < 1:
         return {}
     if family.qkv == "stacked":
-        starts, counts = (0, count, count + kv_heads), (count, kv_heads, kv_heads)
-        heads = [_heads(start * size, n, size) for start, n in zip(starts, counts, strict=True)]
+        heads = [
+            _heads(0, count, size),
+            _heads(count * size, kv_heads, size),
+            _heads((count + kv_heads) * size, kv_heads, size),
+        ]
     elif family.qkv == "interleaved" and count % kv_heads == 0:
-        all_heads, group = _heads(0, count + 2 * kv_heads, size), count // kv_heads + 2
+        # Each group has the query heads that share a key head, then that head, then a value head.
+        all_heads = _heads(0, count + 2 * kv_heads, size)
+        group = count // kv_heads + 2
         queries = tuple(head for place, head in enumerate(all_heads) if place % group < group - 2)
         heads = [queries, all_heads[group - 2 :: group], all_heads[group - 1 :: group]]
     else:
         return {}
-    return {name: Component(fused, "output", width, h) for name, h in zip(_QKV, heads, strict=True)}
+    return {
+        name: Component(fused, "output", width, ranges)
+        for name, ranges in zip(_QKV, heads, strict=True)
+    }
 
 
 def _mlp(block: nn.Module, family: Family, width: int, norm: nn.Module | None) -> Components:
@@ -122,13 +144,13 @@ def _mlp(block: nn.Module, family: Family, width: int, norm: nn.Module | None) -
             return {}
     else:
         return {}
-    found = {"mlp_input": Component(first, "input", width)}
+    components = {"mlp_input": Component(first, "input", width)}
     inner, outer = _in_out_widths(last)
     if last is not None and inner is not None and outer == width:
-        found["mlp_activation"] = Component(last, "input", inner)
-        return found | {"mlp_output": Component(norm or last, "output", width)}
+        components["mlp_activation"] = Component(last, "input", inner)
+        return components | {"mlp_output": Component(norm or last, "output", width)}
     if _child(first, ["experts"]):
-        return found | {"mlp_output": Component(norm or first, "output", width)}
+        return components | {"mlp_output": Component(norm or first, "output", width)}
     return {}
 
 

@@ -7,13 +7,14 @@ from typing import Any
 from intervene.architectures import Architecture
 from intervene.errors import Argument, InputError
 from intervene.sites import Site
-from intervene.utils.indexing import whole_number
+from intervene.utils.indexing import to_python, whole_number
 
 
-def listed(given: Any, name: str) -> list[Any]:
+def listed(axis: Any, name: str) -> list[Any]:
     """The values of one axis. A single value stands for a list of one."""
-    given = given.tolist() if hasattr(given, "tolist") else given
-    values = list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
+    axis = to_python(axis)
+    is_several = isinstance(axis, Iterable) and not isinstance(axis, str)
+    values = list(axis) if is_several else [axis]
     if not values:
         raise InputError(f"{name} is empty.")
     for index, value in enumerate(values):
@@ -23,27 +24,28 @@ def listed(given: Any, name: str) -> list[Any]:
 
 
 def layers_of(
-    architecture: Architecture, component: str, given: Any, stack: str | None = None
+    architecture: Architecture, component: str, requested: Any, stack: str | None = None
 ) -> list[int | None]:
-    """The layers `given`, counted from 0, or else all that have `component`."""
+    """The layers `requested`, counted from 0, or else all that have `component`."""
     if component in ("embedding_output", "logits"):
         return [None]
     count = architecture.depth(Site(component, stack=stack))
-    if given is None:
-        found = [n for n in range(count) if architecture.has(Site(component, layer=n, stack=stack))]
-        given = found or [0]  # for the error that says why there is none
-    layers = [whole_number(layer, "Each of layers") for layer in listed(given, "layers")]
+    if requested is None:
+        sites = [Site(component, layer=layer, stack=stack) for layer in range(count)]
+        # If no layer has the component, locating it in layer 0 raises the error that says why.
+        requested = [site.layer for site in sites if architecture.has(site)] or [0]
+    layers = [whole_number(layer, "Each of layers") for layer in listed(requested, "layers")]
     for layer in layers:
         architecture.locate(Site(component, layer=layer, stack=stack))
     return listed([layer % count for layer in layers], "layers")
 
 
 def layers_of_one(
-    architecture: Architecture, component: str, given: Any, stack: str | None = None
+    architecture: Architecture, component: str, requested: Any, stack: str | None = None
 ) -> list[int | None]:
-    """The same where `given` is meant for `component` alone, which should then have layers."""
-    layers = layers_of(architecture, component, given, stack)
-    if given is not None and layers == [None]:
+    """`layers_of`, with a warning if layers are requested for a component that is in none."""
+    layers = layers_of(architecture, component, requested, stack)
+    if requested is not None and layers == [None]:
         warnings.warn(f"layers= has no effect: {component} is in no layer.", stacklevel=3)
     return layers
 
@@ -51,7 +53,9 @@ def layers_of_one(
 def label_of(selector: object) -> str:
     """A selection of tokens or heads, for the axis of a plot."""
     if isinstance(selector, slice):
-        ends = [selector.start, selector.stop, *([selector.step] if selector.step else [])]
+        ends = [selector.start, selector.stop]
+        if selector.step:
+            ends.append(selector.step)
         return ":".join("" if end is None else str(end) for end in ends)
     if isinstance(selector, tuple):
         return ", ".join(map(str, selector))

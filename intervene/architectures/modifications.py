@@ -10,7 +10,7 @@ from typing import Any
 
 from torch import nn
 
-# Hooks from these modules leave activations alone, or (the library's own) act only in their pass.
+# Hooks from these modules leave activations alone.
 _HARMLESS_HOOKS = (
     "transformers.utils.output_capturing",
     "transformers.modeling_utils",  # enable_input_require_grads
@@ -18,10 +18,11 @@ _HARMLESS_HOOKS = (
     "peft.utils.other",
     "torch.nn.utils",  # weight_norm and pruning compute a weight
     "bitsandbytes.nn",
-    "intervene.hooks.core",
-    "intervene.hooks.attention",
     "intervene.execution.shortcuts.skip_upstream",
 )
+# The modules that have called `declare_hooks_harmless`.
+_declared_modules: set[str] = set()
+_LIBRARY = __name__.partition(".")[0]
 _HOOK_KINDS = ("forward_pre_hooks", "forward_hooks", "backward_pre_hooks", "backward_hooks")
 # These wrap `forward` only to move, cast or compile it.
 _HARMLESS_WRAPPERS = ("accelerate", "torch", "transformers")
@@ -42,25 +43,39 @@ class Modification:
     function: Any = None
 
 
+def declare_hooks_harmless(module_name: str) -> None:
+    """Say that the hooks of one of the library's modules act only in the pass that adds them.
+
+    That module calls this with its `__name__`. Another thread may then meet its hooks on a shared
+    model, and does not take them for a user's.
+    """
+    _declared_modules.add(module_name)
+
+
 def modifications(net: nn.Module) -> Iterator[Modification]:
     """Everything in `net` that may compute more than its classes and weights say."""
     for kind in _HOOK_KINDS:
         for hook in getattr(nn.modules.module, f"_global_{kind}").values():
             yield Modification("every module has a global hook", hook)
+    harmless_hooks = (*_HARMLESS_HOOKS, *_declared_modules)
     for path, module in net.named_modules():
-        name, attributes = path or "the model", vars(module)
+        name = path or "the model"
+        attributes = vars(module)
         for kind in _HOOK_KINDS:
             for hook in attributes[f"_{kind}"].values():
-                if not _is_from(hook, _HARMLESS_HOOKS):
+                if not _is_from(hook, harmless_hooks):
                     yield Modification(f"{name} has a {kind[:-1].replace('_', ' ')}", hook)
         if (hook := attributes.get("_hf_hook")) is not None:
             for part in getattr(hook, "hooks", [hook]):
                 if not _is_from(part, ("accelerate",)):
                     yield Modification(f"{name} has an accelerate hook of its own", part)
-        if "forward" in attributes and (replacement := _replacement(module)) is not None:
+        replacement = _replacement(module) if "forward" in attributes else None
+        if replacement is not None:
             yield Modification(f"the forward of {name} has been replaced", replacement)
         configs = attributes.get("peft_config")
-        for adapter, config in configs.items() if isinstance(configs, dict) else ():
+        if not isinstance(configs, dict):
+            continue
+        for adapter, config in configs.items():
             kind = str(getattr(config.peft_type, "value", config.peft_type))
             if kind not in _FIXED_ADAPTERS or getattr(config, "alora_invocation_tokens", None):
                 yield Modification(f"the {kind} adapter {adapter!r} may depend on the whole input")
@@ -82,7 +97,7 @@ def _replacement(module: nn.Module) -> Any:
     function = None
     for function in _wrapping_chain(module.forward):
         # The library's own replacements act only in the thread that made them.
-        if function is type(module).forward or _is_from(function, ("intervene",)):
+        if function is type(module).forward or _is_from(function, (_LIBRARY,)):
             return None
         if not _is_from(function, _HARMLESS_WRAPPERS):
             break

@@ -19,8 +19,10 @@ class Network:
     """
 
     def __init__(self, net: nn.Module, tokenizer: Any) -> None:
-        self.architecture = architecture = Architecture(net)
-        self.given, self.net = net, architecture.net
+        architecture = Architecture(net)
+        self.architecture = architecture
+        self.given = net
+        self.net = architecture.net
         self.collator = Collator(
             architecture.core,
             tokenizer,
@@ -48,7 +50,8 @@ class Network:
             return False
         if (known := self._known_to_ignore(padding, with_positions)) is not None:
             return known
-        if (key := (padding, with_positions)) not in self._is_harmless:
+        key = (padding, with_positions)
+        if key not in self._is_harmless:
             self._is_harmless[key] = is_harmless(self.architecture, self.collator, *key)
         return self._is_harmless[key]
 
@@ -58,7 +61,7 @@ class Network:
         if not architecture.is_stock_padding_invariant:
             return None
         if architecture.classifies and self.collator.pad_id != self.collator._config_pad_id():
-            return None  # it may look for its config's pad token
+            return None  # A classifier may look for its config's pad token.
         if padding == "right" and not with_positions:
             return True
         if not architecture.continues_text or architecture.counts_positions_from_ids:

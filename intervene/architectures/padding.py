@@ -19,6 +19,7 @@ from intervene.utils.tolerance import mismatch
 Padding = Literal["right", "left"]
 IS_PROBING = contextvars.ContextVar("intervene_is_probing", default=False)
 
+# The tiny batch has one full row of this many tokens, and a short row in these columns.
 _WIDTH = 13
 _COLUMNS = {"right": [0, 1, 2, 3], "left": [9, 10, 11, 12]}
 
@@ -30,7 +31,8 @@ def is_harmless(
 
     A model that cannot run these rows is not known to ignore padding, so the answer is then no.
     """
-    net, columns = architecture.net, _COLUMNS[padding]
+    net = architecture.net
+    columns = _COLUMNS[padding]
     if any(getattr(part, "attention_type", None) == "block_sparse" for part in net.modules()):
         return False  # BigBird changes its kind of attention for good when it meets a short row
     pad_id, device = collator.pad_id, collator.device
@@ -56,25 +58,28 @@ def is_harmless(
         alone = outputs(ids[:1, columns], mask[:1, columns], False)
         padded = outputs(ids.masked_fill(mask == 0, pad_id), mask, with_positions)
         return bool(alone) and not any(
-            mismatch(_without_padding(found[:1], expected, columns), expected, net)
-            for found, expected in zip(padded, alone, strict=True)
+            mismatch(_without_padding(actual[:1], expected, columns), expected, net)
+            for actual, expected in zip(padded, alone, strict=True)
         )
 
     generators = [device] if device.type == "cuda" else []
     with evaluating(net), torch.no_grad(), torch.random.fork_rng(generators):
         try:
             with warnings.catch_warnings(action="ignore"):
-                return contextvars.Context().run(compare)  # no open block's edits apply there
+                # In a fresh context, the edits of an open `editing` block do not apply.
+                return contextvars.Context().run(compare)
         except Exception:
             return False
 
 
 def _tensors_in(output: Any, rows: int) -> list[Tensor]:
     """The floating-point tensors of a model's output that have an entry for each row."""
-    entries = [*output.values()] if isinstance(output, Mapping) else output
+    entries = list(output.values()) if isinstance(output, Mapping) else output
     entries = entries if isinstance(entries, list | tuple) else [entries]
-    tensors = [x for x in entries if isinstance(x, Tensor) and x.is_floating_point()]
-    return [x for x in tensors if x.shape[:1] == (rows,)]
+    tensors = [
+        entry for entry in entries if isinstance(entry, Tensor) and entry.is_floating_point()
+    ]
+    return [entry for entry in tensors if entry.shape[:1] == (rows,)]
 
 
 def _without_padding(padded: Tensor, alone: Tensor, columns: list[int]) -> Tensor:

@@ -46,7 +46,7 @@ def differentiable(net: nn.Module) -> Iterator[None]:
 
 
 def _refuse_gradient(layer: nn.Module, args: tuple[Tensor, ...]) -> None:
-    if torch.is_grad_enabled() and any(x.requires_grad for x in args):
+    if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in args):
         raise InputError(
             "bitsandbytes has repacked this model's 4-bit weights for inference, so gradients "
             "through them would be wrong. Load the model again, and run it only through "

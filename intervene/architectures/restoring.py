@@ -30,9 +30,11 @@ class Restorer(Generic[Key]):
             yield
         finally:
             with self._lock:
-                later = [*self._open.values()][[*self._open].index(block) + 1 :]
+                blocks = list(self._open)
+                later_blocks = blocks[blocks.index(block) + 1 :]
                 saved = self._open.pop(block)
-                for other in later:
-                    for key in saved.keys() & other.keys():
-                        other[key] = saved.pop(key)
+                for later_block in later_blocks:
+                    later_flags = self._open[later_block]
+                    for key in saved.keys() & later_flags.keys():
+                        later_flags[key] = saved.pop(key)
                 restore(saved)

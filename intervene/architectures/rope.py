@@ -36,5 +36,7 @@ def reset_rope(net: nn.Module) -> None:
 def _dynamic_rotaries(net: nn.Module) -> list[Any]:
     if net not in _DYNAMIC:
         kinds = {module: str(getattr(module, "rope_type", "")) for module in net.modules()}
-        _DYNAMIC[net] = [x for x, kind in kinds.items() if "dynamic" in kind or "longrope" in kind]
+        _DYNAMIC[net] = [
+            module for module, kind in kinds.items() if "dynamic" in kind or "longrope" in kind
+        ]
     return _DYNAMIC[net]

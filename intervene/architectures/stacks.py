@@ -10,6 +10,7 @@ from torch import nn
 
 from intervene.architectures.components import Component, find_components
 from intervene.architectures.families import FAMILIES, Family
+from intervene.inputs.arguments import has_hf_config
 from intervene.inputs.layout import Stream
 
 _DEPTHS = "num_hidden_layers num_layers depth encoder_layers decoder_layers num_decoder_layers"
@@ -52,9 +53,11 @@ def find_stacks(net: nn.Module) -> list[Stack]:
     """Each `ModuleList` that has a usual name for blocks and the length that its config states."""
     stacks: dict[str, Stack] = {}
     for path, blocks in net.named_modules():
-        if not isinstance(blocks, nn.ModuleList) or path.startswith(tuple(f"{p}." for p in stacks)):
+        if not isinstance(blocks, nn.ModuleList):
             continue
-        if not (owners := _owners(net, path)):
+        is_inside_a_stack = any(path.startswith(f"{earlier}.") for earlier in stacks)
+        owners = [] if is_inside_a_stack else _owners(net, path)
+        if not owners:
             continue
         config: Any = owners[-1].config
         family = FAMILIES.get(config.model_type, Family())
@@ -69,7 +72,11 @@ def find_stacks(net: nn.Module) -> list[Stack]:
             name, stream = _stack_name(net, path), stream_at(net, path)
             stacks[path] = Stack(name, stream, models[-1], config, family, blocks)
     counts = Counter(stack.name for stack in stacks.values())
-    return [s if counts[s.name] == 1 else replace(s, name=path) for path, s in stacks.items()]
+    # Stacks that would share a name are called by their paths.
+    return [
+        stack if counts[stack.name] == 1 else replace(stack, name=path)
+        for path, stack in stacks.items()
+    ]
 
 
 def _stack_name(net: nn.Module, path: str) -> str:
@@ -88,7 +95,9 @@ def _stack_name(net: nn.Module, path: str) -> str:
 def stream_at(net: nn.Module, path: str) -> Stream:
     """Which token sequence the module at `path` works on."""
     name = _stack_name(net, path)
-    return "decoder" if name == "decoder" else "unmasked" if name in _MODALITIES else "main"
+    if name == "decoder":
+        return "decoder"
+    return "unmasked" if name in _MODALITIES else "main"
 
 
 def modules_along(net: nn.Module, path: str) -> list[nn.Module]:
@@ -99,5 +108,4 @@ def modules_along(net: nn.Module, path: str) -> list[nn.Module]:
 
 def _owners(net: nn.Module, path: str) -> list[Any]:
     """The modules with a Hugging Face config, from `net` down to `path`."""
-    modules = modules_along(net, path)
-    return [m for m in modules if hasattr(getattr(m, "config", None), "model_type")]
+    return [module for module in modules_along(net, path) if has_hf_config(module)]

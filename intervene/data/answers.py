@@ -13,12 +13,13 @@ import numpy as np
 
 from intervene.architectures.network import Network
 from intervene.data.examples import AnyOf, Example
-from intervene.data.labels import encode
+from intervene.data.labels import encode, is_id_list
 from intervene.errors import InputError
 from intervene.utils.activations import Ints
+from intervene.utils.indexing import to_python
 
-Tokens = tuple[int, ...]
-Forms = tuple[Tokens, ...]  # those of one answer
+TokenIds = tuple[int, ...]
+Forms = tuple[TokenIds, ...]  # the token ids of each form of one answer
 LABEL, BASE_LABEL, FIRST_OTHER_CHOICE = 0, 1, 2
 
 
@@ -32,7 +33,7 @@ class Candidate(NamedTuple):
     """
 
     answer: int
-    tokens: Tokens
+    tokens: TokenIds
     run: int
 
 
@@ -67,18 +68,22 @@ class Answers:
 
     def extras_of(self, examples: Ints) -> tuple[Ints, Ints]:
         """The extra examples of `examples`, and for each the place of its parent among them."""
-        pairs = [(extra, at) for at, i in enumerate(examples.tolist()) for extra in self.extras[i]]
+        pairs = []
+        for place, example in enumerate(examples.tolist()):
+            pairs += [(extra, place) for extra in self.extras[example]]
         extras, places = np.array(pairs, dtype=np.int64).reshape(-1, 2).T
         return extras, places
 
     @cached_property
     def pairs(self) -> Ints | None:
         """`[examples, 2]`: the tokens of `LABEL` and `BASE_LABEL`, if each is always just one."""
-        pairs = [sorted(x for x in own if x.answer < FIRST_OTHER_CHOICE) for own in self.candidates]
-        expected = [(LABEL, 1), (BASE_LABEL, 1)]
-        if any([(x.answer, len(x.tokens)) for x in pair] != expected for pair in pairs):
-            return None
-        return np.array([[x.tokens[0] for x in pair] for pair in pairs], dtype=np.int64)
+        pairs = []
+        for candidates in self.candidates:
+            pair = sorted(form for form in candidates if form.answer < FIRST_OTHER_CHOICE)
+            if [(form.answer, len(form.tokens)) for form in pair] != [(LABEL, 1), (BASE_LABEL, 1)]:
+                return None
+            pairs.append([form.tokens[0] for form in pair])
+        return np.array(pairs, dtype=np.int64)
 
     @cached_property
     def longest_label(self) -> int:
@@ -105,7 +110,8 @@ def encode_answers(
     for index, (example, prompt) in enumerate(zip(examples, prompts, strict=True)):
         forms_of = partial(_forms, network, prompt, at_masks)
         label_forms = forms_of(example.label, name(index, "label"))
-        label, base_label = _shortest(label_forms), []
+        label = _shortest(label_forms)
+        base_label = []
         if example.base_label is not None:
             base_label = _shortest(forms_of(example.base_label, name(index, "base_label")))
         answers.label_forms.append(label_forms)
@@ -128,16 +134,14 @@ def encode_answers(
             compared = choices
         elif choices:
             _require_distinct(choices, who)
-            for given, forms in (("label", label), ("base_label", base_label)):
+            for part, forms in (("label", label), ("base_label", base_label)):
                 if forms:
-                    _require_among(forms, choices, name(index, given), getattr(example, given))
-            label_set = {*map(tuple, label)}
-            compared += [choice for choice in choices if label_set.isdisjoint(map(tuple, choice))]
+                    _require_among(forms, choices, name(index, part), getattr(example, part))
+            compared += [choice for choice in choices if not _overlap(label, choice)]
         _add_candidates(answers, compared, len(examples), needs_runs=not at_masks)
     for parent, extras in enumerate(answers.extras):
-        longest = {
-            candidate.run: candidate.tokens for candidate in answers.candidates[parent][::-1]
-        }
+        # The candidates are sorted longest first, so this keeps the longest of each run.
+        longest = {form.run: form.tokens for form in reversed(answers.candidates[parent])}
         for extra in extras:
             answers.labels.append(list(longest[extra]))
             answers.base_labels.append([-1])
@@ -148,8 +152,13 @@ def encode_answers(
 def _add_candidates(
     answers: Answers, compared: list[list[list[Any]]], count: int, *, needs_runs: bool
 ) -> None:
-    """Give each form of the latest of `count` examples a run whose appended tokens it begins."""
-    index, candidates, extras = len(answers.extras), [], []
+    """Add the candidates of the next example, out of `count` examples in all.
+
+    Each form gets a run in which all of its tokens but the last are appended to the prompt. Where
+    no run so far has those, an extra example is added.
+    """
+    index = len(answers.extras)
+    candidates, extras = [], []
     forms = [
         (answer, tuple(form))
         for answer, answer_forms in enumerate(compared)
@@ -172,7 +181,7 @@ def _add_candidates(
     answers.extras.append(extras)
 
 
-def _beginnings(tokens: Sequence[int], counts: set[int]) -> list[Tokens]:
+def _beginnings(tokens: Sequence[int], counts: set[int]) -> list[TokenIds]:
     """The first tokens of `tokens`, for each of `counts` that is less than all of them."""
     return [tuple(tokens[:count]) for count in counts if count < len(tokens)]
 
@@ -180,9 +189,8 @@ def _beginnings(tokens: Sequence[int], counts: set[int]) -> list[Tokens]:
 def _forms(network: Network, prompt: Any, at_masks: bool, answer: Any, who: str) -> list[list[Any]]:
     """The targets of each form of `answer`."""
     if not isinstance(answer, AnyOf):
-        ids = answer.tolist() if at_masks and hasattr(answer, "tolist") else answer
-        if at_masks and isinstance(ids, list | tuple) and {*map(type, ids)} == {int}:
-            return [list(ids)]  # a token id for each mask
+        if at_masks and is_id_list(to_python(answer)):
+            return [list(to_python(answer))]  # There is a token id for each mask.
         return [encode(network, answer, prompt, who)]
     forms = [_forms(network, prompt, at_masks, form, who)[0] for form in answer.answers]
     if not _are_classes(forms):
@@ -197,8 +205,13 @@ def _shortest(forms: list[list[Any]]) -> list[list[Any]]:
     """`forms`, less any that goes on from another: p(" New") includes p(" New York")."""
     if len(forms) == 1:
         return forms
-    distinct, counts = {*map(tuple, forms)}, {*map(len, forms)}
+    distinct = _as_set(forms)
+    counts = {len(form) for form in forms}
     return [form for form in forms if distinct.isdisjoint(_beginnings(form, counts))]
+
+
+def _as_set(forms: list[list[Any]]) -> set[TokenIds]:
+    return {tuple(form) for form in forms}
 
 
 def _are_classes(forms: list[list[Any]]) -> bool:
@@ -208,8 +221,12 @@ def _are_classes(forms: list[list[Any]]) -> bool:
 def _overlap(first: list[list[Any]], second: list[list[Any]]) -> bool:
     """Whether two answers have a form in common."""
     if _are_classes(first) and _are_classes(second):
-        return not {*map(tuple, first)}.isdisjoint(map(tuple, second))
-    return any(np.array_equal(a[0], b[0]) for a in first for b in second)
+        return not _as_set(first).isdisjoint(_as_set(second))
+    return any(
+        np.array_equal(first_form[0], second_form[0])
+        for first_form in first
+        for second_form in second
+    )
 
 
 def can_be_choices(answers: Sequence[Sequence[Sequence[int]]]) -> bool:
@@ -222,12 +239,13 @@ def can_be_choices(answers: Sequence[Sequence[Sequence[int]]]) -> bool:
 
 
 def _require_distinct(choices: Sequence[Sequence[Sequence[int]]], who: str) -> None:
-    place_of: dict[Tokens, int] = {}
+    place_of: dict[TokenIds, int] = {}
     for place, choice in enumerate(choices):
         for form in choice:
-            if (earlier := place_of.setdefault(tuple(form), place)) != place:
+            earlier = place_of.setdefault(tuple(form), place)
+            if earlier != place:
                 raise InputError(f"In {who}, choices {earlier} and {place} have the same tokens.")
-    counts = {*map(len, place_of)}
+    counts = {len(tokens) for tokens in place_of}
     for tokens, place in place_of.items():
         for beginning in _beginnings(tokens, counts):
             if beginning in place_of:
@@ -239,15 +257,15 @@ def _require_distinct(choices: Sequence[Sequence[Sequence[int]]], who: str) -> N
 
 
 def _require_among(
-    forms: list[list[Any]], choices: list[list[list[Any]]], who: str, given: Any
+    forms: list[list[Any]], choices: list[list[list[Any]]], who: str, answer: Any
 ) -> None:
-    given_forms = {*map(tuple, forms)} if _are_classes(forms) else set()
-    matching = [choice for choice in choices if not given_forms.isdisjoint(map(tuple, choice))]
+    answer_forms = _as_set(forms) if _are_classes(forms) else set()
+    matching = [choice for choice in choices if not answer_forms.isdisjoint(_as_set(choice))]
     if not matching:
-        hint = f" Give the choice itself, or for a numeric target a float, as in {given}.0."
-        raise InputError(
-            f"{who}, {given!r}, is not among its choices.{hint if type(given) is int else ''}"
-        )
-    if any(tuple(form) not in given_forms for choice in matching for form in choice):
+        hint = ""
+        if type(answer) is int:
+            hint = f" Give the choice itself, or for a numeric target a float, as in {answer}.0."
+        raise InputError(f"{who}, {answer!r}, is not among its choices.{hint}")
+    if any(tuple(form) not in answer_forms for choice in matching for form in choice):
         # One form would compete with the sum over all the forms of each other choice.
-        raise InputError(f"{who}, {given!r}, is only part of a choice. Give that whole AnyOf.")
+        raise InputError(f"{who}, {answer!r}, is only part of a choice. Give that whole AnyOf.")

@@ -68,12 +68,12 @@ class EncodedDataset:
     def distinct_answers(self) -> list[Forms]:
         """The answers that are some example's label or base label. These must be classes."""
         distinct: dict[Forms, None] = {}
-        examples = np.concatenate([*self.splits.values()]).tolist()
+        examples = np.concatenate(list(self.splits.values())).tolist()
         for example in examples:
             forms: Forms = (self.labels.tokens_of(example),)
             if self.answers:
                 candidates = self.answers.candidates[example]
-                forms = tuple(x.tokens for x in candidates if x.answer == LABEL)
+                forms = tuple(form.tokens for form in candidates if form.answer == LABEL)
             distinct[tuple(sorted(forms))] = None
         seen = {form for forms in distinct for form in forms}
         for example in examples:
@@ -89,7 +89,9 @@ class EncodedDataset:
         keys: list[RowKey] = []
         for examples in self.splits.values():
             keys += row_keys(map(self._prompt, self.bases[examples].tolist()))
-        return keys + [keys[parent] for parent in (self.answers.parents if self.answers else ())]
+        if self.answers:
+            keys += [keys[parent] for parent in self.answers.parents]
+        return keys
 
     def _prompt(self, place: int) -> list[Tensor]:
         if not isinstance(self.table, TokenTable):
@@ -101,7 +103,7 @@ class EncodedDataset:
         """How many rows each of `examples` runs as: itself, and its extra examples."""
         if not (self.answers and self.answers.parents):
             return np.ones_like(examples)
-        return np.array([1 + len(self.answers.extras[at]) for at in examples.tolist()])
+        return np.array([1 + len(self.answers.extras[example]) for example in examples.tolist()])
 
     def not_in(self, split: str) -> Ints:
         """The examples of all other parts."""
@@ -116,8 +118,11 @@ class EncodedDataset:
         """The tokens of each base and each source, with a function that gives its name."""
         if isinstance(self.table, TokenTable):
             for variable, rows in [(None, self.bases), *self.sources.items()]:
-                for at in np.flatnonzero(rows >= 0).tolist():
-                    yield self.table.rows[rows[at]], partial(self.name, at, "base", variable)
+                for example in np.flatnonzero(rows >= 0).tolist():
+                    yield (
+                        self.table.rows[rows[example]],
+                        partial(self.name, example, "base", variable),
+                    )
 
     def name(self, example: int, part: str = "", variable: str | None = None) -> str:
         """An example, or one of its fields, as the user knows it."""
@@ -125,8 +130,10 @@ class EncodedDataset:
 
     def require_finite(self, scores: Tensor, examples: Ints) -> Tensor:
         """`scores` `[..., examples]`, unless one of them is NaN or infinite."""
-        if len(places := (~scores.isfinite()).nonzero()):
-            value, name = scores[tuple(places[0])].item(), self.name(examples[int(places[0, -1])])
+        places = (~scores.isfinite()).nonzero()
+        if len(places):
+            value = scores[tuple(places[0])].item()
+            name = self.name(examples[int(places[0, -1])])
             if math.isnan(value):
                 raise InputError(
                     f"The logits, the loss or the metric are NaN for {name}. "
@@ -156,9 +163,11 @@ def example_name(
     variable: str | None = None,
 ) -> str:
     """An example, or one of its fields, as the user knows it."""
-    if (origin := origins.get(example)) is not None:
+    origin = origins.get(example)
+    if origin is not None:
         part = part if variable is None else f"source of {variable!r}"
         return f"the {part} in {origin}" if part else origin
     split, members = next(item for item in splits.items() if example <= item[1][-1])
     part = part if variable is None else f"sources[{variable!r}]"
-    return f"{split}[{example - members[0]}]{'.' * bool(part)}{part}"
+    name = f"{split}[{example - members[0]}]"
+    return f"{name}.{part}" if part else name

@@ -17,6 +17,7 @@ from intervene.data.examples import AnyOf, Example
 from intervene.data.labels import Labels
 from intervene.errors import Argument, InputError, SiteError, error_context, suggest
 from intervene.inputs.batch import Batch, as_batch
+from intervene.inputs.conversations import rendered
 from intervene.inputs.layout import positions
 from intervene.inputs.tables import (
     Table,
@@ -27,7 +28,6 @@ from intervene.inputs.tables import (
     token_rows,
     token_table,
 )
-from intervene.inputs.text import rendered
 from intervene.inputs.tokens import TokenRow
 from intervene.sites import Location, ModuleSite, Site
 from intervene.utils.activations import Ints
@@ -54,8 +54,9 @@ def build(
     """
     placed_variables = [variable for _, variable in locations if variable is not None]
     variables = tuple(dict.fromkeys([*placed_variables, *unplaced]))
-    if (quick := _from_arrays(network, variables, parts)) is not None:
-        return quick
+    from_arrays = _from_arrays(network, variables, parts)
+    if from_arrays is not None:
+        return from_arrays
     examples, splits = _gather(parts)
     origins = {i: example.origin for i, example in enumerate(examples) if example.origin}
     called = partial(example_name, splits, origins)
@@ -67,6 +68,7 @@ def build(
     items += [as_batch(examples[i].sources[name]) for i, name in swapped]
 
     def who(item: int) -> str:
+        """What errors call an input. The bases of extra examples are numbered after `items`."""
         if item >= len(items):
             return called(answers.parents[item - len(items)], "base")
         if item < len(examples):
@@ -75,30 +77,33 @@ def build(
         return called(example, variable=variable)
 
     items = [
-        with_text(network, x, who(i)) if isinstance(x.inputs, list) else x
-        for i, x in enumerate(items)
+        with_text(network, item, who(i)) if isinstance(item.inputs, list) else item
+        for i, item in enumerate(items)
     ]
-    is_answer = (isinstance(e.label, str | AnyOf) or e.choices is not None for e in examples)
+    is_answer = (
+        isinstance(example.label, str | AnyOf) or example.choices is not None
+        for example in examples
+    )
     at_masks = network.architecture.is_masked_lm and (not keeps_all_tokens or any(is_answer))
     prompts = [item.inputs for item in items[: len(examples)]]
     answers = encode_answers(
         network, examples, prompts, called, with_base_labels=with_base_labels, at_masks=at_masks
     )
-    labels, mask_tokens = Labels.of(answers.labels), None
+    labels = Labels.of(answers.labels)
+    mask_tokens = None
     # The item that is the base of each example, the extra ones included.
     base_items = [*range(len(examples)), *range(len(items), len(items) + len(answers.parents))]
 
     table: Table
-    if (rows := token_rows(network.collator, items, who)) is not None:
+    rows = token_rows(network.collator, items, who)
+    if rows is not None:
         rows += [rows[parent] for parent in answers.parents]
         if at_masks:
             mask_tokens = _mask_tokens(network, rows, answers, who)
-        for i in (labels.counts > 1).nonzero()[0].tolist() if not at_masks else ():
-            row, given = rows[base_items[i]], answers.labels[i][:-1]
-            is_decoded = network.architecture.is_encoder_decoder
-            rows[base_items[i]] = (
-                replace(row, answer=tuple(given)) if is_decoded else row.followed_by(given)
-            )
+        else:
+            for i in np.flatnonzero(labels.counts > 1).tolist():
+                item = base_items[i]
+                rows[item] = _teacher_forced(network, rows[item], answers.labels[i])
         table, places = token_table(network.collator, rows, who)
     elif labels.counts.max() > 1:
         raise InputError("An answer of several tokens needs text or input_ids as its base.")
@@ -108,11 +113,11 @@ def build(
     sources = {name: np.full(len(examples), -1) for name in variables}
     for (i, name), place in zip(swapped, places[len(examples) :], strict=False):
         sources[name][i] = place
-    sources = {name: np.append(own, own[answers.parents]) for name, own in sources.items()}
-    extras = {len(examples) + at: called(parent) for at, parent in enumerate(answers.parents)}
-    bases, candidates = places[base_items], (x for own in answers.candidates for x in own)
-    is_pair = all(len(x.tokens) == 1 for x in candidates) and max(map(len, answers.candidates)) <= 2
-    is_simple = not answers.has_choices and (is_pair or not with_base_labels)
+    for name, source_rows in sources.items():
+        sources[name] = np.append(source_rows, source_rows[answers.parents])
+    extras = {i: called(parent) for i, parent in enumerate(answers.parents, start=len(examples))}
+    bases = places[base_items]
+    is_simple = not answers.has_choices and (_are_token_pairs(answers) or not with_base_labels)
     data = EncodedDataset(
         splits,
         table,
@@ -130,43 +135,68 @@ def build(
     )
     if isinstance(table, TokenTable):
         data.ends[:] = [table.rows[row].length - 1 for row in bases]
-        placed: dict[Hashable, Ints] = {}  # sites that differ only in layer select the same tokens
-        for site, variable in dict.fromkeys(locations):
-            # Only a run can count another stream's tokens, or tell whether a path has any.
-            view = network.architecture.locate(site).view
-            is_known = view.stream == "main" and not (
-                isinstance(site, ModuleSite) and site.token is None
-            )
-            keys = view.keys == "main", hashable(site.dims) if view.keys else None
-            key = (variable, is_known, hashable(site.token), site.across, site.pad_to, keys)
-            if key not in placed:
-                with error_context(site):
-                    if view.keys == "main" and variable is not None:
-                        _require_equal_keys(data, table, site, variable)
-                    placed[key] = _first_tokens(data, table, site if is_known else None, variable)
-            data.first_tokens[Location(site, variable)] = placed[key]
+        _locate_tokens(network, data, table, locations)
     return data
+
+
+def _teacher_forced(network: Network, row: TokenRow, answer: Sequence[int]) -> TokenRow:
+    """`row` with all but the last token of `answer`, so that one run predicts all of them."""
+    if network.architecture.is_encoder_decoder:
+        return replace(row, answer=tuple(answer[:-1]))
+    return row.followed_by(answer[:-1])
+
+
+def _are_token_pairs(answers: Answers) -> bool:
+    """Whether each example compares at most two forms, each of one token."""
+    return all(
+        len(candidates) <= 2 and all(len(form.tokens) == 1 for form in candidates)
+        for candidates in answers.candidates
+    )
+
+
+def _locate_tokens(
+    network: Network, data: EncodedDataset, table: TokenTable, locations: Sequence[Location]
+) -> None:
+    """Check the tokens that each location selects, and fill `data.first_tokens`."""
+    # Sites that differ only in their layer select the same tokens, and share an entry.
+    known: dict[Hashable, Ints] = {}
+    for site, variable in dict.fromkeys(locations):
+        view = network.architecture.locate(site).view
+        # Only a run can count another stream's tokens, or tell whether a path has any.
+        may_lack_tokens = isinstance(site, ModuleSite) and site.token is None
+        can_count = view.stream == "main" and not may_lack_tokens
+        keys = (view.keys == "main", hashable(site.dims) if view.keys else None)
+        key = (variable, can_count, hashable(site.token), site.across, site.pad_to, keys)
+        if key not in known:
+            with error_context(site):
+                if view.keys == "main" and variable is not None:
+                    _require_equal_keys(data, table, site, variable)
+                known[key] = _first_tokens(data, table, site if can_count else None, variable)
+        data.first_tokens[Location(site, variable)] = known[key]
 
 
 def _mask_tokens(
     network: Network, rows: Sequence[TokenRow], answers: Answers, who: Callable[[int], str]
 ) -> Labels:
     """The positions of the masks in each base, which must be as many as its answers' tokens."""
-    if (mask := getattr(network.collator.tokenizer, "mask_token_id", None)) is None:
+    mask = getattr(network.collator.tokenizer, "mask_token_id", None)
+    if mask is None:
         raise InputError(
             "A masked language model is scored at its mask token, which needs a tokenizer that has "
             "one: iv.IntervenableModel(net, tokenizer=tok)."
         )
-    found = []
+    positions_by_example = []
     for index, candidates in enumerate(answers.candidates):
-        found.append([at for at, x in enumerate(rows[index].fields["input_ids"]) if x == mask])
-        for count in {len(answers.labels[index]), *(len(own.tokens) for own in candidates)}:
-            if count != len(found[-1]):
+        ids = rows[index].fields["input_ids"]
+        mask_positions = [position for position, token in enumerate(ids) if token == mask]
+        for count in {len(answers.labels[index]), *(len(form.tokens) for form in candidates)}:
+            if count != len(mask_positions):
                 raise InputError(
-                    f"{who(index)} has {len(found[-1])} mask tokens, and one of its answers has "
-                    f"{count} tokens. A masked language model needs a mask for each."
+                    f"{who(index)} has {len(mask_positions)} mask tokens, and one of its answers "
+                    f"has {count} tokens. A masked language model needs a mask for each."
                 )
-    return Labels.of(found)
+        positions_by_example.append(mask_positions)
+    return Labels.of(positions_by_example)
 
 
 def with_text(network: Network, item: Batch, who: str = "the conversation") -> Batch:
@@ -185,30 +215,35 @@ def _from_arrays(
     if len(tensors) < len(parts) or are_token_ids(network.collator, tensors[0].keys()):
         return None
     labels = [torch.as_tensor(part._labels).cpu() for part in sets]
-    forms = [
-        ({name: (x.shape[1:], x.dtype) for name, x in own.items()}, targets.shape[1:])
-        for own, targets in zip(tensors, labels, strict=True)
-    ]
-    values = torch.cat(labels) if forms.count(forms[0]) == len(forms) else None
-    if values is None or (values.ndim > 1 and network.architecture.language_head is not None):
+    forms = []
+    for inputs, targets in zip(tensors, labels, strict=True):
+        input_forms = {name: (column.shape[1:], column.dtype) for name, column in inputs.items()}
+        forms.append((input_forms, targets.shape[1:]))
+    if any(form != forms[0] for form in forms):
+        return None
+    values = torch.cat(labels)
+    if values.ndim > 1 and network.architecture.language_head is not None:
         return None
 
     splits: dict[str, Ints] = {}
-    places, kept, size = [], [], 0
+    places, kept = [], []
+    size = 0
     for name, part in zip(parts, sets, strict=True):
         for variable, rows in part.sources.items():
             if (rows >= 0).any():
                 _require_variable(variable, variables, name)
-        splits[name] = np.arange(len(part)) + sum(len(own) for own in splits.values())
+        splits[name] = np.arange(len(part)) + sum(len(split) for split in splits.values())
         unused = np.full(len(part), -1)
-        rows = np.stack([part.bases, *(part.sources.get(v, unused) for v in variables)])
-        used, found = np.unique(part._pool.first[rows[rows >= 0]], return_inverse=True)
-        rows[rows >= 0] = size + found
+        rows = np.stack(
+            [part.bases, *(part.sources.get(variable, unused) for variable in variables)]
+        )
+        used, place_among_used = np.unique(part._pool.first[rows[rows >= 0]], return_inverse=True)
+        rows[rows >= 0] = size + place_among_used
         places.append(rows)
         kept.append(torch.from_numpy(used))
         size += len(used)
     columns = {
-        name: torch.cat([own[name][rows] for own, rows in zip(tensors, kept, strict=True)])
+        name: torch.cat([inputs[name][rows] for inputs, rows in zip(tensors, kept, strict=True)])
         for name in tensors[0]
     }
     bases, *sources = np.concatenate(places, axis=1)
@@ -239,9 +274,9 @@ def _require_variable(variable: str, variables: tuple[str, ...], who: str) -> No
         )
 
 
-def checked_examples(given: Iterable[Example], part: str) -> list[Example]:
+def checked_examples(entries: Iterable[Example], part: str) -> list[Example]:
     """The examples of one part, as a list."""
-    examples = list(given) if isinstance(given, Iterable) else []
+    examples = list(entries) if isinstance(entries, Iterable) else []
     if not examples:
         raise InputError(f"{part} must be a non-empty list of iv.Example.")
     for index, example in enumerate(examples):
@@ -254,7 +289,7 @@ def checked_examples(given: Iterable[Example], part: str) -> list[Example]:
 
 
 def rereadable(examples: Iterable[Example], name: str) -> Counterfactuals | list[Example]:
-    """`examples` as a sequence of their own."""
+    """`examples` as a sequence that can be read several times, as a generator cannot."""
     if isinstance(examples, Counterfactuals) and len(examples):
         return examples
     return checked_examples(examples, name)
@@ -263,23 +298,24 @@ def rereadable(examples: Iterable[Example], name: str) -> Counterfactuals | list
 def _gather(parts: Mapping[str, Iterable[Example]]) -> tuple[list[Example], dict[str, Ints]]:
     examples: list[Example] = []
     splits = {}
-    for part, given in parts.items():
-        own = checked_examples(given, part)
-        splits[part] = np.arange(len(own)) + len(examples)
-        examples += own
+    for part, entries in parts.items():
+        checked = checked_examples(entries, part)
+        splits[part] = np.arange(len(checked)) + len(examples)
+        examples += checked
     return examples, splits
 
 
 def _require_equal_keys(data: EncodedDataset, table: TokenTable, site: Site, variable: str) -> None:
     """Check that each swap of attention weights has as many keys in its source as in its base."""
     for i in (data.sources[variable] >= 0).nonzero()[0].tolist():
-        own, who = data.name(i, "base"), data.name(i, variable=variable)
-        here = len(positions(site.dims, table.rows[data.bases[i]].length, {}, own))
-        there = len(positions(site.dims, table.rows[data.sources[variable][i]].length, {}, who))
-        if here != there:
+        base_name, source_name = data.name(i, "base"), data.name(i, variable=variable)
+        in_base = len(positions(site.dims, table.rows[data.bases[i]].length, {}, base_name))
+        source = table.rows[data.sources[variable][i]]
+        in_source = len(positions(site.dims, source.length, {}, source_name))
+        if in_base != in_source:
             raise SiteError(
-                f"the weights are over {here} keys in {own} and {there} in {who}. "
-                "Use inputs of one length, or select equal counts with dims=."
+                f"the weights are over {in_base} keys in {base_name} and {in_source} in "
+                f"{source_name}. Use inputs of one length, or select equal counts with dims=."
             )
 
 
@@ -295,19 +331,20 @@ def _first_tokens(
         return firsts
     for i in examples.tolist():
         base, source = table.rows[data.bases[i]], table.rows[sources[i]]
-        own, who = data.name(i, "base"), data.name(i, variable=variable)
-        here = positions(site.token, base.length, base.spans, own)
-        there = positions(site.token, source.length, source.spans, who)
+        base_name, source_name = data.name(i, "base"), data.name(i, variable=variable)
+        in_base = positions(site.token, base.length, base.spans, base_name)
+        in_source = positions(site.token, source.length, source.spans, source_name)
         if site.pad_to is not None:
-            for name, count in ((own, len(here)), (who, len(there))):
+            for name, count in ((base_name, len(in_base)), (source_name, len(in_source))):
                 if count > site.pad_to:
                     raise SiteError(f"it selects {count} tokens in {name}, more than pad_to.")
-        elif len(here) != len(there) and site.across != "mean":
+        elif len(in_base) != len(in_source) and site.across != "mean":
             raise SiteError(
-                f"it selects {len(here)} tokens in {own} and {len(there)} in {who}. ",
+                f"it selects {len(in_base)} tokens in {base_name} "
+                f"and {len(in_source)} in {source_name}. ",
                 "Select equal counts, or use ",
                 Argument("across", "mean"),
                 ".",
             )
-        firsts[:, i] = min(here), min(there)
+        firsts[:, i] = min(in_base), min(in_source)
     return firsts

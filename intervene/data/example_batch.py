@@ -69,10 +69,8 @@ class ExampleBatch:
         if not (self.data.answers and self.data.answers.parents):
             return self
         extras, parents = self.data.answers.extras_of(self.indices)
-        indices, positions = (
-            np.append(self.indices, extras),
-            np.append(self.positions, self.positions[parents]),
-        )
+        indices = np.append(self.indices, extras)
+        positions = np.append(self.positions, self.positions[parents])
         return ExampleBatch(self.data, indices, positions, self.device)
 
     def select(self, part: Ints | Bools | slice) -> "ExampleBatch":

@@ -77,7 +77,8 @@ class Example:
         if not isinstance(self.info, Mapping):
             raise InputError(f"info must be a dict, as in {{'kind': 'pp'}}, not {self.info!r:.60}.")
         choices = self.choices
-        if choices is not None and not (isinstance(choices, list | tuple | range) and choices[1:]):
+        is_list = isinstance(choices, list | tuple | range) and len(choices) > 1
+        if choices is not None and not is_list:
             raise InputError(f"choices must list two answers or more, not {choices!r:.60}.")
 
 
@@ -106,9 +107,10 @@ def with_answers(example: Example, change: Callable[[Any], Any]) -> Example:
             return AnyOf(*map(change, answer.answers))
         return None if answer is None else change(answer)
 
+    choices = None if example.choices is None else [changed(choice) for choice in example.choices]
     return replace(
         example,
         label=changed(example.label),
         base_label=changed(example.base_label),
-        choices=example.choices and [*map(changed, example.choices)],
+        choices=choices,
     )

@@ -11,6 +11,7 @@ from torch import Tensor
 from intervene.architectures.network import Network
 from intervene.errors import InputError, suggest
 from intervene.utils.activations import Ints
+from intervene.utils.indexing import to_python
 
 
 class AsWritten(str):
@@ -28,17 +29,17 @@ class Labels:
     @staticmethod
     def of(targets: list[list[Any]]) -> "Labels":
         """Pack each example's list of targets."""
-        flat = [target for own in targets for target in own]
+        flat = [target for example_targets in targets for target in example_targets]
         if all(type(target) is int for target in flat):
             values = torch.tensor(flat)
-        elif any(isinstance(x, list | tuple) and str in map(type, x) for x in flat):
+        elif any(isinstance(target, list | tuple) and str in map(type, target) for target in flat):
             raise InputError("A label is a list of texts. If any counts, write iv.AnyOf(*texts).")
         else:
             try:
                 values = torch.stack([torch.as_tensor(target).detach().cpu() for target in flat])
             except (TypeError, ValueError, RuntimeError) as error:
                 raise InputError(f"The labels must all have one shape and type: {error}") from None
-        counts = np.array([len(own) for own in targets])
+        counts = np.array([len(example_targets) for example_targets in targets])
         return Labels(values, counts, counts.cumsum() - counts)
 
     @staticmethod
@@ -57,7 +58,8 @@ class Labels:
 
     def first_outside(self, classes: int) -> tuple[int, int] | None:
         """The first example with a target that is not one of `classes`, and that target."""
-        if self._extremes[0] >= 0 and self._extremes[1] < classes:
+        lowest, highest = self._extremes
+        if lowest >= 0 and highest < classes:
             return None
         place = int(((self.values < 0) | (self.values >= classes)).nonzero()[0])
         return int(self.offsets.searchsorted(place, "right")) - 1, int(self.values[place])
@@ -85,23 +87,29 @@ def encode(network: Network, label: Any, prompt: Any, who: str) -> list[Any]:
         return [label]
     if label is None:
         raise InputError(f"{who} is None. Give the answer, as in iv.Example(prompt, label=answer).")
-    architecture, tokenizer = network.architecture, network.collator.tokenizer
+    architecture = network.architecture
+    tokenizer = network.collator.tokenizer
     is_language_model = architecture.language_head is not None
     if isinstance(label, str):
         if architecture.is_masked_lm:  # the answer stands for the mask, and continues nothing
-            return _answer_ids(tokenizer, label, None, who, False)
+            return _answer_ids(tokenizer, label, None, who, is_target=False)
         if is_language_model or takes_answer_text(network):
             return _answer_ids(tokenizer, label, prompt, who, architecture.is_encoder_decoder)
         return [_class_index(network, label, who)]
     if is_language_model:
-        ids = label.tolist() if hasattr(label, "tolist") else label
+        ids = to_python(label)
         if isinstance(ids, list | tuple) and not ids:
             raise InputError(f"{who} is empty, so it has no tokens.")
-        if isinstance(ids, list | tuple) and {*map(type, ids)} == {int}:
+        if is_id_list(ids):
             return list(ids)
     if getattr(label, "ndim", None) == 0:
         label = label.item()
     return [int(label) if isinstance(label, int) else label]
+
+
+def is_id_list(value: object) -> bool:
+    """Whether `value` is a list or a tuple of one Python int or more."""
+    return isinstance(value, list | tuple) and {type(item) for item in value} == {int}
 
 
 def takes_answer_text(network: Network) -> bool:
@@ -151,7 +159,9 @@ def _answer_ids(tokenizer: Any, answer: str, prompt: Any, who: str, is_target: b
 def _token_ids(tokenizer: Any, texts: list[str], is_target: bool) -> list[list[int]]:
     # A decoder may have a vocabulary of its own, as in Marian. A multilingual tokenizer has one
     # vocabulary, and takes no text_target until it has a target language.
-    argument = (
-        "text_target" if is_target and getattr(tokenizer, "tgt_lang", "") is not None else "text"
-    )
-    return [*map(list, tokenizer(**{argument: texts}, add_special_tokens=False)["input_ids"])]
+    as_target = is_target and getattr(tokenizer, "tgt_lang", "") is not None
+    if as_target:
+        encoded = tokenizer(text_target=texts, add_special_tokens=False)
+    else:
+        encoded = tokenizer(text=texts, add_special_tokens=False)
+    return [list(ids) for ids in encoded["input_ids"]]

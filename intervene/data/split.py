@@ -8,6 +8,7 @@ from scipy.sparse import coo_array, csgraph
 
 from intervene.data.examples import Example
 from intervene.inputs.batch import as_batch
+from intervene.utils.indexing import to_python
 
 Split = tuple[list[Example], list[Example]]
 
@@ -21,11 +22,12 @@ class Splitter:
     def __init__(self, examples: Sequence[Example]) -> None:
         node_of: dict[str, int] = {}
         self.examples = examples
-        self.inputs = [
-            [node_of.setdefault(_key(x), len(node_of)) for x in (e.base, *e.sources.values())]
-            for e in examples
-        ]
-        links = np.array([(inputs[0], other) for inputs in self.inputs for other in inputs]).T
+        # For each example, the node of its base and then those of its sources.
+        self.inputs: list[list[int]] = []
+        for example in examples:
+            keys = [_key(prompt) for prompt in (example.base, *example.sources.values())]
+            self.inputs.append([node_of.setdefault(key, len(node_of)) for key in keys])
+        links = np.array([(nodes[0], node) for nodes in self.inputs for node in nodes]).T
         shape = (len(node_of), len(node_of))
         self.graph = coo_array((np.ones(links.shape[1]), tuple(links)), shape=shape).tocsr()
 
@@ -35,8 +37,9 @@ class Splitter:
         groups: dict[int, list[int]] = {}
         for index, inputs in enumerate(self.inputs):
             groups.setdefault(group_of[inputs[0]], []).append(index)
-        wanted, held_out = max(1, round(share * len(self.examples))), set[int]()
-        for group in random.Random(0).sample([*groups.values()], len(groups)):
+        wanted = max(1, round(share * len(self.examples)))
+        held_out: set[int] = set()
+        for group in random.Random(0).sample(list(groups.values()), len(groups)):
             if len(held_out) < wanted and len(held_out) + len(group) <= 2 * wanted:
                 held_out.update(group)
         return self._split(held_out) if wanted / 2 <= len(held_out) < len(self.examples) else None
@@ -45,33 +48,35 @@ class Splitter:
         """Divide the inputs in two, and drop the examples that have an input on each side."""
         order = csgraph.reverse_cuthill_mckee(self.graph)  # it keeps linked inputs close together
         places = np.argsort(order)
-        first, last = np.array([(min(places[i]), max(places[i])) for i in self.inputs]).T
+        first, last = np.array(
+            [(min(places[nodes]), max(places[nodes])) for nodes in self.inputs]
+        ).T
         cuts = np.arange(1, len(places))
         held_out = np.sort(last).searchsorted(cuts)
         rest = len(first) - np.sort(first).searchsorted(cuts)
-        if not (possible := (held_out > 0) & (rest > 0)).any():
+        possible = (held_out > 0) & (rest > 0)
+        if not possible.any():
             return None
         share_error = np.abs(held_out - share * (held_out + rest)) / np.maximum(held_out + rest, 1)
-        at = cuts[np.where(possible, share_error, np.inf).argmin()]
+        cut = cuts[np.where(possible, share_error, np.inf).argmin()]
         return (
-            [e for e, place in zip(self.examples, first, strict=True) if place >= at],
-            [e for e, place in zip(self.examples, last, strict=True) if place < at],
+            [example for example, place in zip(self.examples, first, strict=True) if place >= cut],
+            [example for example, place in zip(self.examples, last, strict=True) if place < cut],
         )
 
     def at_random(self, share: float) -> Split:
         """Hold out `share` of the examples, whatever inputs they have."""
         count = len(self.examples)
-        return self._split({*random.Random(0).sample(range(count), round(share * count))})
+        return self._split(set(random.Random(0).sample(range(count), round(share * count))))
 
     def _split(self, held_out: set[int]) -> Split:
         return (
-            [e for at, e in enumerate(self.examples) if at not in held_out],
-            [e for at, e in enumerate(self.examples) if at in held_out],
+            [example for index, example in enumerate(self.examples) if index not in held_out],
+            [example for index, example in enumerate(self.examples) if index in held_out],
         )
 
 
 def _key(prompt: object) -> str:
     """Letter case and spacing do not count, since some tokenizers do not see them."""
-    inputs = as_batch(prompt).inputs
-    inputs = inputs.tolist() if hasattr(inputs, "tolist") else inputs  # a long repr leaves some out
+    inputs = to_python(as_batch(prompt).inputs)  # The repr of a long tensor leaves numbers out.
     return " ".join((inputs if isinstance(inputs, str) else repr(inputs)).casefold().split())

@@ -16,6 +16,7 @@ from intervene.data.examples import Example
 from intervene.errors import InputError
 from intervene.inputs.batch import Batch
 from intervene.utils.activations import Ints
+from intervene.utils.indexing import to_python
 
 
 def value_key(value: Any, *, by_identity: bool = False) -> Hashable:
@@ -32,7 +33,8 @@ def value_key(value: Any, *, by_identity: bool = False) -> Hashable:
     key = partial(value_key, by_identity=by_identity)
     if isinstance(value, enum.Enum | type) or inspect.isroutine(value):
         return value
-    if hasattr(value, "tolist") and type(plain := value.tolist()) is not type(value):
+    plain = to_python(value)
+    if type(plain) is not type(value):
         return key(plain)
     if isinstance(value, float | Number):
         return value if value == value else math.nan
@@ -83,7 +85,9 @@ def same_value(first: Any, second: Any) -> bool:
 def numbered(values: Iterable[Any]) -> tuple[list[Hashable], Ints]:
     """The keys of the distinct values in order of appearance, and each value's place among them."""
     places: dict[Hashable, int] = {}
-    numbers = [places.setdefault(value_key(x, by_identity=True), len(places)) for x in values]
+    numbers = [
+        places.setdefault(value_key(value, by_identity=True), len(places)) for value in values
+    ]
     return list(places), np.array(numbers, dtype=np.int64)
 
 
@@ -108,11 +112,14 @@ def info_keys(variable: str) -> tuple[str, str]:
 
 def read_values(examples: Iterable[Example], variable: str) -> Values:
     """The values from each training example's `info`, or from the labels if none has any."""
-    keys = base_key, source_key = info_keys(variable)
-    swapping = {at: example for at, example in enumerate(examples) if variable in example.sources}
+    keys = info_keys(variable)
+    base_key, source_key = keys
+    swapping = {
+        index: example for index, example in enumerate(examples) if variable in example.sources
+    }
     are_labels = not any(key in example.info for example in swapping.values() for key in keys)
     bases, sources = [], []
-    for at, example in swapping.items():
+    for index, example in swapping.items():
         if are_labels and example.base_label is not None and len(example.sources) == 1:
             bases.append(example.base_label)
             sources.append(example.label)
@@ -120,13 +127,15 @@ def read_values(examples: Iterable[Example], variable: str) -> Values:
             bases.append(example.info[base_key])
             sources.append(example.info[source_key])
         else:
+            name = example.origin or f"train[{index}]"
             raise InputError(
                 f"This method needs the value of {variable!r} in the base and the source of "
-                f"{example.origin or f'train[{at}]'}. Give info={{{base_key!r}: ..., "
-                f"{source_key!r}: ...}}, or if the labels are the values, a base_label and one "
-                "source."
+                f"{name}. Give info={{{base_key!r}: ..., {source_key!r}: ...}}, or if the labels "
+                "are the values, a base_label and one source."
             )
     distinct, classes = numbered(bases + sources)
-    if len(distinct) == len(classes):  # as when objects that lack equality are made afresh
+    if len(distinct) == len(classes):
+        # No two values are equal, perhaps because they are objects that have no equality. If so,
+        # this raises the error that says so.
         value_key(distinct)
     return Values(classes.reshape(2, -1), are_labels)

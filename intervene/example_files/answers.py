@@ -1,9 +1,11 @@
 """The labels of a table, in the form that a model takes."""
 
+import math
 import re
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -35,9 +37,15 @@ def plain_spelling(text: str) -> str:
 def token_ids(text: str) -> list[int]:
     """The ids in `12`, `12.0` or `[12, 7]`. Other text has none."""
     text = text.strip()
-    parts = text[1:-1].replace(",", " ").split() if text[:1] + text[-1:] == "[]" else [text]
-    found = [re.fullmatch(r"(\d{1,9})(\.0)?", part, re.ASCII) for part in parts]
-    return [int(own[1]) for own in found if own] if all(found) else []
+    is_list = text.startswith("[") and text.endswith("]")
+    parts = text[1:-1].replace(",", " ").split() if is_list else [text]
+    ids = []
+    for part in parts:
+        match = re.fullmatch(r"(\d{1,9})(\.0)?", part, re.ASCII)
+        if match is None:
+            return []
+        ids.append(int(match[1]))
+    return ids
 
 
 def check_ids(network: Network, examples: Sequence[Example]) -> None:
@@ -48,11 +56,11 @@ def check_ids(network: Network, examples: Sequence[Example]) -> None:
             "The labels cannot be token ids, since the model is a classifier. Its class indices "
             "are read with no option."
         )
-    size = getattr(architecture.language_head, "out_features", None) or len(
-        network.collator.tokenizer
-    )
+    head_size = getattr(architecture.language_head, "out_features", None)
+    size = head_size or len(network.collator.tokenizer)
     for example in examples:
-        if (largest := max(np.max(own) for own in answers_of(example))) >= size:
+        largest = max(np.max(answer) for answer in answers_of(example))
+        if largest >= size:
             raise InputError(
                 f"A label in {example.origin} has the token id {largest}, but the model's ids go "
                 f"up to {size - 1}. Use the ids of this model's tokenizer."
@@ -67,8 +75,9 @@ def are_classes(network: Network, examples: Sequence[Example]) -> bool:
     if class_names(network) or network.collator.tokenizer is None:
         return True
     # A plain module takes either. Most labels decide, so that a mistyped index is an error.
-    numbers = [bool(_INDEX.fullmatch(own.strip())) for e in examples for own in labels_of(e)]
-    return 2 * sum(numbers) >= len(numbers)
+    labels = [label for example in examples for label in labels_of(example)]
+    indices = [label for label in labels if _INDEX.fullmatch(label.strip())]
+    return 2 * len(indices) >= len(labels)
 
 
 def as_classes(network: Network, examples: Sequence[Example]) -> list[Example]:
@@ -77,20 +86,22 @@ def as_classes(network: Network, examples: Sequence[Example]) -> list[Example]:
 
     def index(example: Example, text: str) -> int:
         for form in (str, lambda name: name.strip().casefold(), plain_spelling):
-            if len(found := [at for at, name in names.items() if form(name) == form(text)]) == 1:
-                return int(found[0])
-        number = _INDEX.fullmatch(text.strip())
-        if number and (not names or int(number[1]) in names):
-            return int(number[1])
-        fields = (own for own in _FIELDS if text in forms_of(getattr(example, own)))
+            matches = [number for number, name in names.items() if form(name) == form(text)]
+            if len(matches) == 1:
+                return int(matches[0])
+        digits = _INDEX.fullmatch(text.strip())
+        if digits and (not names or int(digits[1]) in names):
+            return int(digits[1])
+        fields = (field for field in _FIELDS if text in forms_of(getattr(example, field)))
         field = next(fields, "choice")
-        if getattr(core := network.architecture.core, "base_model", None) is core:
+        core = network.architecture.core
+        if getattr(core, "base_model", None) is core:
             raise InputError(
                 f"The {field} in {example.origin} is {text!r:.60}, but a {type(core).__name__} has "
                 "no head to give an answer or a class. Load it with AutoModelForCausalLM or "
                 "AutoModelForSequenceClassification."
             )
-        classes = ", ".join(f"{at} or {name!r}" for at, name in sorted(names.items())[:10])
+        classes = ", ".join(f"{number} or {name!r}" for number, name in sorted(names.items())[:10])
         raise InputError(
             f"The {field} in {example.origin} is {text!r:.60}, which is not a class. "
             + (f"The model has {classes}." if names else "Give its index.")
@@ -107,40 +118,59 @@ def with_spaces(
     Unless `add` decides, the model does: it is asked which form follows some of the prompts.
     """
     # The labels decide if any is bare, so that adding choices does not change them.
-    for listed in (labels_of, answers_of):
-        if bare := [(e, x) for e in examples for x in listed(e) if _is_bare(network, e, x)]:
-            break
-    else:
-        return as_written(examples) if add is False else list(examples), ""
+    bare = _bare_answers(network, examples, labels_of)
+    if not bare:
+        bare = _bare_answers(network, examples, answers_of)
+    if not bare:
+        kept = as_written(examples) if add is False else list(examples)
+        return kept, ""
     why = "as asked"
     if add is None:
         # Use an odd stride, so that both labels and base labels are sampled.
-        tried = bare[:: -(-len(bare) // _MOST_TRIED) | 1]
-        pairs = [Example(e.base, {}, space + text) for e, text in tried for space in (" ", "")]
+        stride = math.ceil(len(bare) / _MOST_TRIED)
+        if stride % 2 == 0:
+            stride += 1
+        pairs = []
+        for example, text in bare[::stride]:
+            pairs += [Example(example.base, {}, f" {text}"), Example(example.base, {}, text)]
         with torch.no_grad(), frozen(network.net), without_cudnn():
             scores = log_probabilities(network, pairs, _BATCH_SIZE)
         votes = (scores[::2] >= scores[1::2]).tolist()
         add = 2 * sum(votes) >= len(votes)
         why = f"as the model prefers in {votes.count(add)} of the {len(votes)} that were tried"
-    first, count = bare[0][1], f"{len(bare)} answer{'s' * (len(bare) > 1)} of {name}"
+    _, first = bare[0]
+    count = f"{len(bare)} answers of {name}" if len(bare) > 1 else f"1 answer of {name}"
     if not add:
         note = f"No space was put before {count}, such as {first!r:.40}, {why}."
         return as_written(examples), note
 
-    def spaced(example: Example) -> Example:
-        return with_answers(example, lambda text: " " * _is_bare(network, example, text) + text)
+    def spaced(example: Example, text: str) -> str:
+        return f" {text}" if _is_bare(network, example, text) else str(text)
 
     note = f"A space was put before {count}, as in {' ' + first!r:.40}, {why}."
-    return [*map(spaced, examples)], note
+    return [with_answers(example, partial(spaced, example)) for example in examples], note
+
+
+def _bare_answers(
+    network: Network, examples: Sequence[Example], answers_in: Callable[[Example], list[Any]]
+) -> list[tuple[Example, str]]:
+    """Each answer from `answers_in` that has no space before it, with its example."""
+    return [
+        (example, answer)
+        for example in examples
+        for answer in answers_in(example)
+        if _is_bare(network, example, answer)
+    ]
 
 
 def _is_bare(network: Network, example: Example, answer: str) -> bool:
-    """Whether nothing parts an answer from its prompt."""
+    """Whether no white space separates an answer from its prompt."""
     if answer[0].isspace():
         return False
     if network.architecture.is_masked_lm:
         # The answer stands for the mask. A space is part of RoBERTa's tokens, but not of BERT's.
-        if (tokenizer := network.collator.tokenizer) is None:
+        tokenizer = network.collator.tokenizer
+        if tokenizer is None:
             return False
         return bool(tokenizer.tokenize(answer) != tokenizer.tokenize(f" {answer}"))
     prompt = encoding.with_text(network, as_batch(example.base)).inputs

@@ -8,18 +8,17 @@ import warnings
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
-from numbers import Number
 from typing import Any
 
 from intervene.data.examples import AnyOf, Example, forms_of, labels_of, with_answers
 from intervene.errors import InputError
 from intervene.example_files.answers import token_ids
-from intervene.example_files.records import JSONNumber, is_empty, text_of
+from intervene.example_files.records import JSONNumber, is_answer, text_of
 
 _QUOTED = r""""(?:[^"\\\n]|\\.)*"|'(?:[^'\\\n]|\\.)*'"""
 _LONGEST_LITERAL = 500_000  # Python's parser needs hundreds of bytes for each character
 _BRACKETS = ("[]", "()", "{}")
-_SEPARATORS = ("\n", "|", ";", ",", "/", " ")  # the first that occurs parts the choices
+_SEPARATORS = ("\n", "|", ";", ",", "/", " ")  # The first of these that occurs is used.
 
 
 def written_list(text: str) -> list[Any] | None:
@@ -30,7 +29,8 @@ def written_list(text: str) -> list[Any] | None:
     with contextlib.suppress(ValueError, RecursionError):
         return list(json.loads(text, parse_int=JSONNumber, parse_float=JSONNumber))
     # Python would join the texts of NumPy's [' is' ' are'], which has no comma.
-    if text[0] == "[" and (texts := _quoted_texts(text[1:-1])):
+    texts = _quoted_texts(text[1:-1]) if text[0] == "[" else None
+    if texts:
         return texts
     if len(text) <= _LONGEST_LITERAL:
         with contextlib.suppress(SyntaxError, ValueError, TypeError, RecursionError, MemoryError):
@@ -57,44 +57,50 @@ def split(value: Any) -> list[Any]:
         return [value]
     text = value.strip()
     with contextlib.suppress(ValueError, RecursionError):
-        if isinstance(entries := json.loads(text, parse_int=str, parse_float=str), list):
-            return [json.dumps(x) if isinstance(x, bool) else x for x in entries]
+        entries = json.loads(text, parse_int=str, parse_float=str)
+        if isinstance(entries, list):
+            return [json.dumps(entry) if isinstance(entry, bool) else entry for entry in entries]
     text = text[1:-1] if text[:1] + text[-1:] in _BRACKETS else value.rstrip()
     # Python writes [' is', ' are'], and NumPy writes the same with no comma.
-    if (texts := _quoted_texts(text)) is not None:
+    texts = _quoted_texts(text)
+    if texts is not None:
         return texts
-    separator = next((own for own in _SEPARATORS if own in text.strip()), "\n")
+    separator = next((candidate for candidate in _SEPARATORS if candidate in text.strip()), "\n")
     entries = [entry.rstrip() for entry in text.split(separator) if entry.strip()]
     # A space after a separator is only layout, unless the first entry has one too.
-    return entries if all(x[0] == " " for x in entries) else [x.lstrip() for x in entries]
+    if all(entry.startswith(" ") for entry in entries):
+        return entries
+    return [entry.lstrip() for entry in entries]
 
 
 def checked(entries: Sequence[Any], who: str, are_ids: bool) -> list[Any]:
     """`entries` as answers. An entry that is a list has the forms, or the token ids, of one."""
 
     def text(entry: Any) -> str:
-        if is_empty(entry) or not isinstance(entry, str | Number):
+        if not is_answer(entry):
             raise InputError(f"{who} has {entry!r:.60}, which is not an answer.")
         return text_of(entry)
 
     def answer(entry: Any) -> Any:
         is_list = isinstance(entry, list | tuple | AnyOf) and entry != [] and entry != ()
-        forms = [text(form) for form in getattr(entry, "answers", entry if is_list else [entry])]
+        parts = entry if isinstance(entry, list | tuple) and is_list else forms_of(entry)
+        forms = [text(part) for part in parts]
         if not are_ids:
             return AnyOf(*forms) if is_list else forms[0]
-        if isinstance(entry, AnyOf) or not (ids := token_ids(f"[{', '.join(forms)}]")):
+        ids = token_ids(f"[{', '.join(forms)}]")
+        if isinstance(entry, AnyOf) or not ids:
             raise InputError(f"{who} has {entry!r:.60}, which is not a token id or a list of them.")
         return ids if len(ids) > 1 else ids[0]
 
-    found = [*map(answer, entries)]
-    if len(found) < 2:
+    answers = [answer(entry) for entry in entries]
+    if len(answers) < 2:
         raise InputError(
-            f"{who} must list two answers or more, as in is|are, but was read as {found!r:.80}."
+            f"{who} must list two answers or more, as in is|are, but was read as {answers!r:.80}."
         )
-    repeated, count = Counter(map(repr, found)).most_common(1)[0]
+    repeated, count = Counter(map(repr, answers)).most_common(1)[0]
     if count > 1:
         raise InputError(f"{who} has {repeated:.60} twice.")
-    return found
+    return answers
 
 
 def is_among(answer: Any, choices: Sequence[Any]) -> bool:
@@ -106,14 +112,17 @@ def is_among(answer: Any, choices: Sequence[Any]) -> bool:
 def with_choices(example: Example, choices: list[Any]) -> Example:
     """`example` with `choices`. A leading space that only one side has is given to both."""
     for field in ("label", "base_label"):
-        if (answer := getattr(example, field)) is not None and not is_among(answer, choices):
+        answer = getattr(example, field)
+        if answer is not None and not is_among(answer, choices):
             raise InputError(
                 f"The {field} in {example.origin} is {answer!r:.60}, which is not among its "
                 f"choices, {choices!r:.200}."
             )
     example = replace(example, choices=choices)
     forms = {form for choice in choices for form in forms_of(choice) if isinstance(form, str)}
-    absent = [x for x in labels_of(example) if isinstance(x, str) and x not in forms]
+    absent = [
+        label for label in labels_of(example) if isinstance(label, str) and label not in forms
+    ]
     if any(f" {label}" in forms or label.removeprefix(" ") in forms for label in absent):
         return with_answers(example, lambda text: text if text[0].isspace() else f" {text}")
     return example

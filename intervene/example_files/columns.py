@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from intervene.data.values import info_keys
 from intervene.errors import Argument, InputError, suggest
 from intervene.example_files.records import Records, column_key
 
@@ -41,25 +42,26 @@ class Columns:
     @property
     def used(self) -> set[int]:
         """Every column that is read."""
-        prompts = [self.base, *self.sources.values()]
-        indices = {
-            at for x in prompts for at in (x.text, *x.spans.values(), *x.occurrences.values())
-        }
-        indices |= {*self.choices, *self.values.values()}
-        return indices | {at for at in (self.label, self.base_label) if at is not None}
+        indices = {self.label, *self.choices, *self.values.values()}
+        if self.base_label is not None:
+            indices.add(self.base_label)
+        for prompt in (self.base, *self.sources.values()):
+            indices |= {prompt.text, *prompt.spans.values(), *prompt.occurrences.values()}
+        return indices
 
     def others(self, header: Sequence[str]) -> dict[str, int]:
         """The remaining columns, by their key in an example's `info`.
 
         The keys for a variable's values are left out, so that no column fills them by chance.
         """
-        reserved = {key for name in self.sources for key in (name, f"source_{name}")}
-        names, used = [column.strip() for column in header], self.used
+        reserved = {key for name in self.sources for key in info_keys(name)}
+        names = [column.strip() for column in header]
+        used = self.used
         counts = Counter(names)
         return {
-            name: at
-            for at, name in enumerate(names)
-            if name and at not in used and name not in reserved and counts[name] == 1
+            name: index
+            for index, name in enumerate(names)
+            if name and index not in used and name not in reserved and counts[name] == 1
         }
 
 
@@ -68,11 +70,14 @@ def checked_names(names: Mapping[str, str | None] | None) -> dict[str, str]:
 
     A source of `None`, which says that there is none, becomes the empty name.
     """
-    if not isinstance(names := {} if names is None else names, Mapping):
+    if names is None:
+        return {}
+    if not isinstance(names, Mapping):
         raise InputError("columns must map our names to yours, as in {'base': 'prompt'}.")
-    given = {role: "" if (role, name) == ("source", None) else name for role, name in names.items()}
     checked = {}
-    for role, name in given.items():
+    for role, name in names.items():
+        if role == "source" and name is None:
+            name = ""
         if not (isinstance(role, str) and isinstance(name, str)):
             raise InputError(f"columns must map text to text, not {role!r} to {name!r}.")
         if role not in ROLES and not re.fullmatch("source_.+", role):
@@ -86,7 +91,8 @@ def find_columns(
 ) -> Columns:
     """Match the header, where `names` has the user's own names for some columns."""
     keys = [column_key(column) for column in records.header]
-    counts, index_of = Counter(keys), {key: at for at, key in enumerate(keys)}
+    counts = Counter(keys)
+    index_of = {key: index for index, key in enumerate(keys)}
 
     def find(*candidates: str) -> int | None:
         for key in map(column_key, candidates):
@@ -97,7 +103,8 @@ def find_columns(
         return None
 
     def required(role: str, *candidates: str, fix: str = "") -> int:
-        if (index := find(*candidates)) is not None:
+        index = find(*candidates)
+        if index is not None:
             return index
         listed = ", ".join(f"{column!r:.40}" for column in records.header[:12])
         rename = "Rename one, or name it with ", Argument("columns", {role: "NAME"}), "."
@@ -108,22 +115,25 @@ def find_columns(
         )
 
     def prompt(role: str, column: str) -> PromptColumns:
-        text, span_columns, occurrences = required(role, column), {}, {}
+        text = required(role, column)
+        span_columns, occurrences = {}, {}
         for span in spans:
             owners = (column, role, role.partition("_")[0])
             candidates = dict.fromkeys([*(f"{owner}_{span}" for owner in owners), span])
             fix = f"The span {span!r} needs one, with its text in each prompt."
             span_columns[span] = required(role, *candidates, fix=fix)
-            if (at := find(*(f"{name}_occurrence" for name in candidates))) is not None:
-                occurrences[span] = at
+            occurrence = find(*(f"{name}_occurrence" for name in candidates))
+            if occurrence is not None:
+                occurrences[span] = occurrence
         return PromptColumns(text, span_columns, occurrences)
 
     base = prompt("base", names.get("base", "base"))
     roles = {role: name for role, name in names.items() if role.startswith("source")}
     if not roles:
         # The column "source" of a table of translations, say, may have been named as the base.
-        taken = {*map(column_key, names.values())}
-        roles = _source_columns([x for x in records.header if column_key(x) not in taken], spans)
+        taken = {column_key(name) for name in names.values()}
+        free = [column for column in records.header if column_key(column) not in taken]
+        roles = _source_columns(free, spans)
     if not roles and needs_source:
         roles = {"source": "source"}
     sources = {
@@ -134,11 +144,12 @@ def find_columns(
     label = required("label", names.get("label", "label"))
     base_label_name = names.get("base_label")
     choices: tuple[int, ...] = ()
-    # Only a column that the user names: many tables have one that is not meant to change accuracy.
+    # Choices are read only if the user names their column, since many tables have such a column
+    # that is not meant to change accuracy.
     if choices_name := names.get("choices"):
         stem = re.escape(column_key(choices_name).removesuffix("s"))
         numbered = [
-            at for at, key in enumerate(keys) if re.fullmatch(rf"{stem}(_?\d+|_[a-z])", key)
+            index for index, key in enumerate(keys) if re.fullmatch(rf"{stem}(_?\d+|_[a-z])", key)
         ]
         if find(choices_name) is None and len(numbered) > 1:
             choices = tuple(numbered)
@@ -146,10 +157,14 @@ def find_columns(
             choices = (required("choices", choices_name),)
     values: dict[str, int] = {}
     for variable in sources:
-        for name in (f"{variable}_value", "value")[: 1 + (len(sources) == 1)]:
-            here, there = find(f"base_{name}"), find(f"source_{name}")
-            if here is not None and there is not None:
-                values = {variable: here, f"source_{variable}": there} | values
+        suffixes = [f"{variable}_value"]
+        if len(sources) == 1:
+            suffixes.append("value")
+        base_key, source_key = info_keys(variable)
+        for suffix in suffixes:
+            in_base, in_source = find(f"base_{suffix}"), find(f"source_{suffix}")
+            if in_base is not None and in_source is not None:
+                values = {base_key: in_base, source_key: in_source} | values
     return Columns(
         base,
         sources,
@@ -165,11 +180,16 @@ def _source_columns(header: Sequence[str], spans: Sequence[str]) -> dict[str, st
     keys = {column_key(column): column for column in header}
     if "source" in keys:
         return {"source": "source"}
-    sources = dict.fromkeys(key for key in keys if re.fullmatch("source_.+", key))
-    return {
-        "source_" + re.sub(r"^\W*source[\s_-]+", "", keys[key], flags=re.I).strip(): keys[key]
-        for key in sources
-        if (rest := key.removeprefix("source_")) not in ("label", *map(column_key, spans))
-        and f"base_{rest}" not in keys
-        and not any(key[: gap.start()] in sources for gap in re.finditer("_", key))
-    }
+    candidates = dict.fromkeys(key for key in keys if re.fullmatch("source_.+", key))
+    not_variables = {"label", *(column_key(span) for span in spans)}
+    roles = {}
+    for key in candidates:
+        suffix = key.removeprefix("source_")
+        if suffix in not_variables or f"base_{suffix}" in keys:
+            continue
+        # A column such as source_verb_subject belongs to the column source_verb.
+        if any(key[: gap.start()] in candidates for gap in re.finditer("_", key)):
+            continue
+        variable = re.sub(r"^\W*source[\s_-]+", "", keys[key], flags=re.I).strip()
+        roles[f"source_{variable}"] = keys[key]
+    return roles

@@ -35,8 +35,11 @@ def read_records(
     """Read `source`. A file's header is the row that has most of the `wanted` columns."""
     if not isinstance(source, str | os.PathLike):
         return read_table(source)
-    file, keys = Path(source), {*map(column_key, wanted)}
-    name, suffix, data = str(file), file.suffix.lower(), _read_bytes(file)
+    file = Path(source)
+    name = str(file)
+    suffix = file.suffix.lower()
+    data = _read_bytes(file)
+    keys = {column_key(column) for column in wanted}
     # The two binary formats' libraries are slow to import, and most files need neither.
     if data.startswith(_ZIP) and suffix in _WORKBOOKS:
         from intervene.example_files.workbook import read_workbook
@@ -47,7 +50,7 @@ def read_records(
 
         return read_parquet(name, data)
 
-    text, found = _decode(file, data, encoding)
+    text, used_encoding = _decode(file, data, encoding)
     text = _CODE_FENCE.sub(r"\1\2", re.sub(r"\r\n?", "\n", text))
     if not text.strip():
         raise InputError(f"{name} is empty.")
@@ -57,10 +60,10 @@ def read_records(
         records = read_json(name, text) if is_json else read_delimited(name, text, keys)
     finally:
         csv.field_size_limit(cell_limit)
-    if encoding is None and not found.startswith("utf"):
+    if encoding is None and not used_encoding.startswith("utf"):
         records.notes.append(
-            f"{file} is not UTF-8, and was read as {found.capitalize()}. For another encoding, "
-            "give --encoding, or encoding= in Python."
+            f"{file} is not UTF-8, and was read as {used_encoding.capitalize()}. For another "
+            "encoding, give --encoding, or encoding= in Python."
         )
     return records
 
@@ -82,12 +85,13 @@ def _decode(file: Path, data: bytes, encoding: str | None) -> tuple[str, str]:
     from bs4.dammit import UnicodeDammit
 
     expected = [str(encoding)] if encoding else ["utf-8", "windows-1252"]
-    # Latin-1 fits any bytes, so the library goes on to no guess of its own.
+    # Latin-1 fits any bytes, so the library never makes a guess of its own. If it got that far,
+    # none of the expected encodings fits.
     decoded = UnicodeDammit(data, user_encodings=[*expected, "latin-1"])
-    text, found = decoded.unicode_markup or "", decoded.original_encoding or ""
+    text = decoded.unicode_markup or ""
     if "\0" in text or len(decoded.tried_encodings) > len(expected):
         raise _not_text(file, data, encoding)
-    return text, found
+    return text, decoded.original_encoding or ""
 
 
 def _not_text(file: Path, data: bytes, encoding: str | None) -> InputError:

@@ -26,8 +26,10 @@ def read_table(source: Any) -> Records:
 def _read_frame(frame: Any) -> Records:
     # A column's array keeps its dtype, which itertuples would widen from float32.
     values = zip(frame.index, *(column.array for _, column in frame.items()), strict=True)
-    rows = [(f"the row of the frame with index {at!r}", enumerate(cells)) for at, *cells in values]
-    records = table_of("the frame", [*map(str, frame.columns)], rows)
+    rows = [
+        (f"the row of the frame with index {index!r}", enumerate(cells)) for index, *cells in values
+    ]
+    records = table_of("the frame", [str(column) for column in frame.columns], rows)
     records.why_empty = "pandas reads text such as 'NA' as missing unless keep_default_na=False."
     return records
 
@@ -36,12 +38,12 @@ def _read_dataset(data: Any) -> Records:
     # A format only turns values into tensors or frames, but a user's transform changes them.
     has_transform = getattr(data, "format", {}).get("type") == "custom"
     table = _read_rows(data if has_transform else data.with_format(None))
-    for at, column in enumerate(table.header):
+    for index, column in enumerate(table.header):
         feature: Any = (data.features or {}).get(column)
         if hasattr(feature, "int2str"):
-            name_classes(table, at, feature.names)
+            name_classes(table, index, feature.names)
         elif getattr(feature, "dtype", None) in ("float16", "float32"):
-            narrow_floats(table, at, feature.dtype)
+            narrow_floats(table, index, feature.dtype)
     return table
 
 
@@ -50,7 +52,8 @@ def name_classes(table: Records, column: int, names: Sequence[str]) -> None:
     name_of = {-1: None, **dict(enumerate(names))}
     table.why_empty = "A class of -1 means that a row has no label, as in many test splits."
     for _, cells in table.rows:
-        if (value := name_of.get(cells[column], cells[column])) is None:
+        value = name_of.get(cells[column], cells[column])
+        if value is None:
             cells.pop(column, None)
         else:
             cells[column] = value
@@ -64,4 +67,6 @@ def narrow_floats(table: Records, column: int, dtype: str) -> None:
 
 
 def _read_rows(rows: Iterable[Any]) -> Records:
-    return read_objects("the data", ((f"row {at} of the data", x) for at, x in enumerate(rows)))
+    return read_objects(
+        "the data", ((f"row {index} of the data", row) for index, row in enumerate(rows))
+    )

@@ -7,7 +7,7 @@ from typing import Any
 from intervene.errors import InputError
 from intervene.example_files.records import JSONNumber, Records, read_objects
 
-_SPACE = re.compile(r"\s*")
+_NOT_SPACE = re.compile(r"\S")
 
 
 def read_json(name: str, text: str) -> Records:
@@ -17,20 +17,25 @@ def read_json(name: str, text: str) -> Records:
         parse_int=JSONNumber, parse_float=JSONNumber, parse_constant=lambda _: None
     )
     values: list[tuple[str, Any]] = []
-    end, line = 0, 1
-    while (gap := _SPACE.match(text, end)) and (start := gap.end()) < len(text):
-        line += gap.group().count("\n")
+    line = 1
+    end = 0  # This is where the latest value ends.
+    while first_character := _NOT_SPACE.search(text, end):
+        start = first_character.start()
+        line += text.count("\n", end, start)
         try:
             value, end = decoder.raw_decode(text, start)
         except (json.JSONDecodeError, RecursionError) as error:
             raise InputError(f"{name} is not valid JSON, from line {line} on: {error}.") from None
         values.append((f"line {line} of {name}", value))
         line += text.count("\n", start, end)
-    if len(values) == 1 and (entries := _entries(values[0][1])) is not None:
-        values = [(f"entry {at} of {name}", x) for at, x in enumerate(entries, start=1)]
+    entries = _entries(values[0][1]) if len(values) == 1 else None
+    if entries is not None:
+        values = [(f"entry {number} of {name}", entry) for number, entry in enumerate(entries, 1)]
     records = read_objects(name, values)
     for _, cells in records.rows:
-        cells.update({at: json.dumps(x) for at, x in cells.items() if isinstance(x, bool)})
+        for column, value in cells.items():
+            if isinstance(value, bool):
+                cells[column] = json.dumps(value)
     return records
 
 
@@ -42,6 +47,7 @@ def _entries(document: Any) -> list[Any] | None:
     if len(parts) > 1 and all(isinstance(part, list | dict) for part in parts):
         columns = [dict(enumerate(part)) if isinstance(part, list) else part for part in parts]
         if all(column.keys() == columns[0].keys() for column in columns):
-            return [dict(zip(document, (c[at] for c in columns), strict=True)) for at in columns[0]]
+            named = dict(zip(document, columns, strict=True))
+            return [{name: column[row] for name, column in named.items()} for row in columns[0]]
     lists = [part for part in parts if part and isinstance(part, list) and type(part[0]) is dict]
     return lists[0] if len(lists) == 1 else None

@@ -8,7 +8,7 @@ from typing import Any
 from intervene.data.examples import AnyOf
 from intervene.errors import Argument, InputError
 from intervene.example_files.answers import IDS_HINT, token_ids
-from intervene.example_files.records import JSONNumber, is_empty, text_of
+from intervene.example_files.records import JSONNumber, is_answer, text_of
 
 _READINGS = ("alternatives", "sequence", "text")
 # The words by which a column's name says that it holds several answers, or one.
@@ -28,14 +28,15 @@ class LabelForm:
             raise InputError(Argument("label_lists"), f" must be one of {', '.join(_READINGS)}.")
         if self.lists == ("text" if self.are_ids else "sequence"):
             verb = " cannot be given with " if self.are_ids else " needs "
-            given = Argument("label_lists", self.lists)
-            raise InputError(given, verb, Argument("labels_are_ids"), ".")
+            option = Argument("label_lists", self.lists)
+            raise InputError(option, verb, Argument("labels_are_ids"), ".")
 
     def of_text(self, text: str, cell: str, column: str) -> Any:
         """The answer in a cell that holds no real list. `cell` is what errors call it."""
         if not self.are_ids:
             return text
-        if not (ids := token_ids(text)):
+        ids = token_ids(text)
+        if not ids:
             raise _not_ids(text, cell)
         return self.of_list(ids, cell, column)
 
@@ -47,12 +48,13 @@ class LabelForm:
         """
         if not self.are_ids:
             return self._any_text(entries, cell)
-        words = {*re.findall("[a-z]+", column.casefold())}
-        named = "alternatives" if words & _SEVERAL else "sequence" if words & _ONE else None
-        reading = self.lists or named
+        reading = self.lists or _reading_by_name(column)
         is_nested = any(isinstance(entry, list | tuple) for entry in entries)
         if is_nested or (reading == "alternatives" and entries):
-            forms = [_ids(x if isinstance(x, list | tuple) else [x], cell) for x in entries]
+            forms = [
+                _ids(entry if isinstance(entry, list | tuple) else [entry], cell)
+                for entry in entries
+            ]
             return AnyOf(*forms) if len(forms) > 1 else forms[0]
         ids = _ids(entries, cell)
         if len(entries) > 1 and reading is None:
@@ -66,9 +68,9 @@ class LabelForm:
         return ids
 
     def _any_text(self, entries: list[Any], cell: str) -> AnyOf:
-        if not entries or any(is_empty(x) or not isinstance(x, str | Number) for x in entries):
+        if not entries or not all(is_answer(entry) for entry in entries):
             raise InputError(f"{cell} is not text, or a list of texts: {entries!r:.60}.")
-        if self.lists is None and all(isinstance(x, Number | JSONNumber) for x in entries):
+        if self.lists is None and all(isinstance(entry, Number | JSONNumber) for entry in entries):
             raise InputError(
                 f"{cell} is a list of numbers. {IDS_HINT} If each is a right answer, to be "
                 "written in digits, give ",
@@ -80,9 +82,18 @@ class LabelForm:
         return AnyOf(*map(text_of, entries))
 
 
+def _reading_by_name(column: str) -> str | None:
+    """What a list of ids stands for, if the name of its column says so."""
+    words = set(re.findall("[a-z]+", column.casefold()))
+    if words & _SEVERAL:
+        return "alternatives"
+    return "sequence" if words & _ONE else None
+
+
 def _ids(entries: Any, cell: str) -> int | list[int]:
     text = f"[{', '.join(map(text_of, entries))}]"
-    if not (ids := token_ids(text)):
+    ids = token_ids(text)
+    if not ids:
         raise _not_ids(text, cell)
     return ids if len(ids) > 1 else ids[0]
 

@@ -23,30 +23,28 @@ def table_notes(
     """The notes that hold whatever the model is."""
 
     def rows(is_odd: Callable[[str], object]) -> str:
-        return _rows_of([e for e in examples if any(map(is_odd, _texts(e)))])
+        return _rows_of([example for example in examples if any(map(is_odd, _texts(example)))])
 
     used = columns.used
-    if unused := [x for at, x in enumerate(records.header) if at not in used and x.strip()]:
+    unused = [
+        column
+        for index, column in enumerate(records.header)
+        if index not in used and column.strip()
+    ]
+    if unused:
+        use = " Results can be broken down by them." if columns.others(records.header) else ""
         yield (
             f"These columns of {records.name} are not part of the prompts or answers: "
-            f"{_listed(unused)}."
-            + " Results can be broken down by them."
-            * bool(columns.others(records.header))
+            f"{_listed(unused)}.{use}"
         )
     if len(columns.sources) > 1:
         yield f"The variables of {records.name} are {_listed(list(columns.sources))}."
-    used -= {*columns.values.values()}
+    used -= set(columns.values.values())
     if not isinstance(labels_of(examples[0])[0], str):
         used -= {columns.label, columns.base_label, *columns.choices}
-    cells = ((origin, at, x) for origin, row in records.rows for at, x in row.items() if at in used)
-    if non_text := next((cell for cell in cells if isinstance(cell[2], float | bool)), None):
-        origin, at, value = non_text
-        yield (
-            f"The cell {records.header[at]!r} in {origin} is the {type(value).__name__} {value}, "
-            f"and was read as {text_of(value)!r}. To choose how such cells are written, give them "
-            "as text, as pandas.read_csv does with dtype=str."
-        )
-    if where := rows(lambda text: text != text.strip(" \xa0")):
+    yield from _non_text_notes(records, used)
+    where = rows(lambda text: text != text.strip(" \xa0"))
+    if where:
         yield (
             f"Spaces around a prompt or after a label were kept as written, in {where}. They are "
             "tokens too."
@@ -59,40 +57,62 @@ def table_notes(
         )
     if form.lists is None:
         yield from _list_notes(records, examples, form.are_ids)
-    if where := rows(lambda text: not unicodedata.is_normalized("NFC", text)):
+    where = rows(lambda text: not unicodedata.is_normalized("NFC", text))
+    if where:
         yield (
             f"Text that is not in Unicode's usual form, NFC, was kept as written, in {where}. An "
             "accent that is stored apart from its letter can give other tokens."
         )
 
 
+def _non_text_notes(records: Records, columns: set[int]) -> Iterator[str]:
+    """A note on the first float or boolean in `columns`, if they have one."""
+    for origin, cells in records.rows:
+        for column, value in cells.items():
+            if column in columns and isinstance(value, float | bool):
+                yield (
+                    f"The cell {records.header[column]!r} in {origin} is the "
+                    f"{type(value).__name__} {value}, and was read as {text_of(value)!r}. To "
+                    "choose how such cells are written, give them as text, as pandas.read_csv "
+                    "does with dtype=str."
+                )
+                return
+
+
 def _list_notes(records: Records, examples: Sequence[Example], are_ids: bool) -> Iterator[str]:
     """The notes that say how a cell in brackets was read."""
 
     def rows(kind: type) -> str:
-        found = [e for e in examples if isinstance(e.label, kind) or isinstance(e.base_label, kind)]
-        return _rows_of(found)
+        matching = [
+            example
+            for example in examples
+            if isinstance(example.label, kind) or isinstance(example.base_label, kind)
+        ]
+        return _rows_of(matching)
 
-    if where := rows(list):
+    with_sequences = rows(list)
+    with_alternatives = rows(AnyOf)
+    if with_sequences:
         yield (
-            f"A list of token ids is one answer of several tokens, in {where}. For alternatives, "
-            "give label_lists='alternatives' in Python, or --label-lists to a command."
+            f"A list of token ids is one answer of several tokens, in {with_sequences}. For "
+            "alternatives, give label_lists='alternatives' in Python, or --label-lists to a "
+            "command."
         )
-    if are_ids and (where := rows(AnyOf)):
+    if are_ids and with_alternatives:
         yield (
-            f"A list of token ids is several right answers, in {where}. For one long answer, give "
-            "label_lists='sequence' in Python, or --label-lists to a command."
+            f"A list of token ids is several right answers, in {with_alternatives}. For one long "
+            "answer, give label_lists='sequence' in Python, or --label-lists to a command."
         )
-    pairs = [e for e in examples if isinstance(as_batch(e.base).inputs, tuple)]
+    pairs = [example for example in examples if isinstance(as_batch(example.base).inputs, tuple)]
     if pairs and not records.can_hold_lists:
         yield (
             f"A list of two texts is a sentence pair, in {_rows_of(pairs)}. For one prompt in "
             "brackets, use JSON Lines."
         )
-    if not (are_ids or records.can_hold_lists) and (where := rows(AnyOf)):
+    if not (are_ids or records.can_hold_lists) and with_alternatives:
         yield (
-            f"A list of texts is several right answers, in {where}. For one answer in brackets, "
-            "give label_lists='text' in Python, or --label-lists to a command."
+            f"A list of texts is several right answers, in {with_alternatives}. For one answer in "
+            "brackets, give label_lists='text' in Python, or --label-lists to a command."
         )
 
 
@@ -102,8 +122,11 @@ def answer_notes(examples: Sequence[Example]) -> Iterator[str]:
     # An id has no space before it. This note names no file, so a command gives it only once.
     if all(token_ids(label) and not label[0].isspace() for label in labels):
         yield f"The labels are whole numbers, and were read as text. {IDS_HINT}"
-    if label := next(filter(_is_reformatted, labels), None):
-        where = _rows_of([e for e in examples if any(map(_is_reformatted, labels_of(e)))])
+    label = next(filter(_is_reformatted, labels), None)
+    if label:
+        where = _rows_of(
+            [example for example in examples if any(map(_is_reformatted, labels_of(example)))]
+        )
         yield (
             f"Labels such as {label!r:.40} were kept as written, in {where}. Spreadsheets and "
             "pandas rewrite numbers, as from 7 to 7.0, so check that these are the answers that "
@@ -112,8 +135,11 @@ def answer_notes(examples: Sequence[Example]) -> Iterator[str]:
     spellings: dict[str, str] = {}
     for label in (text.strip() for text in labels):
         key = plain_spelling(label)
-        if key and (first := spellings.setdefault(key, label)) != label:
-            where = _rows_of([e for e in examples if label in map(str.strip, labels_of(e))])
+        first = spellings.setdefault(key, label)
+        if key and first != label:
+            where = _rows_of(
+                [example for example in examples if label in map(str.strip, labels_of(example))]
+            )
             yield f"The label {label!r:.40}, in {where}, is another answer than {first!r:.40}."
             break
 
@@ -132,8 +158,11 @@ def _listed(names: Sequence[str]) -> str:
 
 
 def _rows_of(examples: Sequence[Example]) -> str:
-    more = f" and {len(examples) - 1} more" * (len(examples) > 1)
-    return f"{examples[0].origin}{more}" if examples else ""
+    """The origin of the first example and the number of others, or nothing if there are none."""
+    if not examples:
+        return ""
+    more = f" and {len(examples) - 1} more" if len(examples) > 1 else ""
+    return f"{examples[0].origin}{more}"
 
 
 def _texts(example: Example) -> list[str]:

@@ -28,42 +28,43 @@ def read_parquet(name: str, data: bytes) -> Records:
 
 def _records(name: str, table: Any) -> Records:
     values = zip(*(column.to_pylist() for column in table.columns), strict=True)
-    rows = ((f"row {at} of {name}", enumerate(cells)) for at, cells in enumerate(values, start=1))
+    rows = ((f"row {number} of {name}", enumerate(cells)) for number, cells in enumerate(values, 1))
     records = table_of(name, table.column_names, rows)
     records.can_hold_lists = True
     saved = json.loads((table.schema.metadata or {}).get(b"huggingface", "{}"))
     features = saved.get("info", {}).get("features", {})
-    for at, column in enumerate(table.schema):
+    for index, column in enumerate(table.schema):
         feature = features.get(column.name)
         if isinstance(feature, dict) and feature.get("_type") == "ClassLabel":
-            name_classes(records, at, feature["names"])
+            name_classes(records, index, feature["names"])
         elif column.type in _NARROW_FLOATS:
-            narrow_floats(records, at, _NARROW_FLOATS[column.type])
+            narrow_floats(records, index, _NARROW_FLOATS[column.type])
     return records
 
 
 def _check_size(name: str, data: bytes) -> None:
     """Raise if the file would unpack past the limit, without unpacking it that far."""
     plain = ParquetFile(pyarrow.BufferReader(data))
-    metadata, pages, values = plain.metadata, SizeLimit(name), SizeLimit(name)
+    metadata = plain.metadata
+    pages, values = SizeLimit(name), SizeLimit(name)
     chunks = {
-        (group, at): metadata.row_group(group).column(at)
+        (group, column): metadata.row_group(group).column(column)
         for group in range(metadata.num_row_groups)
-        for at in range(metadata.num_columns)
+        for column in range(metadata.num_columns)
     }
-    for (_, at), chunk in chunks.items():
+    for (_, column), chunk in chunks.items():
         pages.add(chunk.total_uncompressed_size)
-        values.add(chunk.num_values * max(BYTES_PER_VALUE, plain.schema.column(at).length))
+        values.add(chunk.num_values * max(BYTES_PER_VALUE, plain.schema.column(column).length))
     # A text that is repeated is stored once, so the metadata do not tell the size of texts.
     texts = {key: chunk for key, chunk in chunks.items() if chunk.physical_type == "BYTE_ARRAY"}
-    columns = sorted({at for _, at in texts})
+    columns = sorted({column for _, column in texts})
     coded = ParquetFile(pyarrow.BufferReader(data), metadata=metadata, read_dictionary=columns)
-    for (group, at), chunk in texts.items():
+    for (group, column), chunk in texts.items():
         if any(encoding.startswith("DELTA") for encoding in chunk.encodings):
             # Arrow cannot read these as a dictionary.
-            parts = plain.reader.iter_batches(_ROWS_MEASURED_AT_ONCE, [group], [at], False)
+            parts = plain.reader.iter_batches(_ROWS_MEASURED_AT_ONCE, [group], [column], False)
         else:
-            parts = coded.reader.read_row_group(group, [at], False).to_batches()
+            parts = coded.reader.read_row_group(group, [column], False).to_batches()
         for part in parts:
             values.add(_text_bytes(part.column(0)))
 

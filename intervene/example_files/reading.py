@@ -131,7 +131,9 @@ class Pairs:
     def check(self, network: Network, sites: Sequence[Site]) -> EncodedDataset:
         """Raise if a prompt does not suit the model or `sites`. This needs no weights."""
         self._require_one_form()
-        prompts = [replace(e, label=0, base_label=None, choices=None) for e in self.examples]
+        prompts = [
+            replace(example, label=0, base_label=None, choices=None) for example in self.examples
+        ]
         data = self._encoded(network, sites, prompts)
         if self.labels_are_ids:
             answers.check_ids(network, self.examples)
@@ -147,20 +149,23 @@ class Pairs:
             # The executor settles the space at the start of a decoder, unless the user has.
             if answer_space is not None or not network.architecture.is_encoder_decoder:
                 examples, note = answers.with_spaces(network, examples, self.name, answer_space)
-                messages += filter(None, [note])
+                if note:
+                    messages.append(note)
         self._encoded(network, [], examples)
         return replace(self, examples=examples, notes=messages)
 
     def _require_one_form(self) -> None:
-        origins = {
-            isinstance(as_batch(prompt).inputs, Tensor): example.origin
-            for example in self.examples
-            for prompt in (example.base, *example.sources.values())
-        }
-        if len(origins) > 1:
+        id_origins, text_origins = [], []
+        for example in self.examples:
+            for prompt in (example.base, *example.sources.values()):
+                if isinstance(as_batch(prompt).inputs, Tensor):
+                    id_origins.append(example.origin)
+                else:
+                    text_origins.append(example.origin)
+        if id_origins and text_origins:
             raise InputError(
-                f"A prompt in {origins[True]} is token ids, and one in {origins[False]} is text. "
-                "Use one form for all."
+                f"A prompt in {id_origins[-1]} is token ids, and one in {text_origins[-1]} is "
+                "text. Use one form for all."
             )
 
     def _encoded(
@@ -204,12 +209,14 @@ def read_pairs(
     sheet: str | None,
 ) -> Pairs:
     """Read the table, with every check that needs no model."""
-    roles, form, shared = checked_names(names), LabelForm(labels_are_ids, label_lists), None
+    roles = checked_names(names)
+    form = LabelForm(labels_are_ids, label_lists)
+    shared_choices = None
     if choices is not None:
         if roles.get("choices"):
             column = Argument("columns", {"choices": roles["choices"]})
             raise InputError("Give either ", Argument("choices"), " or ", column, ".")
-        shared = checked(split(choices), "The list of choices", labels_are_ids)
+        shared_choices = checked(split(choices), "The list of choices", labels_are_ids)
     number = None if occurrence is None else occurrence_number(occurrence, "occurrence")
     records = read_records(source, [*ROLES, *filter(None, roles.values())], encoding, sheet)
     if not (records.header or records.rows):
@@ -217,7 +224,7 @@ def read_pairs(
     columns = find_columns(records, roles, spans, needs_source)
     if not records.rows:
         raise InputError(f"{records.name} has a header, but no rows.")
-    if (at := columns.base_label) is not None and not any(at in x for _, x in records.rows):
+    if not any(columns.base_label in cells for _, cells in records.rows):
         columns = replace(columns, base_label=None)
     info_keys: dict[int, list[str]] = {}
     for key, place in (columns.others(records.header) | columns.values).items():
@@ -227,16 +234,20 @@ def read_pairs(
         row = Row(records, origin, values)
         base = row.prompt(columns.base, prompts_are_ids, number)
         # With several variables, a row swaps those that it has a source for.
-        swapped = {n: c for n, c in columns.sources.items() if c.text in values}
+        swapped = {
+            name: prompt for name, prompt in columns.sources.items() if prompt.text in values
+        }
         sources = {
-            name: row.prompt(c, prompts_are_ids, number)
-            for name, c in (swapped or columns.sources).items()
+            name: row.prompt(prompt, prompts_are_ids, number)
+            for name, prompt in (swapped or columns.sources).items()
         }
         label = row.label(columns.label, form)
-        base_label = None if (at := columns.base_label) is None else row.label(at, form)
+        base_label = None if columns.base_label is None else row.label(columns.base_label, form)
         info = row.info(info_keys)
         example = Example(base, sources, label, base_label=base_label, info=info, origin=origin)
-        listed = row.choices(columns.choices, labels_are_ids) if columns.choices else shared
-        examples.append(with_choices(example, listed) if listed else example)
+        row_choices = (
+            row.choices(columns.choices, labels_are_ids) if columns.choices else shared_choices
+        )
+        examples.append(with_choices(example, row_choices) if row_choices else example)
     messages = [*records.notes, *notes.table_notes(records, columns, examples, form)]
     return Pairs(records.name, examples, messages, labels_are_ids)

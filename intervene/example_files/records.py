@@ -4,6 +4,7 @@ import functools
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
+from numbers import Number
 from typing import Any
 
 import numpy as np
@@ -84,6 +85,11 @@ def is_empty(value: Any) -> bool:
     return value is None or (isinstance(value, str) and not value.strip())
 
 
+def is_answer(entry: object) -> bool:
+    """Whether an entry of a list can be an answer: a number, or text that is not blank."""
+    return isinstance(entry, str | Number) and not is_empty(entry)
+
+
 def text_of(value: object) -> str:
     """A cell as text. A whole float loses its point: pandas makes 6.0 of 6 beside an empty cell."""
     return np.format_float_positional(value, trim="-") if isinstance(value, float) else str(value)
@@ -95,8 +101,8 @@ def table_of(
     """A table of the `rows` that are not empty. Each gives its values with their columns' index."""
     records = Records(name, header, [])
     for where, values in rows:
-        plain = ((at, python_value(value)) for at, value in values)
-        if cells := Cells((at, value) for at, value in plain if not is_empty(value)):
+        plain = ((column, python_value(value)) for column, value in values)
+        if cells := Cells((column, value) for column, value in plain if not is_empty(value)):
             records.rows.append((where, cells))
     return records
 
@@ -118,10 +124,10 @@ def read_objects(name: str, objects: Iterable[tuple[str, Any]]) -> Records:
 
     @functools.cache
     def index(column: str) -> int:
-        at = index_of.setdefault(column_key(column), len(header))
-        if at == len(header):
+        place = index_of.setdefault(column_key(column), len(header))
+        if place == len(header):
             header.append(column)
-        return at
+        return place
 
     rows = []
     for where, record in objects:

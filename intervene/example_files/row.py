@@ -19,6 +19,7 @@ from intervene.example_files.records import (
     FormattedNumber,
     JSONNumber,
     Records,
+    is_answer,
     is_empty,
     text_of,
 )
@@ -29,16 +30,13 @@ def occurrence_number(value: object, who: str) -> int:
     """The number of an `Occurrence`, from `first`, `last`, or a count from 1 or from -1."""
     text = text_of(value).strip().casefold()
     text = {"first": "1", "last": "-1"}.get(text, text)
-    if not (match := re.fullmatch(r"(-?[1-9]\d{0,8})(\.0)?", text, re.ASCII)):
+    match = re.fullmatch(r"(-?[1-9]\d{0,8})(\.0)?", text, re.ASCII)
+    if not match:
         raise InputError(
             f"{who} is {value!r:.60}, which is not an occurrence. Write first, last, or a number: "
             "1 is the first, and -1 the last."
         )
     return int(match[1])
-
-
-def _is_answer(entry: object) -> bool:
-    return isinstance(entry, str | Number) and not is_empty(entry)
 
 
 @dataclass(frozen=True)
@@ -51,7 +49,8 @@ class Row:
 
     def text(self, column: int) -> str:
         """A cell that must hold text. A number in a workbook is the text that its cell shows."""
-        if not isinstance(value := self.values[column], FormattedNumber):
+        value = self.values[column]
+        if not isinstance(value, FormattedNumber):
             return self._unformatted(column)
         if value.shown is None:
             raise InputError(
@@ -61,8 +60,10 @@ class Row:
         return value.shown
 
     def _unformatted(self, column: int) -> str:
-        if is_empty(value := self.values[column]):
-            name, why = self.records.header[column].strip(), self.records.why_empty
+        value = self.values[column]
+        if is_empty(value):
+            name = self.records.header[column].strip()
+            why = self.records.why_empty
             raise InputError(f"The cell {name!r} is empty in {self.origin}. {why}".strip())
         if isinstance(value, datetime.date | datetime.time | datetime.timedelta):
             raise InputError(
@@ -75,11 +76,13 @@ class Row:
 
     def label(self, column: int, form: LabelForm) -> Any:
         """An answer: text, token ids, or any of several."""
-        cell, name = self._cell(column), self.records.header[column]
+        cell = self._cell(column)
+        name = self.records.header[column]
         is_asked = form.are_ids or form.lists == "alternatives"
-        if form.lists != "text" and (entries := self._list(column, is_asked)) is not None:
+        entries = None if form.lists == "text" else self._list(column, is_asked)
+        if entries is not None:
             is_real = not isinstance(self.values[column], str)
-            if is_real or is_asked or (entries and all(map(_is_answer, entries))):
+            if is_real or is_asked or (entries and all(map(is_answer, entries))):
                 return form.of_list(entries, cell, name)
         text = self._unformatted(column) if form.are_ids else self.text(column)
         return form.of_text(text, cell, name)
@@ -87,11 +90,14 @@ class Row:
     def choices(self, columns: Collection[int], are_ids: bool) -> list[Any]:
         """The choices that one cell lists, or that several cells hold."""
         if len(columns) > 1:
-            filled = {at: self.values[at] for at in sorted(self.values) if at in columns}
-            if are_ids:
-                cells = [split(x) if str(x).strip()[0] == "[" else x for x in filled.values()]
-            else:
-                cells = [self.text(at) if isinstance(x, str) else x for at, x in filled.items()]
+            cells = []
+            for column in sorted(self.values.keys() & columns):
+                value = self.values[column]
+                if are_ids and str(value).strip().startswith("["):
+                    value = split(value)
+                elif not are_ids and isinstance(value, str):
+                    value = self.text(column)
+                cells.append(value)
             return checked(cells, f"The list of choices in {self.origin}", are_ids)
         (column,) = columns
         value = self.values[column]
@@ -102,8 +108,8 @@ class Row:
         """The filled cells under their columns' keys. Numbers become text, as in a CSV file."""
         return {
             key: value if isinstance(value, list | tuple | Mapping) else text_of(value).strip()
-            for at, value in sorted(self.values.items())
-            for key in keys.get(at, ())
+            for column, value in sorted(self.values.items())
+            for key in keys.get(column, ())
         }
 
     def prompt(self, prompt: PromptColumns, is_ids: bool, occurrence: int | None) -> Any:
@@ -114,9 +120,13 @@ class Row:
         if is_ids or (parts and all(are_numbers) and not isinstance(value, str)):
             ids = torch.tensor(self._numbers(prompt.text, "token ids, such as [464, 8251]"))
             what = "token positions, such as 3 or [3, 4], which a prompt of token ids needs"
-            places = {name: self._numbers(at, what) for name, at in prompt.spans.items()}
+            places = {name: self._numbers(column, what) for name, column in prompt.spans.items()}
             return Batch(ids, spans=places) if places else ids
-        if len(parts) == 2 and all(isinstance(x, str) for x in parts) and not all(are_numbers):
+        if (
+            len(parts) == 2
+            and all(isinstance(part, str) for part in parts)
+            and not all(are_numbers)
+        ):
             value = tuple(map(str, parts))
         elif parts and all(isinstance(turn, Mapping) and "role" in turn for turn in parts):
             value = parts
@@ -124,9 +134,11 @@ class Row:
             value = self.text(prompt.text)
         spans: dict[str, str | Occurrence] = {}
         for name, column in prompt.spans.items():
-            text, number, at = self.text(column).strip(), occurrence, prompt.occurrences.get(name)
-            if at is not None and not is_empty(self.values[at]):
-                number = occurrence_number(self.values[at], self._cell(at))
+            text = self.text(column).strip()
+            number = occurrence
+            number_column = prompt.occurrences.get(name)
+            if number_column is not None and not is_empty(self.values[number_column]):
+                number = occurrence_number(self.values[number_column], self._cell(number_column))
             spans[name] = text if number is None else Occurrence(text, number)
         return Batch(value, spans=spans) if spans else value
 
@@ -141,7 +153,8 @@ class Row:
         value = self.values[column]
         is_list = isinstance(value, list | tuple)
         text = " ".join(map(text_of, value)) if is_list else self._unformatted(column)
-        if not (numbers := answers.token_ids(f"[{text.strip().strip('[]')}]")):
+        numbers = answers.token_ids(f"[{text.strip().strip('[]')}]")
+        if not numbers:
             raise InputError(f"{self._cell(column)} is {text!r:.60}, and not {what}.")
         return numbers
 

@@ -31,7 +31,9 @@ class Sheet:
     """
 
     def __init__(self, sheet: Any, name: str, limit: SizeLimit) -> None:
-        self.title, self.name, self._limit = str(sheet.title), name, limit
+        self.title = str(sheet.title)
+        self.name = name
+        self._limit = limit
         self.rows: dict[int, Cells] = {}
         book = sheet.parent
         # openpyxl's public ways to read build every cell up to the farthest that has a format, and
@@ -42,8 +44,10 @@ class Sheet:
             )
             for number, cells in parser.parse():
                 for cell in cells:
-                    if not is_empty(value := _value(ReadOnlyCell(sheet, **cell))):
-                        limit.add(_size(value))  # a text is stored once, however many cells have it
+                    value = _value(ReadOnlyCell(sheet, **cell))
+                    if not is_empty(value):
+                        # The file stores a repeated text once, so its size does not show this.
+                        limit.add(_size(value))
                         self.rows.setdefault(number, Cells())[cell["column"] - 1] = value
         self.rows = dict(sorted(self.rows.items()))
         self._merged = list(parser.merged_cells.mergeCell) if parser.merged_cells else []
@@ -52,11 +56,16 @@ class Sheet:
 
     def rows_merged_across(self, first: int, last: int) -> set[int]:
         """The rows in which one cell covers the columns from index `first` to `last`."""
-        return {x.min_row for x in self._merged if x.min_col <= first + 1 and last < x.max_col}
+        return {
+            area.min_row
+            for area in self._merged
+            if area.min_col <= first + 1 and last < area.max_col
+        }
 
     def fill_merged_cells(self, first_row: int, columns: Sequence[int]) -> None:
         """Copy each merged cell's value to those of `columns` and of the rows that it covers."""
-        numbers, fills = list(self.rows), []
+        numbers = list(self.rows)
+        fills = []
         for area in self._merged:
             value = self.rows.get(area.min_row, Cells())[area.min_col - 1]
             if area.min_row >= first_row and value is not None:
@@ -100,11 +109,17 @@ def _shown(number: Decimal, number_format: str) -> str | None:
     """The text that a simple format makes of `number`."""
     # A format's first section is for positive numbers, and _ and * only align them.
     section = number_format.partition(";")[0] if number > 0 else number_format
-    if not (parts := _SIMPLE_FORMAT.fullmatch(re.sub(r"[_*].", "", section))):
+    parts = _SIMPLE_FORMAT.fullmatch(re.sub(r"[_*].", "", section))
+    if not parts:
         return None
-    number *= 100 if parts["percent"] else 1
+    if parts["percent"]:
+        number *= 100
     places = len(parts["places"] or "")
-    width = (number < 0) + len(parts["digits"]) + (places + 1 if places else 0)
+    width = len(parts["digits"])
+    if number < 0:
+        width += len("-")
+    if places:
+        width += len(".") + places
     commas = "," if parts["commas"] else ""
     with localcontext(rounding=ROUND_HALF_UP):
         return f"{number:0{width}{commas}.{places}f}{parts['percent']}"

@@ -32,13 +32,15 @@ def read_workbook(name: str, data: bytes, wanted: set[str], sheet: str | None) -
             f"{name} cannot be opened as an Excel workbook ({error}). Save it again as .xlsx, "
             "with no password."
         ) from None
-    if not (sheets := [candidate for candidate in sheets if candidate.rows]):
+    sheets = [candidate for candidate in sheets if candidate.rows]
+    if not sheets:
         raise InputError(f"{name} is empty.")
     headers = {candidate: _find_header(candidate.rows, wanted) for candidate in sheets}
     chosen = max(sheets, key=lambda candidate: headers[candidate][0])
     matches, start = headers[chosen]
     enough = 3 if matches > 2 else 2  # a table with no source has only two of the columns
-    if len(usable := [x.title for x in sheets if headers[x][0] >= enough]) > 1:
+    usable = [candidate.title for candidate in sheets if headers[candidate][0] >= enough]
+    if len(usable) > 1:
         raise InputError(
             f"The sheets {' and '.join(map(repr, usable))} of {name} each hold examples. Choose "
             "one with ",
@@ -59,10 +61,11 @@ def _open_sheets(name: str, data: bytes, title: str | None) -> list[Sheet]:
     if title is not None and title not in sheets:
         raise InputError(f"{name} has no sheet {title!r}. {suggest(title, sheets)}")
     visible = [key for key, sheet in sheets.items() if sheet.sheet_state == "visible"]
+    titles = [title] if title is not None else visible or list(sheets)
     limit = SizeLimit(name)
     return [
         Sheet(sheets[key], name if len(sheets) == 1 else f"sheet {key!r} of {name}", limit)
-        for key in ([title] if title is not None else visible or sheets)
+        for key in titles
     ]
 
 
@@ -80,17 +83,21 @@ def _find_header(rows: dict[int, Cells], wanted: set[str]) -> tuple[int, int]:
 
 def _table(sheet: Sheet, start: int, wanted: set[str]) -> Records:
     """The rows below row `start`, which is the header."""
-    top = sheet.rows[start]
-    header = [text_of(top.get(at, "")) for at in range(max(top) + 1)]
+    header_cells = sheet.rows[start]
+    header = [text_of(header_cells.get(column, "")) for column in range(max(header_cells) + 1)]
     records = Records(sheet.name, header, [], why_empty=_WHY_EMPTY)
-    parts = [at for at in top if column_key(header[at]) in wanted]
-    headings = sheet.rows_merged_across(min(parts), max(parts)) if len(parts) > 1 else set()
-    sheet.fill_merged_cells(start + 1, sorted(top))
+    wanted_columns = [column for column in header_cells if column_key(header[column]) in wanted]
+    headings = (
+        sheet.rows_merged_across(min(wanted_columns), max(wanted_columns))
+        if len(wanted_columns) > 1
+        else set()
+    )
+    sheet.fill_merged_cells(start + 1, sorted(header_cells))
     for number, cells in sheet.rows.items():
         where = f"row {number} of {sheet.name}"
         if number <= start:
             continue
-        if cells == top:
+        if cells == header_cells:
             records.notes.append(f"The header is repeated in {where}, which was left out.")
         elif number in headings:
             records.notes.append(f"The heading merged across {where} was left out.")

@@ -9,9 +9,12 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
+from intervene.architectures.modifications import declare_hooks_harmless
 from intervene.errors import SiteError
 from intervene.hooks.containers import Change
 from intervene.utils.activations import at_least_float32
+
+declare_hooks_harmless(__name__)
 
 _SOFTMAXES = (functional.softmax, torch.softmax, Tensor.softmax)
 
@@ -44,11 +47,12 @@ class _WeightsInterceptor(TorchFunctionMode):
         self.change = change
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **kwargs or {})
+        kwargs = kwargs or {}
+        result = func(*args, **kwargs)
         if func in _SOFTMAXES:
             return self.change(result)
         if func is functional.scaled_dot_product_attention:
-            return self._change_sdpa(result, *args, **kwargs or {})
+            return self._change_sdpa(result, *args, **kwargs)
         return result
 
     def _change_sdpa(
@@ -74,9 +78,8 @@ class _WeightsInterceptor(TorchFunctionMode):
                 "or load the model with attn_implementation='eager'."
             )
         if enable_gqa:
-            key, value = (
-                x.repeat_interleave(query.shape[1] // x.shape[1], 1) for x in (key, value)
-            )
+            key = key.repeat_interleave(query.shape[1] // key.shape[1], 1)
+            value = value.repeat_interleave(query.shape[1] // value.shape[1], 1)
         scale = query.shape[-1] ** -0.5 if scale is None else scale
         scores = at_least_float32(at_least_float32(query) @ at_least_float32(key).mT) * scale
         lowest = torch.finfo(scores.dtype).min
@@ -87,6 +90,7 @@ class _WeightsInterceptor(TorchFunctionMode):
         elif attn_mask is not None:
             scores = (scores + attn_mask).clamp(min=lowest)
         weights = scores.softmax(-1)
-        if (changed := self.change(weights)) is weights:
+        changed = self.change(weights)
+        if changed is weights:
             return output
         return (output + (changed - weights) @ at_least_float32(value)).to(output.dtype)

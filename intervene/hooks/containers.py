@@ -2,7 +2,7 @@
 
 import copy
 import inspect
-from collections.abc import Callable, Mapping, MutableMapping
+from collections.abc import Callable, Iterable, Mapping, MutableMapping
 from typing import Any
 
 from torch import Tensor, nn
@@ -29,7 +29,14 @@ def change_output(output: Any, key: int | str | None, change: Change) -> Any:
         return changed
     if isinstance(output, Mapping):
         return entries
-    return getattr(output, "_make", type(output))(entries.values())
+    return same_kind_of_sequence(output, entries.values())
+
+
+def same_kind_of_sequence(like: Any, entries: Iterable[Any]) -> Any:
+    """`entries` in a list, a tuple or a named tuple of the same class as `like`."""
+    if hasattr(like, "_make"):
+        return like._make(entries)
+    return type(like)(entries)
 
 
 def entries_of(output: Any) -> dict[Any, Any]:
@@ -42,8 +49,8 @@ def entries_of(output: Any) -> dict[Any, Any]:
 def change_logits(output: Any, change: Change) -> Any:
     """A model's output with `change` applied to its logits."""
     entries = entries_of(output)
-    tensors = {key: x for key, x in entries.items() if isinstance(x, Tensor)}
-    key: int | str | None = next((key for key, x in tensors.items() if x.ndim), None)
+    tensors = {key: entry for key, entry in entries.items() if isinstance(entry, Tensor)}
+    key: int | str | None = next((key for key, entry in tensors.items() if entry.ndim), None)
     if isinstance(output, Mapping):
         key = "logits"
     elif "logits" in getattr(output, "_fields", ()):
@@ -61,7 +68,8 @@ def change_logits(output: Any, change: Change) -> Any:
 
 def logits_of(output: Any) -> Tensor:
     """A model's `logits` entry, or else its first tensor."""
-    if isinstance(logits := getattr(output, "logits", None), Tensor):
+    logits = getattr(output, "logits", None)
+    if isinstance(logits, Tensor):
         return logits
     key = "logits" if isinstance(output, Mapping) and "logits" in output else None
     with error_context("The logits"):
@@ -70,8 +78,9 @@ def logits_of(output: Any) -> Tensor:
 
 def tensor_in(output: Any, key: int | str | None = None) -> Tensor:
     """The tensor at `key` in a module's result, or else its first."""
-    is_bare = isinstance(output, Tensor) and key is None
-    tensor: Tensor = output if is_bare else entries_of(output)[_output_key(output, key)]
+    if isinstance(output, Tensor) and key is None:
+        return output
+    tensor: Tensor = entries_of(output)[_output_key(output, key)]
     return tensor
 
 
@@ -102,12 +111,15 @@ def change_input(
 
 def _parameter_names(module: nn.Module) -> list[str]:
     parameters = inspect.signature(module.forward).parameters.values()
-    return [p.name for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+    variadic = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
+    return [parameter.name for parameter in parameters if parameter.kind not in variadic]
 
 
 def _tensor_key(entries: dict[Any, Any], key: int | str | None, what: str) -> int | str:
     """`key` if it holds a tensor, or the first key that does if it is `None`."""
-    tensors: list[int | str] = [k for k, value in entries.items() if isinstance(value, Tensor)]
+    tensors: list[int | str] = [
+        name for name, value in entries.items() if isinstance(value, Tensor)
+    ]
     if key in tensors:
         return tensors[tensors.index(key)]
     if key is None and tensors:

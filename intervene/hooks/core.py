@@ -5,12 +5,13 @@ from collections.abc import Iterator, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 
 from intervene.architectures import HookPoint, quantization
+from intervene.architectures.modifications import declare_hooks_harmless
 from intervene.architectures.rope import reset_rope
 from intervene.architectures.wrappers import core_of, unparallel
 from intervene.errors import SiteError, error_context
@@ -23,10 +24,13 @@ from intervene.hooks.unused_edits import UnusedEdits
 from intervene.inputs import Inputs, Layout
 from intervene.sites import ModuleSite
 
+declare_hooks_harmless(__name__)
+
+Value = TypeVar("Value")
 # Modules are shared, so a hook acts only if its pass is listed here: not in other threads' passes,
 # nor in nested ones.
 _ACTIVE: ContextVar[frozenset["HookedPass"]] = ContextVar("intervene_passes", default=frozenset())
-# The model that is being called, if its padding has been seen to, with the layout of that call.
+# The model that is being called and the layout of that call, if its padding is already handled.
 _PREPARED: ContextVar[tuple[nn.Module, Layout] | None] = ContextVar("intervene_call", default=None)
 
 
@@ -69,14 +73,15 @@ class HookedPass:
         """Register the hooks within the block. With `exclusive`, enclosing passes' hooks pause."""
         with contextlib.ExitStack() as stack:
             if exclusive:
-                stack.callback(_ACTIVE.reset, _ACTIVE.set(frozenset([self])))
+                stack.enter_context(temporarily_set(_ACTIVE, frozenset([self])))
             else:
                 _ACTIVE.set(_ACTIVE.get() | {self})
                 stack.callback(lambda: _ACTIVE.set(_ACTIVE.get() - {self}))
             stack.callback(self.unused_edits.release)
             if self.hooks_at:
                 stack.enter_context(uncompiled())
-            stack.enter_context(checkpointing.suspended(net, (m for m, _ in self.hooks_at)))
+            hooked_modules = (module for module, _ in self.hooks_at)
+            stack.enter_context(checkpointing.suspended(net, hooked_modules))
             stack.enter_context(quantization.differentiable(net))
             # These go first, so that the user's hooks and `output_hidden_states` see edited values.
             for module, side in self.hooks_at:
@@ -87,7 +92,9 @@ class HookedPass:
                     )
                 elif side == "output":
                     # PEFT calls the `forward` of the model inside it, which skips its hooks.
-                    has_logits = any(h.point.view.is_logits for h in self.hooks_at[module, side])
+                    has_logits = any(
+                        hook.point.view.is_logits for hook in self.hooks_at[module, side]
+                    )
                     host = unparallel(net) if has_logits and module is core_of(net) else module
                     handle = host.register_forward_hook(partial(self.after, module), prepend=True)
                 else:
@@ -103,12 +110,15 @@ class HookedPass:
         try:
             yield
         finally:
-            self._group, self._wholes = None, {}
+            self._group = None
+            self._wholes = {}
 
     def start(self, group: RowGroup) -> None:
         """Make the hooks ready to run again, on `group`."""
         calls, pending = self._before_groups
-        self._group, self.calls, self.pending = group, dict(calls), set(pending)
+        self._group = group
+        self.calls = dict(calls)
+        self.pending = set(pending)
 
     @property
     def is_settled(self) -> bool:
@@ -158,11 +168,13 @@ class HookedPass:
                 else:
                     if point.view.is_residual:
                         _require_one_residual(value)
-                    old, value = value, change_output(value, point.key, change)
+                    old = value
+                    value = change_output(old, point.key, change)
                     if value is not old and isinstance(point.label, ModuleSite):
                         edited.append((point.label, old, value))
             self.pending.remove(hook)
-        for site, old, new in edited:  # last, so that our own reads do not count as a use
+        # Watching begins last, so that the reads of later hooks do not count as a use.
+        for site, old, new in edited:
             self.unused_edits.watch(site, old, new)
         if self.stop_early and not self.pending:
             raise Finished
@@ -193,29 +205,32 @@ def active_passes() -> frozenset[HookedPass]:
 
 
 @contextlib.contextmanager
-def paused() -> Iterator[None]:
+def temporarily_set(variable: ContextVar[Value], value: Value) -> Iterator[None]:
+    """Give a context variable another value within the block."""
+    token = variable.set(value)
+    try:
+        yield
+    finally:
+        variable.reset(token)
+
+
+def paused() -> contextlib.AbstractContextManager[None]:
     """Let no pass's hooks act within the block."""
-    token = _ACTIVE.set(frozenset())
-    try:
-        yield
-    finally:
-        _ACTIVE.reset(token)
+    return temporarily_set(_ACTIVE, frozenset())
 
 
-@contextlib.contextmanager
-def prepared(net: nn.Module, layout: Layout | None) -> Iterator[None]:
-    """Tell any `editing` block the layout of a call of `net`, and that its padding is seen to."""
-    token = _PREPARED.set(None if layout is None else (core_of(net), layout))
-    try:
-        yield
-    finally:
-        _PREPARED.reset(token)
+def prepared(net: nn.Module, layout: Layout | None) -> contextlib.AbstractContextManager[None]:
+    """Tell any `editing` block the layout of a call of `net`, and that its padding is handled."""
+    return temporarily_set(_PREPARED, None if layout is None else (core_of(net), layout))
 
 
 def prepared_layout(net: nn.Module) -> Layout | None:
     """The layout of the present call of `net`, if that is within a `prepared` block."""
     call = _PREPARED.get()
-    return call[1] if call is not None and call[0] is core_of(net) else None
+    if call is None:
+        return None
+    called_net, layout = call
+    return layout if called_net is core_of(net) else None
 
 
 def never_fired(point: HookPoint, calls: int = 0) -> SiteError:
@@ -236,7 +251,8 @@ def never_fired(point: HookPoint, calls: int = 0) -> SiteError:
 
 def _require_one_residual(output: Any) -> None:
     if isinstance(output, tuple | list):
-        shapes = [x.shape for x in output if isinstance(x, Tensor) and x.is_floating_point()]
+        tensors = [entry for entry in output if isinstance(entry, Tensor)]
+        shapes = [tensor.shape for tensor in tensors if tensor.is_floating_point()]
         if shapes and shapes[0] in shapes[1:]:
             raise SiteError(
                 "the block gives several tensors of one shape, so no one of them is the residual "
@@ -244,6 +260,6 @@ def _require_one_residual(output: Any) -> None:
             )
 
 
-def unchanged(x: Tensor) -> Tensor:
+def unchanged(activation: Tensor) -> Tensor:
     """The `change` of a hook that only has to be reached."""
-    return x
+    return activation

@@ -22,7 +22,7 @@ def frozen(net: nn.Module) -> Iterator[None]:
         (module, name): parameter
         for module in net.modules()
         for name, parameter in module.named_parameters(recurse=False)
-        if not parameter.is_inference()  # those cannot be changed back
+        if not parameter.is_inference()  # The flag of such a tensor could not be set back.
     }
 
     def read() -> dict[_Name, bool]:

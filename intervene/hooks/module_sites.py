@@ -33,9 +33,9 @@ def measured_sites(network: Network, inputs: Inputs) -> dict[Site, int]:
 
     def record(module: nn.Module, args: Any, output: Any) -> None:
         with contextlib.suppress(SiteError):
-            x = tensor_in(output)
-            if not x.is_nested and x.ndim >= 2 and len(x) == inputs.layout.size:
-                width = x.shape[2] if x.ndim == 3 else math.prod(x.shape[1:])
+            tensor = tensor_in(output)
+            if not tensor.is_nested and tensor.ndim >= 2 and len(tensor) == inputs.layout.size:
+                width = tensor.shape[2] if tensor.ndim == 3 else math.prod(tensor.shape[1:])
                 seen.append((module, calls[module], width))
         calls[module] += 1
 

@@ -39,16 +39,20 @@ def overridden(
         is_active: Says at each call whether the overrides apply. By default they apply only in the
             thread that entered the block.
     """
-    thread, pairs = threading.get_ident(), list(overrides.items())
+    thread = threading.get_ident()
+    pairs = list(overrides.items())
     is_active = is_active or (lambda: threading.get_ident() == thread)
     with _LOCK:
         for module, override in pairs:
-            if (key := (module, method)) not in _PATCHES:
+            key = (module, method)
+            if key not in _PATCHES:
                 original = getattr(module, method)
                 _PATCHES[key] = _Patch(vars(module).get(method), [])
-                vars(module)[method] = dispatch = partial(_dispatch, key, original)
-                if method != "forward":  # `forward` is replaced at every training step
+                dispatch = partial(_dispatch, key, original)
+                # `forward` is replaced at every training step, where this would be too slow.
+                if method != "forward":
                     update_wrapper(dispatch, original)
+                vars(module)[method] = dispatch
             _PATCHES[key].overrides.append((override, is_active))
     try:
         yield
@@ -78,7 +82,8 @@ def without_overrides(module: nn.Module, attributes: Mapping[str, Any]) -> dict[
 
 def _dispatch(key: tuple[nn.Module, str], call: Override, /, *args: Any, **kwargs: Any) -> Any:
     patch = _PATCHES.get(key)  # a deep copy of a patched module has none
-    for override, is_active in tuple(patch.overrides) if patch else ():
+    overrides = list(patch.overrides) if patch else []
+    for override, is_active in overrides:
         if is_active():
             call = partial(override, call)
     return call(*args, **kwargs)

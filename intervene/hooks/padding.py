@@ -32,7 +32,8 @@ def remedy_for(network: Network, layout: Layout) -> Remedy | None:
     _refuse_shifted_decoder(network, layout.decoder)
     if not layout.is_padded:
         return None
-    width, rows = layout.length or 0, [row for row in layout.columns or () if row]
+    width = layout.length or 0
+    rows = [row for row in layout.columns or () if row]
     sides: list[Padding] = []
     if any(row[-1] < width - 1 for row in rows):
         sides.append("right")
@@ -68,7 +69,7 @@ def forward_unpadded(
 ) -> Any:
     """`forward` of `net`, the model or a wrapper of it, on a user's batch that may be padded."""
     remedy = remedy_for(network, inputs.layout) if inputs.are_tokens else None
-    arguments = inputs.args, dict(inputs.kwargs)
+    arguments = (inputs.args, dict(inputs.kwargs))
     with remedied(network, network.net, arguments, remedy, inputs.layout.mask) as (args, kwargs):
         return forward(net, Inputs(args, kwargs, inputs.layout), hooks, stop_early=stop_early)
 
@@ -91,15 +92,17 @@ def remedied(
         return
     is_whole = module is network.net
     parameters = network.collator.parameters if is_whole else parameters_of(module)
-    named, is_token = by_name(parameters, *arguments), mask()
-    candidates = [named.get("input_ids"), named.get("inputs_embeds"), *arguments[0]]
-    tokens = next(x for x in candidates if isinstance(x, Tensor))
+    args, kwargs = arguments
+    named = by_name(parameters, args, kwargs)
+    is_token = mask()
+    candidates = [named.get("input_ids"), named.get("inputs_embeds"), *args]
+    tokens = next(candidate for candidate in candidates if isinstance(candidate, Tensor))
     if remedy == "positions" and "position_ids" in parameters:
-        on_model = on_device(is_token, tokens.device).long()
-        needed = {"position_ids": positions_from(on_model)[:, -tokens.shape[1] :]}
-        needed["attention_mask"] = on_model  # some models' `generate` does not pass it on
-        missing = {name: x for name, x in needed.items() if named.get(name) is None}
-        yield with_changes(parameters, *arguments, missing)
+        attention_mask = on_device(is_token, tokens.device).long()
+        needed = {"position_ids": positions_from(attention_mask)[:, -tokens.shape[1] :]}
+        needed["attention_mask"] = attention_mask  # some models' `generate` does not pass it on
+        missing = {name: tensor for name, tensor in needed.items() if named.get(name) is None}
+        yield with_changes(parameters, args, kwargs, missing)
         return
     if tokens.shape[:2] != is_token.shape:
         raise InputError(f"{ONE_LENGTH} they cannot share a cache. Give it rows of one length.")
@@ -118,7 +121,8 @@ def _in_groups(
     **kwargs: Any,
 ) -> Any:
     """The model's `forward`, which is `call`, run on each group with the hooks that are active."""
-    architecture, passes = network.architecture, active_passes()
+    architecture = network.architecture
+    passes = active_passes()
     if "use_cache" in parameters:
         args, kwargs = with_changes(parameters, args, kwargs, {"use_cache": False})
     named = by_name(parameters, args, kwargs)
@@ -132,7 +136,8 @@ def _in_groups(
             stack.enter_context(hooked_pass.in_groups())
         # An edit that mixes rows is right once all rows have reached it, which takes one round.
         for _ in range(1 + sum(hooked_pass.row_mixers for hooked_pass in passes)):
-            outputs, is_finished = [], False
+            outputs = []
+            is_finished = False
             for group in groups:
                 for hooked_pass in passes:
                     hooked_pass.start(group)
@@ -151,7 +156,8 @@ def _in_groups(
         with torch.no_grad(), paused():
             padded = call(*args, **kwargs)
     weights = _loss_weights(network, [arguments_of(group) for group in groups], groups)
-    if (output := merged(outputs, groups, weights, padded)) is None:
+    output = merged(outputs, groups, weights, padded)
+    if output is None:
         raise InputError(
             f"{ONE_LENGTH} its output is a {type(outputs[0]).__name__}, and those cannot be "
             "joined. Return tensors, in a tuple or a dict, or give it rows of one length."

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from intervene.architectures import TensorSpec
 from intervene.errors import InputError, SiteError
-from intervene.hooks.containers import Change
+from intervene.hooks.containers import Change, same_kind_of_sequence
 from intervene.inputs.arguments import is_per_token
 from intervene.utils.activations import Bools, Ints, on_device
 
@@ -37,20 +37,29 @@ class RowGroup:
         """The number of tokens in each row."""
         return int(self.columns.shape[1])
 
-    def index(self, x: Tensor, token_axes: Sequence[int]) -> tuple[Tensor, ...]:
-        """Where the group lies in `x`, a tensor for the whole batch."""
+    def index(self, whole: Tensor, token_axes: Sequence[int]) -> tuple[Tensor, ...]:
+        """Where the group lies in `whole`, a tensor for the whole batch."""
+        # Each axis up to the last one with tokens gets an index, and those broadcast together.
         count = max(token_axes, default=0) + 1
         indices = []
         for axis in range(count):
-            shape = [len(self.rows) if axis in (0, *token_axes) else 1] + [1] * (count - 1)
+            shape = [1] * count
+            if axis == 0:
+                values = self.rows
+            elif axis in token_axes:
+                values = self.columns
+                shape[0] = len(self.rows)
+            else:
+                values = np.arange(whole.shape[axis])
             shape[axis] = -1
-            values = self.columns if axis in token_axes else np.arange(x.shape[axis])
-            indices.append(on_device((values if axis else self.rows).reshape(shape), x.device))
+            indices.append(on_device(values.reshape(shape), whole.device))
         return tuple(indices)
 
     def whole_shape(self, part: Tensor, token_axes: Sequence[int]) -> list[int]:
         """The shape for the whole batch of `part`, a tensor of this group's."""
-        sizes = [self.shape[1] if axis in token_axes else n for axis, n in enumerate(part.shape)]
+        sizes = [
+            self.shape[1] if axis in token_axes else size for axis, size in enumerate(part.shape)
+        ]
         return [self.shape[0], *sizes[1:]]
 
     def argument(self, name: str, value: Any, *, has_decoder: bool) -> Any:
@@ -63,9 +72,8 @@ class RowGroup:
             value = value.expand(self.shape[0], -1)
         if len(value) != self.shape[0] or name == "logits_to_keep":
             raise InputError(f"{ONE_LENGTH} {name} cannot be split by row. {_USE_ONE_LENGTH}")
-        has_tokens = is_per_token(name, value, self.shape) and not (
-            name == "labels" and has_decoder
-        )
+        is_for_decoder = name == "labels" and has_decoder
+        has_tokens = is_per_token(name, value, self.shape) and not is_for_decoder
         part = value[self.index(value, [1] if has_tokens else [])]
         if name in ("start_positions", "end_positions"):  # the columns of an answer's ends
             return (on_device(self.columns, part.device) < part.view(-1, 1)).sum(1)
@@ -74,7 +82,8 @@ class RowGroup:
 
 def groups_of(mask: Bools) -> list[RowGroup]:
     """The rows of a `[rows, columns]` mask by their number of tokens, the longest first."""
-    lengths, groups = mask.sum(1), []
+    lengths = mask.sum(1)
+    groups = []
     for length in np.unique(lengths[lengths > 0])[::-1]:
         rows = (lengths == length).nonzero()[0]
         columns = mask[rows].nonzero()[1].reshape(len(rows), length)
@@ -91,36 +100,41 @@ class WholeActivation:
     """
 
     def __init__(self, change: Change, view: TensorSpec) -> None:
-        self._change, self._view = change, view
+        self._change = change
+        self._view = view
         self._values: Tensor | None = None
-        self._is_flat, self._token_axes = False, list[int]()
+        self._is_flat = False
+        self._token_axes: list[int] = []
         self._result = torch.empty(0)
         self._taken: dict[RowGroup, Tensor] = {}
 
-    def change(self, group: RowGroup, x: Tensor) -> Tensor:
-        """What the hook makes of `x`, the activation of `group`."""
+    def change(self, group: RowGroup, activation: Tensor) -> Tensor:
+        """What the hook makes of `activation`, the activation of `group`."""
         size = len(group.rows)
-        if not x.ndim or len(x) % size:
+        if not activation.ndim or len(activation) % size:
             raise SiteError(f"{ONE_LENGTH} this activation has no batch axis. {_USE_ONE_LENGTH}")
         if self._values is None:
-            self._is_flat = len(x) != size or (x.ndim == 2 and self._view.width is not None)
-        part = x.unflatten(0, (size, -1)) if self._is_flat else x
+            self._is_flat = len(activation) != size or (
+                activation.ndim == 2 and self._view.width is not None
+            )
+        part = activation.unflatten(0, (size, -1)) if self._is_flat else activation
         if self._values is None:
-            self._token_axes = axes = self._token_axes_of(part, group.length)
+            axes = self._token_axes_of(part, group.length)
+            self._token_axes = axes
             first = tuple(slice(1 if axis in (0, *axes) else None) for axis in range(part.ndim))
             self._values = part[first].expand(group.whole_shape(part, axes))
         if group.whole_shape(part, self._token_axes) != list(self._values.shape):
             raise SiteError(f"{ONE_LENGTH} its shape here differs among them. {_USE_ONE_LENGTH}")
         index = group.index(self._values, self._token_axes)
         self._values = self._values.index_put(index, part)
-        given = self._values.flatten(0, 1) if self._is_flat else self._values
-        changed = self._change(given)
-        if changed is given:
-            return x
+        whole = self._values.flatten(0, 1) if self._is_flat else self._values
+        changed = self._change(whole)
+        if changed is whole:
+            return activation
         self._result = changed.reshape(self._values.shape)
         taken = self._result[index]
         self._taken[group] = taken.detach().clone()  # the model may work in place
-        return taken.reshape(x.shape)
+        return taken.reshape(activation.shape)
 
     @property
     def is_settled(self) -> bool:
@@ -131,9 +145,12 @@ class WholeActivation:
         )
 
     def _token_axes_of(self, part: Tensor, length: int) -> list[int]:
-        streams = {1: self._view.stream} if part.ndim == 3 else {}
         if self._view.keys is not None:
             streams = {part.ndim - 2: self._view.stream, part.ndim - 1: self._view.keys}
+        elif part.ndim == 3:
+            streams = {1: self._view.stream}
+        else:
+            return []
         return [axis for axis in streams if streams[axis] == "main" and part.shape[axis] == length]
 
 
@@ -164,7 +181,7 @@ def merged(
         kind: Any = type(first)
         return kind(**{key: value for key, value in entries.items() if value is not None})
     if isinstance(first, tuple | list):
-        return getattr(first, "_make", type(first))([entry(key) for key in range(len(first))])
+        return same_kind_of_sequence(first, [entry(key) for key in range(len(first))])
     return None
 
 
@@ -172,7 +189,8 @@ def _merged_tensor(
     parts: Sequence[Tensor], groups: Sequence[RowGroup], weights: Sequence[float], padded: Any
 ) -> Tensor:
     first = parts[0]
-    if not first.ndim:  # the loss of a group with no labels is NaN
+    if not first.ndim:
+        # This is a loss. A group with no labels has the weight 0 and a NaN loss, so it is left out.
         terms = [weight * part for weight, part in zip(weights, parts, strict=True) if weight]
         return torch.stack(terms).sum() if terms else first
     pairs = list(zip(parts, groups, strict=True))

@@ -41,10 +41,12 @@ class Capture:
         """The hook that copies the values."""
         return Hook(self.point, self.copy)
 
-    def copy(self, x: Tensor) -> Tensor:
-        """Store what the site selects in `x`, and return `x` unchanged."""
-        self.activations = copy_selected(x, self.site, self.point.view, self.layout, self.rows)
-        return x
+    def copy(self, activation: Tensor) -> Tensor:
+        """Store what the site selects in `activation`, and return `activation` unchanged."""
+        self.activations = copy_selected(
+            activation, self.site, self.point.view, self.layout, self.rows
+        )
+        return activation
 
 
 def run(
@@ -65,7 +67,7 @@ def run(
         first: More hooks, which run before the edits at a shared point.
         last: More hooks, which run after the edits and reads.
         as_given: Whether the base is a user's own batch. It then runs through any torch.compile or
-            DDP wrapper, and its padding is seen to.
+            DDP wrapper, and each row gives what it gives alone, however it is padded.
     """
     captures = [Capture(site, network.architecture.locate(site), base.layout) for site in reads]
     changes, guards = edit_hooks(network, base.layout, edits)
@@ -94,16 +96,12 @@ def edit_hooks(
             require_paired(edit, len(source.counts), layout.size)
     edits = [edit._for_rows(layout.row_keys) for edit in edits]
     subspaces = bind_all(edit.subspace for edit in edits)
-    changes = [
-        Hook(
-            point,
-            partial(apply, edit, subspace, source, point.view, layout, rows),
-            mixes_rows(edit),
-        )
-        for point, edit, subspace, source, rows in zip(
-            points, edits, subspaces, sources, masks, strict=True
-        )
-    ]
+    changes = []
+    for point, edit, subspace, source, rows in zip(
+        points, edits, subspaces, sources, masks, strict=True
+    ):
+        change = partial(apply, edit, subspace, source, point.view, layout, rows)
+        changes.append(Hook(point, change, mixes_rows(edit)))
     return changes, guards
 
 
@@ -152,7 +150,8 @@ def run_sources(
             )
         point = network.architecture.locate(site)
         source_edits = edit.source_edits if isinstance(edit, Swap) else ()
-        if (key := (_source_key(source), *map(id, source_edits))) not in runs:
+        key = (_source_key(source), tuple(id(source_edit) for source_edit in source_edits))
+        if key not in runs:
             with error_context(f"The source for {edit.site}"):
                 runs[key] = (network.collator.prepare(source), source_edits, [])
         inputs, _, hooks = runs[key]
@@ -185,24 +184,28 @@ def apply(
     view: TensorSpec,
     layout: Layout,
     rows: Bools | None,
-    x: Tensor,
+    activation: Tensor,
 ) -> Tensor:
-    """The activation `x` after `edit`, whose basis is `subspace` and source values `source`."""
-    if not x.is_floating_point():
-        raise SiteError(f"the activation is {x.dtype}, and only floating-point ones can be edited.")
+    """`activation` after `edit`, which acts in `subspace` and has the source values `source`."""
+    if not activation.is_floating_point():
+        raise SiteError(
+            f"the activation is {activation.dtype}, and only floating-point ones can be edited."
+        )
     if isinstance(edit, Mean) and edit.reference is None:
-        layout = layout.without_answers()  # or the prompt would get a share of them
-    selection = select(x, edit.site, view, layout, rows, edit._edits_answers)
+        # Otherwise the mean would carry the answer into the prompt's tokens.
+        layout = layout.without_answers()
+    selection = select(activation, edit.site, view, layout, rows, edit._edits_answers)
     base = selection.read()
     if not base.counts.any():
-        return x
+        return activation
     if source is not None:
         if base.keys is not None and isinstance(edit, Swap):
             source = padded_keys(source, base, may_be_cached=edit.source_site is None)
         source = _match_base(source, base, edit.site)
     unpadded = None  # the width before `pad_to` adds zeros
     if edit.site.across == "concat":
-        unpadded, base = base.values[0].numel(), joined(base, edit.site.pad_to)
+        unpadded = base.values[0].numel()
+        base = joined(base, edit.site.pad_to)
     if subspace is None:
         new = edit._features(base, source).expand_as(base.values)
     elif isinstance(subspace, Projection) and type(edit) is Swap:
@@ -236,7 +239,8 @@ def padded_keys(source: Activations, base: Activations, *, may_be_cached: bool) 
     key_count = int(base.keys.max())
     heads = base.values.shape[2] // key_count
     if source.keys is not None:
-        if (unequal := (base.counts > 0) & (base.keys != source.keys)).any():
+        unequal = (base.counts > 0) & (base.keys != source.keys)
+        if unequal.any():
             row = int(unequal.argmax())
             raise SiteError(
                 f"the weights of row {row} are over {base.keys[row]} keys in the base and "
@@ -251,7 +255,8 @@ def padded_keys(source: Activations, base: Activations, *, may_be_cached: bool) 
 
 def _match_base(source: Activations, base: Activations, site: Site) -> Activations:
     """`source` on the base's device, with its tokens concatenated if the site says so."""
-    (_, tokens, width), (_, source_tokens, source_width) = base.values.shape, source.values.shape
+    _, tokens, width = base.values.shape
+    _, source_tokens, source_width = source.values.shape
     if source_width != width:
         raise SiteError(
             f"the base has width {width} here and the source has width {source_width}. "

@@ -12,12 +12,12 @@ from intervene.architectures import TensorSpec
 from intervene.errors import SiteError
 from intervene.inputs import Layout
 from intervene.sites import Site
-from intervene.utils.activations import Activations, Bools, length_mask, on_device
+from intervene.utils.activations import Activations, Bools, Ints, length_mask, on_device
 from intervene.utils.indexing import resolve
 
 
 class SiteSelection:
-    """Reads and writes the rows, tokens and dimensions of `x` that `site` and `rows` select.
+    """Reads and writes the rows, tokens and dimensions of an activation that a site selects.
 
     An activation with three axes is `[batch, tokens, width]`. Any other has no token axis, and all
     its axes after the first make up the width.
@@ -25,67 +25,41 @@ class SiteSelection:
 
     def __init__(
         self,
-        x: Tensor,
+        activation: Tensor,
         site: Site,
         view: TensorSpec,
         layout: Layout,
         rows: Bools | None,
         with_answers: bool = False,
     ) -> None:
-        self._shape = x.shape
+        self._shape = activation.shape
         layout = layout.of(view.stream)
-        x = with_tokens(x, view, layout.size, layout.length, site)
-        if x.is_nested:
-            raise SiteError(
-                "the activation is a nested tensor. Build nn.TransformerEncoder with "
-                "enable_nested_tensor=False."
-            )
-        if x.ndim < 2 or len(x) != layout.size:
-            raise SiteError(
-                f"the activation has shape {list(x.shape)}, but a site needs [batch, ..., width] "
-                f"and the input has {layout.size} rows. Batch the input, or pass the tensor that "
-                "you want through an nn.Identity with its batch axis first, and name that."
-            )
-        if view.width is not None and x.shape[2:] != (view.width,):
-            raise SiteError(
-                f"the activation has shape {list(x.shape)}, and not [batch, tokens, {view.width}] "
-                "as that component should. Use iv.Site.module(path) in this model."
-            )
-        if view.width is not None and layout.length not in (None, x.shape[1]):
-            raise SiteError(
-                f"the activation has {x.shape[1]} positions on its second axis, but the input has "
-                f"{layout.length} tokens, so tokens cannot be told apart there. With no token=, "
-                "iv.Site.module(path) takes all the positions. Virtual tokens, a filled cache and "
-                "a mask of audio frames all cause this."
-            )
-        self._has_tokens = x.ndim == 3
-        length = x.shape[1] if self._has_tokens else 1
+        activation = with_tokens(activation, view, layout.size, layout.length, site)
+        _require_shape(activation, view, layout)
+        self._has_tokens = activation.ndim == 3
+        length = activation.shape[1] if self._has_tokens else 1
         if self._has_tokens:
             columns, self._counts = layout.select(site.token, length, rows, with_answers)
         elif site.token is None:
-            columns = np.zeros((len(x), 1), dtype=np.int64)
-            self._counts = np.ones(len(x), np.int64) if rows is None else rows.astype(np.int64)
+            columns = np.zeros((len(activation), 1), dtype=np.int64)
+            self._counts = (
+                np.ones(len(activation), np.int64) if rows is None else rows.astype(np.int64)
+            )
         else:
             raise SiteError(
-                f"the activation has shape {list(x.shape)}, with no token axis. Leave token= out."
+                f"the activation has shape {list(activation.shape)}, with no token axis. "
+                "Leave token= out."
             )
-        self._flat = x.reshape(len(x) * length, -1)
+        self._flat = activation.reshape(len(activation) * length, -1)
         self._selected_shape = columns.shape
-        self._flat_index = (columns + length * np.arange(len(x))[:, None]).ravel()
+        self._flat_index = (columns + length * np.arange(len(activation))[:, None]).ravel()
         self._is_whole = np.array_equal(self._flat_index, np.arange(len(self._flat)))
         self._tokens = self._flat
         if not self._is_whole:
-            self._index = on_device(self._flat_index, x.device)
+            self._index = on_device(self._flat_index, activation.device)
             self._tokens = self._flat.index_select(0, self._index)
-        dims = None if view.columns is None else np.array(view.columns)
-        if site.dims is not None:
-            width = self._flat.shape[1] if dims is None else len(dims)
-            try:
-                picked = np.array(resolve(site.dims, width))
-            except IndexError as error:
-                raise SiteError(f"dims {error} for width {width}.") from None
-            dims = picked if dims is None else dims[picked]
-        self._dims = None if dims is None else on_device(dims, x.device)
+        dims = _selected_dims(site, view, self._flat.shape[1])
+        self._dims = None if dims is None else on_device(dims, activation.device)
 
     def read(self) -> Activations:
         """The selected values. They may share memory with the activation."""
@@ -110,30 +84,77 @@ class SiteSelection:
         return new.reshape(self._shape)
 
 
+def _require_shape(activation: Tensor, view: TensorSpec, layout: Layout) -> None:
+    """Raise unless `activation` has the rows, tokens and width that the input and `view` imply."""
+    if activation.is_nested:
+        raise SiteError(
+            "the activation is a nested tensor. Build nn.TransformerEncoder with "
+            "enable_nested_tensor=False."
+        )
+    if activation.ndim < 2 or len(activation) != layout.size:
+        raise SiteError(
+            f"the activation has shape {list(activation.shape)}, but a site needs "
+            f"[batch, ..., width] and the input has {layout.size} rows. Batch the input, or pass "
+            "the tensor that you want through an nn.Identity with its batch axis first, and name "
+            "that."
+        )
+    if view.width is not None and activation.shape[2:] != (view.width,):
+        raise SiteError(
+            f"the activation has shape {list(activation.shape)}, and not [batch, tokens, "
+            f"{view.width}] as that component should. Use iv.Site.module(path) in this model."
+        )
+    if view.width is not None and layout.length not in (None, activation.shape[1]):
+        raise SiteError(
+            f"the activation has {activation.shape[1]} positions on its second axis, but the input "
+            f"has {layout.length} tokens, so tokens cannot be told apart there. With no token=, "
+            "iv.Site.module(path) takes all the positions. Virtual tokens, a filled cache and "
+            "a mask of audio frames all cause this."
+        )
+
+
+def _selected_dims(site: Site, view: TensorSpec, width: int) -> Ints | None:
+    """The indices along the last axis that `site` means, or `None` for all `width` of them."""
+    columns = None if view.columns is None else np.array(view.columns)
+    if site.dims is None:
+        return columns
+    if columns is not None:
+        width = len(columns)
+    try:
+        picked = np.array(resolve(site.dims, width))
+    except IndexError as error:
+        raise SiteError(f"dims {error} for width {width}.") from None
+    return picked if columns is None else columns[picked]
+
+
 class _WeightsSelection(SiteSelection):
     """Attention weights as `[batch, queries, heads * keys]`, with each row's real keys first."""
 
     def __init__(
-        self, x: Tensor, site: Site, view: TensorSpec, layout: Layout, rows: Bools | None
+        self, weights: Tensor, site: Site, view: TensorSpec, layout: Layout, rows: Bools | None
     ) -> None:
         count = view.width or 1
-        if x.ndim < 3 or x.shape[:-2] not in ((layout.size, count), (layout.size * count,)):
+        if weights.ndim < 3 or weights.shape[:-2] not in (
+            (layout.size, count),
+            (layout.size * count,),
+        ):
             raise SiteError(
-                f"the weights are {list(x.shape)}, not [batch, {count} heads, queries, keys]."
+                f"the weights are {list(weights.shape)}, not [batch, {count} heads, queries, keys]."
             )
-        self._original_shape, self._weights = x.shape, x.reshape(layout.size, count, *x.shape[-2:])
+        self._original_shape = weights.shape
+        self._weights = weights.reshape(layout.size, count, *weights.shape[-2:])
         keys = layout.of(view.keys or view.stream)
-        if keys.problem or keys.length not in (None, x.shape[-1]):
-            raise SiteError(f"the {x.shape[-1]} keys of these weights are not the input's tokens.")
+        if keys.problem or keys.length not in (None, weights.shape[-1]):
+            raise SiteError(
+                f"the {weights.shape[-1]} keys of these weights are not the input's tokens."
+            )
         try:
-            columns, self._key_counts = keys.select(site.dims, x.shape[-1], None)
+            columns, self._key_counts = keys.select(site.dims, weights.shape[-1], None)
         except SiteError as error:
             raise SiteError(f"dims selects the keys, and {error}") from None
-        self._heads = on_device(np.array(view.columns or range(count)), x.device)
-        self._keys = on_device(columns, x.device)[:, None, None]
-        self._is_real_key = on_device(length_mask(self._key_counts, columns.shape[1]), x.device)[
-            :, None, None
-        ]
+        self._heads = on_device(np.array(view.columns or range(count)), weights.device)
+        self._keys = on_device(columns, weights.device)[:, None, None]
+        is_real_key = length_mask(self._key_counts, columns.shape[1])
+        self._is_real_key = on_device(is_real_key, weights.device)[:, None, None]
         self._head_weights = self._weights.index_select(1, self._heads)
         self._keys = self._keys.expand(*self._head_weights.shape[:3], -1)
         picked = self._head_weights.gather(3, self._keys) * self._is_real_key
@@ -158,45 +179,49 @@ class _WeightsSelection(SiteSelection):
 
 
 def select(
-    x: Tensor,
+    activation: Tensor,
     site: Site,
     view: TensorSpec,
     layout: Layout,
     rows: Bools | None,
     with_answers: bool = False,
 ) -> SiteSelection:
-    """The selection of `site` in `x`, which is an activation or attention weights."""
+    """The selection of `site` in `activation`, which is an activation or attention weights."""
     if site.across == "concat":
-        layout = layout.without_answers()  # or the prompt's tokens would be mixed with them
+        # Otherwise the prompt's tokens would be joined with the answer's.
+        layout = layout.without_answers()
     if view.keys is not None:
-        return _WeightsSelection(x, site, view, layout, rows)
-    return SiteSelection(x, site, view, layout, rows, with_answers)
+        return _WeightsSelection(activation, site, view, layout, rows)
+    return SiteSelection(activation, site, view, layout, rows, with_answers)
 
 
 def copy_selected(
-    x: Tensor, site: Site, view: TensorSpec, layout: Layout, rows: Bools | None
+    activation: Tensor, site: Site, view: TensorSpec, layout: Layout, rows: Bools | None
 ) -> Activations:
-    """A copy of what `site` selects in `x`, which the model may go on to change in place."""
-    selected = select(x, site, view, layout, rows).read()
+    """A copy of what `site` selects in `activation`, which the model may later change in place."""
+    selected = select(activation, site, view, layout, rows).read()
     return selected.with_values(selected.values.clone())
 
 
-def with_tokens(x: Tensor, view: TensorSpec, size: int, length: int | None, site: Site) -> Tensor:
-    """`x` as `[batch, tokens, width]`, if the model has merged the first two axes."""
-    if not view.may_be_flat or x.is_nested or x.ndim != 2:
-        return x
+def with_tokens(
+    activation: Tensor, view: TensorSpec, size: int, length: int | None, site: Site
+) -> Tensor:
+    """`activation` as `[batch, tokens, width]`, if the model has merged the first two axes."""
+    if not view.may_be_flat or activation.is_nested or activation.ndim != 2:
+        return activation
     if view.width is not None:  # a named component always has tokens
-        fits = len(x) % size == 0
+        fits = len(activation) % size == 0
     else:
-        fits = len(x) == size * (length or 0) and (length != 1 or site.token is not None)
-    return x.reshape(size, -1, x.shape[1]) if fits else x
+        fits = len(activation) == size * (length or 0) and (length != 1 or site.token is not None)
+    return activation.reshape(size, -1, activation.shape[1]) if fits else activation
 
 
 def joined(activations: Activations, pad_to: int | None) -> Activations:
     """Each row's tokens as one vector, for `across="concat"`, padded with zeros to `pad_to`."""
     counts = activations.counts[activations.counts > 0]
     if pad_to is not None:
-        if (most := activations.counts.max()) > pad_to:
+        most = activations.counts.max()
+        if most > pad_to:
             raise SiteError(f"a row selects {most} tokens, more than pad_to={pad_to}.")
         missing = pad_to - activations.values.shape[1]
         activations = activations.with_values(

@@ -29,13 +29,19 @@ class UnusedEdits:
 
     def watch(self, site: Site, old: Any, new: Any) -> None:
         """Watch the tensor in which a module's edited result, `new`, differs from `old`."""
-        before = {key: x for key, x in entries_of(old).items() if isinstance(x, Tensor)}
+        before = {
+            key: tensor for key, tensor in entries_of(old).items() if isinstance(tensor, Tensor)
+        }
         if len(before) < 2:
             return
         # A router gives its logits, the chosen experts, and their weights in the same shape.
-        index_shapes = [x.shape for x in before.values() if not x.is_floating_point()]
+        index_shapes = [
+            tensor.shape for tensor in before.values() if not tensor.is_floating_point()
+        ]
         weight_keys = [
-            key for key, x in before.items() if x.is_floating_point() and x.shape in index_shapes
+            key
+            for key, tensor in before.items()
+            if tensor.is_floating_point() and tensor.shape in index_shapes
         ]
         is_router = any(word in site.component.split(".")[-1] for word in ("gate", "router"))
         for key, original in before.items():
@@ -53,13 +59,15 @@ class UnusedEdits:
 
     def refuse(self, output: Any) -> None:
         """Raise if the finished pass has neither used nor returned an edited tensor."""
-        for site, x in self._watched:
-            if type(x) is not _Unused:
+        for site, tensor in self._watched:
+            if type(tensor) is not _Unused:
                 continue
             # What a Hugging Face output holds in tuples, such as `attentions`, is only a log.
-            results = tree_leaves([output, getattr(output, "__dict__", None)])
-            results = output.values() if hasattr(output, "to_tuple") else results
-            if not any(x is result for result in results):
+            if hasattr(output, "to_tuple"):
+                results = output.values()
+            else:
+                results = tree_leaves([output, getattr(output, "__dict__", None)])
+            if not any(tensor is result for result in results):
                 raise SiteError(
                     f"{site}: the model does not use this output of the module, so the edit has no "
                     "effect. Choose another output with key=, or a named component such as "
@@ -68,6 +76,6 @@ class UnusedEdits:
 
     def release(self) -> None:
         """Make each watched tensor a plain one again."""
-        for _, x in self._watched:
-            x.__class__ = Tensor
+        for _, tensor in self._watched:
+            tensor.__class__ = Tensor
         self._watched.clear()

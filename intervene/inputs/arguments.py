@@ -7,6 +7,13 @@ from typing import Any
 from torch import Tensor, nn
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+# The arguments by which a model takes its tokens.
+TOKEN_INPUTS = ("input_ids", "inputs_embeds")
+
+
+def has_hf_config(module: nn.Module) -> bool:
+    """Whether `module` has a Hugging Face config, and so follows that library's conventions."""
+    return hasattr(getattr(module, "config", None), "model_type")
 
 
 def parameters_of(module: nn.Module) -> Mapping[str, inspect.Parameter]:
@@ -37,10 +44,16 @@ def with_changes(
     return (*changed, *args[len(names) :]), {**kwargs, **keywords}
 
 
+def has_token_inputs(named: Mapping[str, Any], prefix: str = "") -> bool:
+    """Whether the arguments hold token ids or their embeddings. `prefix` may be `decoder_`."""
+    return any(named.get(prefix + name) is not None for name in TOKEN_INPUTS)
+
+
 def is_per_token(name: str, value: object, shape: tuple[int, ...]) -> bool:
     """Whether an argument has an entry for each token of an input of `shape`, `[rows, tokens]`."""
     if not isinstance(value, Tensor) or value.shape[:2] != shape:
         return False
     if name == "labels":
-        return not value.is_floating_point()  # or they are a classifier's, with one for each class
+        # Floating-point labels are a classifier's, with one entry for each class.
+        return not value.is_floating_point()
     return not name.startswith(("decoder_", "pixel_"))

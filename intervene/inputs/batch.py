@@ -6,7 +6,7 @@ from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
 from intervene.errors import InputError
-from intervene.utils.indexing import normalise, whole_number
+from intervene.utils.indexing import normalise, to_python, whole_number
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,7 +42,9 @@ class Batch:
     def __post_init__(self) -> None:
         if isinstance(self.inputs, Batch):
             raise InputError("A Batch cannot hold another Batch. Give all spans to one.")
-        if not isinstance(self.spans, Mapping) or not all(isinstance(k, str) for k in self.spans):
+        if not isinstance(self.spans, Mapping) or not all(
+            isinstance(name, str) for name in self.spans
+        ):
             raise InputError(f"spans must map names to spans, not {self.spans!r}.")
 
 
@@ -81,7 +83,7 @@ class Characters:
 def as_batch(inputs: Any) -> Batch:
     """`inputs` as a `Batch`. A list of texts of which some have spans becomes one."""
     if isinstance(inputs, list) and any(isinstance(item, Batch) for item in inputs):
-        return _joined([*map(as_batch, inputs)])
+        return _joined([as_batch(item) for item in inputs])
     return inputs if isinstance(inputs, Batch) else Batch(inputs)
 
 
@@ -89,18 +91,23 @@ def _joined(batches: list[Batch]) -> Batch:
     texts: list[Any] = []
     by_row: list[dict[str, Any]] = []
     for index, batch in enumerate(batches):
-        given = batch.inputs
-        is_text = isinstance(given, tuple) and all(isinstance(part, str) for part in given)
-        if not (is_text or isinstance(given, str | list)):
+        inputs = batch.inputs
+        is_text = isinstance(inputs, tuple) and all(isinstance(part, str) for part in inputs)
+        if not (is_text or isinstance(inputs, str | list)):
             raise InputError(
-                f"Entry {index} of the list is a {type(given).__name__}. Only texts and "
+                f"Entry {index} of the list is a {type(inputs).__name__}. Only texts and "
                 "conversations can be listed: give tensors as one batch."
             )
-        are_several = isinstance(given, list) and not any(isinstance(x, Mapping) for x in given)
-        texts += given if are_several else [given]
-        by_row += spans_by_row(batch.spans, len(texts) - len(by_row))
-    names = dict.fromkeys(name for own in by_row for name in own)
-    return Batch(texts, spans={name: [as_entry(x.get(name)) for x in by_row] for name in names})
+        # A list of mappings is one conversation, and any other list holds several inputs.
+        if isinstance(inputs, list) and not any(isinstance(item, Mapping) for item in inputs):
+            new_texts = inputs
+        else:
+            new_texts = [inputs]
+        texts += new_texts
+        by_row += spans_by_row(batch.spans, len(new_texts))
+    names = dict.fromkeys(name for row_spans in by_row for name in row_spans)
+    spans = {name: [as_entry(row_spans.get(name)) for row_spans in by_row] for name in names}
+    return Batch(texts, spans=spans)
 
 
 def as_entry(span: Any) -> Any:
@@ -119,10 +126,10 @@ def spans_by_row(spans: Mapping[str, Any], size: int) -> list[dict[str, Any]]:
     """The spans of each of `size` rows: token indices, or text that has yet to be searched for."""
     rows: list[dict[str, Any]] = [{} for _ in range(size)]
     for name, entries in spans.items():
-        entries = entries.tolist() if hasattr(entries, "tolist") else entries
+        entries = to_python(entries)
         per_row = isinstance(entries, list)
         if per_row and size == 1 and all(hasattr(item, "__index__") for item in entries):
-            per_row = False  # the indices of the only row
+            per_row = False  # The list holds the indices of the only row.
         if per_row and len(entries) != size:
             raise InputError(
                 f"Span {name!r} has {len(entries)} entries for {size} rows. "

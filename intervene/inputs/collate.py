@@ -15,10 +15,18 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
 from intervene.errors import InputError
-from intervene.inputs.arguments import by_name, parameters_of, with_changes
+from intervene.inputs.arguments import (
+    TOKEN_INPUTS,
+    by_name,
+    has_hf_config,
+    has_token_inputs,
+    parameters_of,
+    with_changes,
+)
 from intervene.inputs.batch import as_batch, is_search, spans_by_row
+from intervene.inputs.conversations import rendered
 from intervene.inputs.layout import Inputs, Layout, Spans, is_packed, layout_of, with_prompts
-from intervene.inputs.text import is_text, rendered, tokenise
+from intervene.inputs.text import is_text, tokenise
 from intervene.inputs.tokens import TokenRow, pad
 from intervene.inputs.unmasked import inferred_masks
 from intervene.utils.activations import Bools, Ints, on_device
@@ -82,13 +90,13 @@ class Collator:
         if isinstance(inputs, Inputs):
             return inputs
         batch = as_batch(inputs)
-        value, extra = rendered(self.tokenizer, batch.inputs), extra or {}
+        value = rendered(self.tokenizer, batch.inputs)
+        extra = extra or {}
         texts = [value] if is_text(value) else value
         if isinstance(texts, list) and texts and all(map(is_text, texts)):
             spans = spans_by_row(batch.spans, len(texts))
-            who = "row {}".format
-            rows = tokenise(self.tokenizer, texts, spans, who, is_prompt=self.continues_text)
-            self.require_fit(rows, who)
+            rows = tokenise(self.tokenizer, texts, spans, _row_name, is_prompt=self.continues_text)
+            self.require_fit(rows, _row_name)
             self.warn_past_context(max(map(len, rows)))
             decoder = layout_of(len(rows), extra, None).decoder
             if generating or decoder is not None:
@@ -110,7 +118,7 @@ class Collator:
                 "those, a conversation, a mapping, a tensor, a tuple or an iv.Batch, "
                 f"not {value!r:.80}."
             )
-        named = self._named(args, extra)
+        named = by_name(self.parameters, args, extra)
         self._require_batch_axis(named)
         size = batch_size(named, args)
         by_row = index_spans(spans_by_row(batch.spans, size)) if batch.spans else None
@@ -142,11 +150,13 @@ class Collator:
             self._require_pad_token(size)
         parameters = self.parameters if inner is None else parameters_of(inner)
         named = by_name(parameters, args, kwargs)
-        # A decoder's start token is often the pad token.
+        # An inner decoder is given no mask, because its start token is often the pad token.
         changes = {} if inner and self.decoder_start else self.padding_arguments(named)
-        named |= changes if labels is None else {**changes, "labels": labels}
+        named |= changes
+        if labels is not None:
+            named["labels"] = labels
         args, kwargs = with_changes(parameters, args, kwargs, changes)
-        are_tokens = any(named.get(name) is not None for name in ("input_ids", "inputs_embeds"))
+        are_tokens = has_token_inputs(named)
         if are_tokens and self.parameters and not self.accepts("attention_mask"):
             kwargs.pop("attention_mask", None)
         layout = self._with_prompts(layout_of(size, named, spans), named)
@@ -159,15 +169,20 @@ class Collator:
             return {}
         changes = {}
         if mask is None and self._declared_pad_ids() and named.get("position_ids") is None:
-            is_whole = layout_of(len(ids), named, None).problem is None  # none is in a cache
-            if is_whole and (masks := self.inferred_masks(list(ids.cpu().numpy()))):
-                mask = changes["attention_mask"] = on_device(np.array(masks), ids.device).long()
+            has_no_cache = layout_of(len(ids), named, None).problem is None
+            masks = self.inferred_masks(list(ids.cpu().numpy())) if has_no_cache else None
+            if masks:
+                mask = on_device(np.array(masks), ids.device).long()
+                changes["attention_mask"] = mask
         if isinstance(mask, Tensor) and mask.shape == ids.shape:
-            is_unfit = ids >= (self.vocabulary_size or math.inf)
             if not self.continues_text and self._config_pad_id() is not None:
-                is_unfit = ids != self.pad_id  # RoBERTa and GPT-2's classifier look for this id
-            if (is_unfit := is_unfit & (mask.to(ids.device) == 0)).any():
-                changes["input_ids"] = ids.masked_fill(is_unfit, self.pad_id)
+                # RoBERTa and GPT-2's classifier look for this id, whatever the mask says.
+                cannot_pad = ids != self.pad_id
+            else:
+                cannot_pad = ids >= (self.vocabulary_size or math.inf)
+            to_replace = cannot_pad & (mask.to(ids.device) == 0)
+            if to_replace.any():
+                changes["input_ids"] = ids.masked_fill(to_replace, self.pad_id)
         return changes
 
     def inferred_masks(self, rows: Sequence[Ints]) -> list[Bools] | None:
@@ -178,7 +193,7 @@ class Collator:
         for owner, role in itertools.product(owners, ("bos", "eos", "unk", "sep", "cls", "mask")):
             if (ids := getattr(owner, f"{role}_token_id", None)) is not None:
                 real_ids.update(np.ravel(ids).tolist())
-        pad_ids = {*self._declared_pad_ids()}
+        pad_ids = set(self._declared_pad_ids())
         if self.tokenizer is not None:  # the config's pad id may be an ordinary word of it
             real_ids |= pad_ids - {getattr(self.tokenizer, "pad_token_id", None)}
         return inferred_masks(rows, pad_ids, real_ids)
@@ -211,11 +226,13 @@ class Collator:
         """
         device = device or self.device
         inputs = self._padded(rows, device, starts=starts, length=length)
-        if not (start := self.decoder_start):
+        start = self.decoder_start
+        if not start:
             return inputs
         answers = [TokenRow({"input_ids": start + row.answer}, len(start), {}) for row in rows]
-        kwargs, decoder = pad(answers, self.pad_id, device)
-        kwargs = {**inputs.kwargs, **{f"decoder_{name}": x for name, x in kwargs.items()}}
+        tensors, decoder = pad(answers, self.pad_id, device)
+        decoder_kwargs = {f"decoder_{name}": tensor for name, tensor in tensors.items()}
+        kwargs = {**inputs.kwargs, **decoder_kwargs}
         return Inputs(inputs.args, kwargs, replace(inputs.layout, decoder=decoder))
 
     def _padded(self, rows: Sequence[TokenRow], device: torch.device, **padding: Any) -> Inputs:
@@ -228,7 +245,7 @@ class Collator:
     ) -> tuple[tuple[Tensor, ...], dict[str, Tensor]]:
         """The tensors of some rows of tokens, in the form that the model's `forward` takes."""
         unused = [name for name in ("attention_mask", "token_type_ids") if not self.accepts(name)]
-        kwargs = {name: x for name, x in tensors.items() if name not in unused}
+        kwargs = {name: tensor for name, tensor in tensors.items() if name not in unused}
         args = () if self.accepts("input_ids") else (kwargs.pop("input_ids"),)
         return args, kwargs
 
@@ -252,10 +269,11 @@ class Collator:
             )
 
     def _require_batch_axis(self, named: Mapping[str, Any]) -> None:
-        if not hasattr(getattr(self.net, "config", None), "model_type"):
+        if not has_hf_config(self.net):
             return  # a user's own module may take one token a row
         for name, axes in (("input_ids", 2), ("decoder_input_ids", 2), ("inputs_embeds", 3)):
-            if isinstance(value := named.get(name), Tensor) and value.ndim < axes:
+            value = named.get(name)
+            if isinstance(value, Tensor) and value.ndim < axes:
                 raise InputError(
                     f"{name} has shape {list(value.shape)}, with no batch axis. For one prompt, "
                     f"pass {name}[None], and likewise for its attention_mask."
@@ -275,9 +293,6 @@ class Collator:
                 "and its config has none. Set net.config.get_text_config().pad_token_id to the id "
                 "that it was trained with, which is often tokenizer.eos_token_id."
             )
-
-    def _named(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> dict[str, Any]:
-        return by_name(self.parameters, args, kwargs)
 
     def _config_pad_id(self) -> int | None:
         config = getattr(self.net, "config", None)
@@ -308,6 +323,10 @@ class Collator:
         return next((token for token in ids if isinstance(token, int) and token < size), 0)
 
 
+def _row_name(row: int) -> str:
+    return f"row {row}"
+
+
 def index_spans(rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
     """`rows` of spans, which must all be token indices, because there is no text to search."""
     for row in rows:
@@ -327,7 +346,7 @@ def _merge(kwargs: Mapping[str, Any], extra: Mapping[str, Any]) -> dict[str, Any
 
 def batch_size(named: Mapping[str, Any], args: tuple[Any, ...]) -> int:
     """The number of rows in a model's arguments: that of the token ids, or of the first tensor."""
-    token_inputs = [named.get(name) for name in ("input_ids", "inputs_embeds")]
+    token_inputs = [named.get(name) for name in TOKEN_INPUTS]
     for leaf in tree_leaves([*token_inputs, *named.values(), *args]):
         if isinstance(leaf, Tensor) and leaf.ndim:
             if not len(leaf):

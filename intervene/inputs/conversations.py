@@ -30,7 +30,8 @@ def rendered(tokenizer: Any, value: Any, who: str = "the conversation") -> Any:
         return [rendered(tokenizer, item, f"row {row}") for row, item in enumerate(value)]
     if not getattr(tokenizer, "chat_template", None):
         raise InputError("A conversation needs a tokenizer that has a chat template.")
-    plain, marked = (_with_texts(value, write, who) for write in (lambda x: x.inputs, _marked))
+    plain = _with_texts(value, lambda filled: filled.inputs, who)
+    marked = _with_texts(value, _marked, who)
     chat = Chat(_written_out(tokenizer, plain, who))
     chat.spans = {}
     if marked != plain:
@@ -65,8 +66,12 @@ def _written_out(tokenizer: Any, turns: list[Any], who: str) -> str:
 
 def _with_fixed_date(template: str) -> str:
     """`template`, with the text of `_CHAT_DATE` in place of each call that asks for today's."""
-    pattern = r"""strftime_now\(\s*(["'])(.*?)\1\s*\)"""
-    return re.sub(pattern, lambda call: call[1] + _CHAT_DATE.strftime(call[2]) + call[1], template)
+
+    def fixed_date(call: re.Match[str]) -> str:
+        quote, date_format = call.groups()
+        return quote + _CHAT_DATE.strftime(date_format) + quote
+
+    return re.sub(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""", fixed_date, template)
 
 
 def _with_texts(value: Any, write: Callable[[Batch], str], who: str) -> Any:
@@ -92,9 +97,12 @@ def _with_texts(value: Any, write: Callable[[Batch], str], who: str) -> Any:
 def _marked(filled: Batch) -> str:
     """The text of a filled template, with a mark at both ends of each slot."""
     text: str = filled.inputs
-    ends = [(at, name) for name, x in filled.spans.items() for pair in x.ranges for at in pair]
-    for at, name in sorted(ends, reverse=True):
-        text = f"{text[:at]}\ufdd0{name}\ufdd1{text[at:]}"
+    marks = []
+    for name, span in filled.spans.items():
+        for start, stop in span.ranges:
+            marks += [(start, name), (stop, name)]
+    for offset, name in sorted(marks, reverse=True):
+        text = f"{text[:offset]}\ufdd0{name}\ufdd1{text[offset:]}"
     return text
 
 
@@ -105,5 +113,8 @@ def _without_marks(marked: str) -> tuple[str, dict[str, Characters]]:
     for name, following in zip(rest[::2], rest[1::2], strict=True):
         ends.setdefault(name, []).append(len(text))
         text += following
-    ranges = {name: tuple(zip(at[::2], at[1::2], strict=False)) for name, at in ends.items()}
-    return text, {name: Characters(pairs) for name, pairs in ranges.items()}
+    spans = {}
+    for name, offsets in ends.items():
+        starts, stops = offsets[::2], offsets[1::2]
+        spans[name] = Characters(tuple(zip(starts, stops, strict=False)))
+    return text, spans

@@ -8,9 +8,10 @@ import numpy as np
 from torch import Tensor
 
 from intervene.errors import SiteError, suggest
+from intervene.inputs.arguments import TOKEN_INPUTS, has_token_inputs
 from intervene.inputs.row_keys import RowKey, row_keys
 from intervene.utils.activations import Bools, Ints
-from intervene.utils.indexing import Ends, Selector, Token, resolve
+from intervene.utils.indexing import Ends, Selector, Token, from_start, resolve
 
 Spans = Mapping[str, Selector]
 # Which sequence lies along an activation's token axis: the input's ("main"), the decoder's, or one
@@ -29,19 +30,21 @@ def positions(
     if isinstance(token, str):
         span, _, end = token.rpartition(":")
         if token not in spans and span and end in ("first", "last"):
-            return [(min if end == "first" else max)(positions(span, length, spans, who, prompt))]
+            in_span = positions(span, length, spans, who, prompt)
+            return [min(in_span) if end == "first" else max(in_span)]
         if token not in spans:
             hint = suggest(token, spans) if spans else "Name it with iv.Batch(inputs, spans=...)."
             if span in spans:
                 hint = f"Its ends are '{span}:first' and '{span}:last'."
             raise SiteError(f"{who} has no span {token!r}. {hint}")
-        what, token = f"span {token!r}:", spans[token]
+        what = f"span {token!r}:"
+        token = spans[token]
     try:
         if prompt is None or prompt == length:
             return resolve(token, length)
         if isinstance(token, Ends):
             return resolve(token, prompt)
-        return resolve(_from_start(token, prompt), length)
+        return resolve(_absolute(token, prompt), length)
     except IndexError as error:
         in_prompt = "" if prompt in (None, length) else f", {prompt} of them in its prompt"
         raise SiteError(
@@ -49,20 +52,17 @@ def positions(
         ) from None
 
 
-def _from_start(token: Selector | None, prompt: int) -> Selector | None:
+def _absolute(token: Selector | None, prompt: int) -> Selector | None:
     """`token`, with each position that counts back from the end of a prompt made absolute."""
-
-    def absolute(position: int) -> int:
-        if position < -prompt:
-            raise IndexError(f"index {position} is out of range")
-        return position + prompt if position < 0 else position
-
-    if isinstance(token, slice):
-        start, stop = (None if end is None else absolute(end) for end in (token.start, token.stop))
-        return slice(start, stop, token.step)
     if token is None:
         return None
-    return absolute(token) if isinstance(token, int) else [*map(absolute, token)]
+    if isinstance(token, int):
+        return from_start(token, prompt)
+    if isinstance(token, slice):
+        start = None if token.start is None else from_start(token.start, prompt)
+        stop = None if token.stop is None else from_start(token.stop, prompt)
+        return slice(start, stop, token.step)
+    return [from_start(position, prompt) for position in token]
 
 
 def is_open_ended(token: Token) -> bool:
@@ -101,7 +101,9 @@ class Layout:
         """The layout of `stream`."""
         if stream == "unmasked":
             return Layout(self.size)
-        return (self.decoder or self) if stream == "decoder" else self
+        if stream == "decoder" and self.decoder is not None:
+            return self.decoder
+        return self
 
     def spans_of(self, row: int) -> Spans:
         """The spans of one row."""
@@ -124,14 +126,15 @@ class Layout:
         columns = self.without_answers().columns
 
         def prompt(tensor: Tensor, row: int) -> Tensor:
-            has_tokens = columns is not None and tensor.shape[1:2] == (self.length,)
-            return tensor[row, list(columns[row])] if columns and has_tokens else tensor[row]
+            if columns and tensor.shape[1:2] == (self.length,):
+                return tensor[row, list(columns[row])]
+            return tensor[row]
 
-        return row_keys([prompt(x, row) for x in self.given] for row in range(self.size))
+        return row_keys([prompt(tensor, row) for tensor in self.given] for row in range(self.size))
 
     def without_answers(self) -> "Layout":
         """This layout, with no way to select a token of an answer."""
-        decoder = self.decoder and self.decoder.without_answers()
+        decoder = None if self.decoder is None else self.decoder.without_answers()
         columns = self.columns
         if self.prompts is not None:
             rows = columns or [range(self.length or 0)] * self.size
@@ -168,15 +171,22 @@ class Layout:
                 picked.append([])
                 continue
             columns = range(length) if real_columns is None else real_columns[row]
-            count, prompt = len(columns), self.prompts[row] if self.prompts else None
-            own = positions(token, count, self.spans_of(row), f"row {row}", prompt)
-            picked.append([columns[p] for p in own])
-            if with_answers and self.answers and isinstance(own, range) and is_open_ended(token):
-                later = range(own[-1] + own.step, count + self.answers[row], own.step)
-                picked[-1] += [columns[-1] + 1 + p - count for p in later]
-        counts = np.array([len(row) for row in picked])
+            count = len(columns)
+            prompt = self.prompts[row] if self.prompts else None
+            selected = positions(token, count, self.spans_of(row), f"row {row}", prompt)
+            row_columns = [columns[position] for position in selected]
+            runs_on = with_answers and is_open_ended(token)
+            if runs_on and self.answers and isinstance(selected, range):
+                step = selected.step
+                in_answer = range(selected[-1] + step, count + self.answers[row], step)
+                row_columns += [columns[-1] + 1 + position - count for position in in_answer]
+            picked.append(row_columns)
+        counts = np.array([len(row_columns) for row_columns in picked])
         slots = max(1, counts.max())
-        return np.array([row + (row[:1] or [0]) * (slots - len(row)) for row in picked]), counts
+        for row_columns in picked:
+            filler = row_columns[0] if row_columns else 0
+            row_columns += [filler] * (slots - len(row_columns))
+        return np.array(picked), counts
 
 
 @dataclass(frozen=True)
@@ -195,13 +205,14 @@ class Inputs:
 
 def layout_of(size: int, named: Mapping[str, Any], spans: Sequence[Spans] | None) -> Layout:
     """The layout that a model's arguments describe."""
-    layout = replace(_from_mask(size, named, "", spans), given=_given(size, named))
+    layout = replace(_from_mask(size, named, "", spans), given=_identifying_tensors(size, named))
     if any(_holds_tokens(named.get(name)) for name in ("cache", "past_key_values")):
         layout = replace(layout, problem="a cache holds earlier tokens. Use model.generate")
     labels = named.get("labels")
-    if any(named.get(f"decoder_{name}") is not None for name in ("input_ids", "inputs_embeds")):
+    if has_token_inputs(named, "decoder_"):
         return replace(layout, decoder=_from_mask(size, named, "decoder_", None))
-    if isinstance(labels, Tensor) and labels.ndim == 2:  # shifted, these are a decoder's input
+    if isinstance(labels, Tensor) and labels.ndim == 2:
+        # An encoder-decoder shifts its labels to make the decoder's input.
         mask = named.get("decoder_attention_mask")
         if mask is None:
             mask = (labels != -100).flip(1).cumsum(1).flip(1) > 0
@@ -209,13 +220,13 @@ def layout_of(size: int, named: Mapping[str, Any], spans: Sequence[Spans] | None
     return layout
 
 
-def _given(size: int, named: Mapping[str, Any]) -> list[Tensor]:
+def _identifying_tensors(size: int, named: Mapping[str, Any]) -> list[Tensor]:
     by_row = {
         name: value
         for name, value in named.items()
         if isinstance(value, Tensor) and value.shape[:1] == (size,) and name != "labels"
     }
-    tokens = [by_row[name] for name in ("input_ids", "inputs_embeds") if name in by_row]
+    tokens = [by_row[name] for name in TOKEN_INPUTS if name in by_row]
     return tokens[:1] or list(by_row.values())
 
 
@@ -232,7 +243,12 @@ def with_prompts(layout: Layout, labels: object, start: int = 0) -> Layout:
     for row, is_answer in enumerate((labels != -100).cpu().numpy()):
         is_answer = is_answer[layout.columns[row]] if layout.columns else is_answer
         first = int(is_answer.argmax()) if is_answer.any() else len(is_answer)
-        count = max(start, first + 1) if start else first or len(is_answer)
+        if start:
+            count = max(start, first + 1)
+        elif first == 0:
+            count = len(is_answer)  # If the first token has a label, the whole row is the prompt.
+        else:
+            count = first
         prompts.append(min(count, len(is_answer)))
     return replace(layout, prompts=prompts)
 
@@ -253,7 +269,8 @@ def positions_from(mask: Tensor) -> Tensor:
 def _from_mask(
     size: int, named: Mapping[str, Any], prefix: str, spans: Sequence[Spans] | None
 ) -> Layout:
-    if (mask := named.get(f"{prefix}attention_mask")) is None:
+    mask = named.get(f"{prefix}attention_mask")
+    if mask is None:
         ids = named.get(f"{prefix}input_ids")
         length = ids.shape[1] if isinstance(ids, Tensor) and ids.ndim == 2 else None
         return Layout(size, length, spans=spans)

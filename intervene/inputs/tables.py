@@ -92,7 +92,7 @@ def token_rows(collator: Collator, items: Sequence[Batch], who: Who) -> list[Tok
     if all(map(is_text, texts)):
         spans = [_spans_of(item) for item in items]
         return tokenise(collator.tokenizer, texts, spans, who, is_prompt=collator.continues_text)
-    given = []
+    arrays = []
     for index, item in enumerate(items):
         fields = _tensors(item.inputs, who(index))
         if not are_token_ids(collator, fields.keys()):
@@ -105,13 +105,13 @@ def token_rows(collator: Collator, items: Sequence[Batch], who: Who) -> list[Tok
             raise InputError(
                 f"{who(index)} must be one unbatched input, with [tokens] values, not {shapes}."
             )
-        given.append({str(name): np.array(value.tolist()) for name, value in fields.items()})
-    unmasked = [row for row in given if not row.keys() & {"attention_mask", "position_ids"}]
+        arrays.append({str(name): np.array(value.tolist()) for name, value in fields.items()})
+    unmasked = [row for row in arrays if not row.keys() & {"attention_mask", "position_ids"}]
     masks = collator.inferred_masks([row["input_ids"] for row in unmasked])
     for row, mask in zip(unmasked, masks or (), strict=False):
         row["attention_mask"] = mask
     rows = []
-    for index, (item, row) in enumerate(zip(items, given, strict=True)):
+    for index, (item, row) in enumerate(zip(items, arrays, strict=True)):
         real = row.pop("attention_mask", np.ones_like(row["input_ids"])).astype(bool)
         if not real.any():
             raise InputError(f"{who(index)} has no tokens.")
@@ -142,7 +142,8 @@ def tensor_table(collator: Collator, items: Sequence[Batch], who: Who) -> tuple[
             )
     columns = {key: torch.stack([row[key] for row in rows]) for key in expected}
     for column in columns.values():
-        if len(bad := (~column.isfinite()).nonzero()):
+        bad = (~column.isfinite()).nonzero()
+        if len(bad):
             raise InputError(f"{who(int(bad[0, 0]))} holds NaN or infinite values.")
     flat = [column.cpu().reshape(len(rows), -1).view(torch.uint8) for column in columns.values()]
     raw = torch.cat(flat, dim=1).numpy()
@@ -150,7 +151,9 @@ def tensor_table(collator: Collator, items: Sequence[Batch], who: Who) -> tuple[
         (data.tobytes(), spans_key(row_spans)) for data, row_spans in zip(raw, spans, strict=True)
     )
     kept_spans = [spans[index] for index in first] if any(spans) else None
-    return TensorTable(collator, {key: c[first] for key, c in columns.items()}, kept_spans), places
+    return TensorTable(
+        collator, {key: column[first] for key, column in columns.items()}, kept_spans
+    ), places
 
 
 def _spans_of(item: Batch) -> dict[str, Any]:

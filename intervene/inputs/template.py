@@ -9,6 +9,7 @@ from typing import Any
 
 from intervene.errors import InputError, suggest
 from intervene.inputs.batch import Batch, Characters
+from intervene.utils.indexing import to_python
 
 _NAME = re.compile(r"(?!\d+$)\w[\w .-]*")
 
@@ -46,7 +47,8 @@ class Template:
         # A causal model gives a function the values that its parameters name.
         with contextlib.suppress(ValueError):  # a name such as "a.b" can be no parameter's
             kind = inspect.Parameter.KEYWORD_ONLY
-            self.__signature__ = inspect.Signature([inspect.Parameter(x, kind) for x in self.slots])
+            parameters = [inspect.Parameter(slot, kind) for slot in self.slots]
+            self.__signature__ = inspect.Signature(parameters)
 
     @property
     def slots(self) -> tuple[str, ...]:
@@ -63,15 +65,18 @@ class Template:
         Returns:
             The prompt or prompts, with their spans.
         """
-        for name in values.keys() - {*self.slots}:
-            raise InputError(f"{self!r} has no slot {name!r}. {suggest(name, self.slots)}")
-        values = {name: x.tolist() if hasattr(x, "tolist") else x for name, x in values.items()}
-        lists = {name: x for name, x in values.items() if isinstance(x, list | tuple | range)}
+        for name in values:
+            if name not in self.slots:
+                raise InputError(f"{self!r} has no slot {name!r}. {suggest(name, self.slots)}")
+        values = {name: to_python(value) for name, value in values.items()}
+        lists = {
+            name: value for name, value in values.items() if isinstance(value, list | tuple | range)
+        }
         if not lists:
             text, spans = self._fill(values)
             return Batch(text, spans=spans)
-        lengths = {name: len(own) for name, own in lists.items()}
-        if len({*lengths.values()}) > 1 or 0 in lengths.values():
+        lengths = {name: len(entries) for name, entries in lists.items()}
+        if len(set(lengths.values())) > 1 or 0 in lengths.values():
             raise InputError(f"The lists must have one length above 0, but they have {lengths}.")
         rows = [
             self._fill(values | dict(zip(lists, row, strict=True)))
@@ -83,15 +88,20 @@ class Template:
     def _fill(self, values: dict[str, Any]) -> tuple[str, dict[str, Characters]]:
         if missing := [name for name in self.slots if values.get(name) is None]:
             raise InputError(f"{self!r} needs a value for {', '.join(map(repr, missing))}.")
-        text, ranges = "", dict[str, list[tuple[int, int]]]()
+        text = ""
+        ranges: dict[str, list[tuple[int, int]]] = {}
         for literal, name, form, _ in self._parts:
             text += literal
-            if name is not None and (value := self._written(name, values[name], form or "")):
-                # A space at either end may belong to a neighbour's token.
-                start = len(text) + value.index(word := value.strip() or value)
+            if name is None:
+                continue
+            value = self._written(name, values[name], form or "")
+            if value:
+                # A space at either end may belong to a neighbour's token, so the span omits it.
+                word = value.strip() or value
+                start = len(text) + value.index(word)
                 ranges.setdefault(name, []).append((start, start + len(word)))
                 text += value
-        return text, {name: Characters(tuple(own)) for name, own in ranges.items()}
+        return text, {name: Characters(tuple(pairs)) for name, pairs in ranges.items()}
 
     def _written(self, name: str, value: Any, form: str) -> str:
         if isinstance(value, Iterable | Batch | Template) and not isinstance(value, str):

@@ -7,10 +7,8 @@ from typing import Any
 
 from intervene.errors import Argument, InputError, PythonOnly
 from intervene.inputs.batch import Characters, Occurrence, is_search
-from intervene.inputs.conversations import Chat, rendered
+from intervene.inputs.conversations import Chat
 from intervene.inputs.tokens import TokenRow
-
-__all__ = ["Text", "continuation", "is_text", "rendered", "tokenise"]
 
 Text = str | tuple[str, str]
 
@@ -39,16 +37,18 @@ def tokenise(
     if tokenizer is None:
         raise InputError("Text needs a tokenizer: iv.IntervenableModel(net, tokenizer=tok).")
     distinct = list(dict.fromkeys(texts))
-    if any(isinstance(t, tuple) for t in distinct) and not getattr(tokenizer, "sep_token", None):
+    has_pairs = any(isinstance(text, tuple) for text in distinct)
+    if has_pairs and not getattr(tokenizer, "sep_token", None):
         warnings.warn(
             "A tuple of two strings is one sentence pair, and this tokenizer has no separator to "
             "put between them. In Python, two rows go in a list.",
             stacklevel=4,
         )
     row_of = {text: index for index, text in enumerate(distinct)}
-    if len(is_chat := {isinstance(text, Chat) for text in texts}) > 1:
+    are_chats = [isinstance(text, Chat) for text in texts]
+    if any(are_chats) and not all(are_chats):
         raise InputError("Some inputs are conversations and others are not. Use one form for all.")
-    options = {"add_special_tokens": False} if True in is_chat else {}
+    options = {"add_special_tokens": False} if any(are_chats) else {}
     if hasattr(tokenizer, "get_special_tokens_mask"):
         options["return_special_tokens_mask"] = True
     encoded = tokenizer(distinct, padding=False, truncation=False, **options)
@@ -57,7 +57,9 @@ def tokenise(
     if "special_tokens_mask" in encoded:
         pairs = zip(encoded["input_ids"], encoded["special_tokens_mask"], strict=True)
         kept = [_without_extra_tokens(ids, added, is_prompt) for ids, added in pairs]
-    fields = [{name: tuple(encoded[name][i][s]) for name in names} for i, s in enumerate(kept)]
+    fields = []
+    for row, part in enumerate(kept):
+        fields.append({name: tuple(encoded[name][row][part]) for name in names})
     rows = []
     for index, (text, row_spans) in enumerate(zip(texts, spans, strict=True)):
         row_spans = {**text.spans, **row_spans} if isinstance(text, Chat) else row_spans
@@ -65,10 +67,10 @@ def tokenise(
         for name, entry in row_spans.items():
             if is_search(entry):
                 try:
-                    indices = _find(entry, text, encoded, row_of[text])
+                    indices = _tokens_of_span(entry, text, encoded, row_of[text])
                 except InputError as error:
                     raise InputError(f"Span {name!r} of {who(index)}: ", *error.parts) from None
-                resolved[name] = tuple(at - kept[row_of[text]].start for at in indices)
+                resolved[name] = tuple(token - kept[row_of[text]].start for token in indices)
                 if not indices:  # a template's slot may hold only white space
                     del resolved[name]
         row_fields = fields[row_of[text]]
@@ -103,7 +105,7 @@ def continuation(tokenizer: Any, prompt: Sequence[int], new: Sequence[int]) -> s
     return str(tokenizer.decode(new, skip_special_tokens=True))  # the prompt ends mid-character
 
 
-def _find(entry: Any, text: Text, encoded: Any, row: int) -> tuple[int, ...]:
+def _tokens_of_span(entry: Any, text: Text, encoded: Any, row: int) -> tuple[int, ...]:
     """The token indices in `text` that a substring, a pattern or a pair of those covers."""
     if not getattr(encoded, "encodings", None):
         raise InputError("this tokenizer gives no character offsets. Give token indices instead.")
@@ -117,8 +119,8 @@ def _find(entry: Any, text: Text, encoded: Any, row: int) -> tuple[int, ...]:
     if isinstance(entry, Characters):
         inside = [
             index
-            for index, (a, b) in tokens[0].items()
-            if any(a < stop and b > start for start, stop in entry.ranges)
+            for index, (token_start, token_stop) in tokens[0].items()
+            if any(token_start < stop and token_stop > start for start, stop in entry.ranges)
         ]
         return tuple(inside)
     with_offsets = list(zip(sentences, tokens, strict=True))
@@ -147,8 +149,9 @@ def _only_match(
     search, number = (span.text, span.number) if isinstance(span, Occurrence) else (span, None)
     patterns = [search]
     if isinstance(search, str):
-        patterns = [rf"(?<!\w){re.escape(search.strip())}(?!\w)", re.escape(search)]
-        patterns = patterns if search == search.strip() else patterns[1:]
+        patterns = [re.escape(search)]
+        if search == search.strip():
+            patterns.insert(0, rf"(?<!\w){re.escape(search)}(?!\w)")
     shown = " / ".join(repr(sentence) for sentence, _ in sentences)
     for pattern in patterns:
         matches = [
@@ -172,11 +175,19 @@ def _only_match(
         )
     if number is not None and abs(number) > len(matches):
         raise InputError(f"{search!r} occurs {times} in {shown}, so it has no occurrence {number}.")
-    match, tokens = matches[0 if number is None else number - (number > 0)]
-    inside = {i: (a, b) for i, (a, b) in tokens.items() if a < match.end() and b > match.start()}
+    if number is None:
+        match, tokens = matches[0]
+    else:
+        match, tokens = matches[number - 1 if number > 0 else number]
+    inside = {
+        index: (start, stop)
+        for index, (start, stop) in tokens.items()
+        if start < match.end() and stop > match.start()
+    }
     if not inside:
         raise InputError(f"{search!r} covers no token of {shown}.")
-    covered = match.string[min(inside.values())[0] : max(b for _, b in inside.values())]
+    starts, stops = zip(*inside.values(), strict=True)
+    covered = match.string[min(starts) : max(stops)]
     if len(covered.strip()) > len(match.group().strip()):
         raise InputError(
             f"{search!r} starts or ends inside a token of {shown}. "

@@ -43,9 +43,13 @@ class TokenRow:
         """This row with more tokens, which no site selects."""
         fields = {}
         for name, values in self.fields.items():
-            step = int(name == "position_ids")
-            more = [values[-1] + step * (i + 1) for i in range(len(ids))]
-            fields[name] = (*values, *(ids if name == "input_ids" else more))
+            if name == "input_ids":
+                added = list(ids)
+            elif name == "position_ids":
+                added = list(range(values[-1] + 1, values[-1] + 1 + len(ids)))
+            else:
+                added = [values[-1]] * len(ids)
+            fields[name] = (*values, *added)
         return TokenRow(fields, self.length, self.spans)
 
 
@@ -68,7 +72,8 @@ def pad(
     Padding goes on the right, where it shifts no model's positions, unless `left` is set. It goes
     as far as the longest row, or as `length`.
     """
-    pairs = list(zip(rows, [0] * len(rows) if starts is None else starts.tolist(), strict=True))
+    first_tokens = [0] * len(rows) if starts is None else starts.tolist()
+    pairs = list(zip(rows, first_tokens, strict=True))
     counts = np.array([len(row) - start for row, start in pairs])
     mask = length_mask(counts, length or counts.max())
     mask = mask[:, ::-1] if left else mask
@@ -79,7 +84,8 @@ def pad(
     columns = [range(-start, row.length - start) for row, start in pairs]
     if left:
         columns = [range(mask.shape[1] - row.length, mask.shape[1]) for row in rows]
-    spans, answers = [row.spans for row in rows], [len(row) - row.length for row in rows]
+    spans = [row.spans for row in rows]
+    answers = [len(row) - row.length for row in rows]
     ids = torch.from_numpy(arrays["input_ids"])
     layout = Layout(len(rows), mask.shape[1], columns, spans, answers=answers, given=[ids])
     return {name: on_device(array, device) for name, array in arrays.items()}, layout

@@ -62,7 +62,7 @@ class Alignment(Intervention):
     @property
     def variables(self) -> tuple[str, ...]:
         """The names of the subspaces, each once, in order."""
-        return tuple(dict.fromkeys(name for b in self._by_site.values() for name in b))
+        return tuple(dict.fromkeys(name for basis in self._by_site.values() for name in basis))
 
     def items(self) -> list[tuple[Site, Basis]]:
         """List the sites with their bases.
@@ -101,14 +101,13 @@ class Alignment(Intervention):
                 raise InputError(f"There is no variable {name!r}. {suggest(name, self.variables)}")
             if name not in sources:
                 raise InputError(f"rows names {name!r}, which has no source.")
-        return [
-            Swap(site, sources[name], subspace=basis[name], rows=rows.get(name))._tied_to(
-                self._made_for
-            )
-            for site, basis in self.items()
-            for name in basis
-            if name in sources
-        ]
+        swaps = []
+        for site, basis in self.items():
+            for name in basis:
+                if name in sources:
+                    swap = Swap(site, sources[name], subspace=basis[name], rows=rows.get(name))
+                    swaps.append(swap._tied_to(self._made_for))
+        return swaps
 
     def push_to_hub(
         self,

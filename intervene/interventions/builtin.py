@@ -13,7 +13,14 @@ from intervene.errors import Argument, InputError, SiteError
 from intervene.inputs.row_keys import RowKey
 from intervene.interventions.edit import Edit, as_edits
 from intervene.sites import ModuleSite, Site, require_site
-from intervene.utils.activations import Activations, Ints, at_least_float32, length_mask, on_device
+from intervene.utils.activations import (
+    Activations,
+    Ints,
+    at_least_float32,
+    length_mask,
+    on_device,
+    take_tokens,
+)
 from intervene.utils.indexing import whole_number
 
 
@@ -122,7 +129,8 @@ class Swap(Edit):
     @staticmethod
     def _require_equal_counts(in_base: Ints, in_source: Ints) -> None:
         """Raise unless each edited row selects as many tokens in the source as in the base."""
-        if (unequal := (in_base > 0) & (in_base != in_source)).any():
+        unequal = (in_base > 0) & (in_base != in_source)
+        if unequal.any():
             row = int(unequal.argmax())
             raise SiteError(
                 f"row {row} selects {in_base[row]} tokens in the base and "
@@ -155,7 +163,7 @@ class Set(Edit):
         return _if_finite(self, _with_three_axes(self.value, current, "value"), current, "value")
 
     def _depends_on_batch(self) -> str | None:
-        return _by_row(self.value) or super()._depends_on_batch()
+        return _varies_by_row(self.value) or super()._depends_on_batch()
 
     def _for_part(self, token_indices: Ints) -> Self:
         return self._with(value=_at_tokens(self.value, token_indices, "value"))
@@ -198,7 +206,7 @@ class Add(Edit):
         return current.values + _if_finite(self, self.scale * vector, current, "scale * vector")
 
     def _depends_on_batch(self) -> str | None:
-        return _by_row(self.vector) or super()._depends_on_batch()
+        return _varies_by_row(self.vector) or super()._depends_on_batch()
 
     def _for_part(self, token_indices: Ints) -> Self:
         return self._with(vector=_at_tokens(self.vector, token_indices, "vector"))
@@ -349,7 +357,8 @@ Edit._SAVABLE.update(
 )
 
 
-def _by_row(value: Tensor | float) -> str | None:
+def _varies_by_row(value: Tensor | float) -> str | None:
+    """The reason for `_depends_on_batch` if `value` has an entry for each row."""
     has_rows = isinstance(value, Tensor) and value.ndim > 1 and len(value) > 1
     return "has a value for each row" if has_rows else None
 
@@ -381,7 +390,7 @@ def _at_tokens(value: Tensor | float, token_indices: Ints, name: str) -> Tensor 
         raise InputError(f"{name} has {value.shape[1]} tokens, and the site selects more.")
     if len(value) not in (1, len(token_indices)):
         raise InputError(f"{name} has {len(value)} rows, and the prompt has {len(token_indices)}.")
-    return value.take_along_dim(on_device(token_indices, value.device)[..., None], 1)
+    return take_tokens(value, token_indices)
 
 
 def _if_finite(edit: Edit, value: Tensor, current: Activations, name: str) -> Tensor:
@@ -415,7 +424,9 @@ def _with_three_axes(value: Tensor | float, current: Activations, name: str) -> 
     if value.ndim < 3:
         value = value.reshape(-1, 1, shape[-1])
     batch, tokens, size = target.shape
-    if value.shape not in [(b, t, size) for b in (1, batch) for t in (1, tokens)]:
+    if value.ndim != 3 or not (
+        len(value) in (1, batch) and value.shape[1] in (1, tokens) and value.shape[2] == size
+    ):
         third = f" or [{batch} rows, {tokens} tokens, {size}]" if current.has_tokens else ""
         raise InputError(
             f"{name} has shape {shape}, but the features have width {size}. "

@@ -18,7 +18,7 @@ from intervene.saving.identity import Identity
 from intervene.saving.pretrained import Pretrained
 from intervene.sites import Site, require_site
 from intervene.utils.activations import Activations, Bools, Ints
-from intervene.utils.indexing import normalise, resolve
+from intervene.utils.indexing import normalise, resolve, to_python
 
 Rows = Tensor | Sequence[bool] | Sequence[int]
 
@@ -105,14 +105,15 @@ class Edit(Pretrained):
 
     def _with(self, **changes: Any) -> Self:
         """A copy with other values of some fields. It shares the parameters, and checks nothing."""
-        other = copy.copy(self)
-        vars(other).update(changes)
-        return other
+        changed = copy.copy(self)
+        vars(changed).update(changes)
+        return changed
 
     @property
     def _summary(self) -> str:
         rank = getattr(self, "rank", None)
-        return type(self).__name__ + f" of rank {rank}" * bool(rank) + f" at {self.site}"
+        name = f"{type(self).__name__} of rank {rank}" if rank else type(self).__name__
+        return f"{name} at {self.site}"
 
     @property
     def _has_own_forward(self) -> bool:
@@ -136,7 +137,11 @@ class Edit(Pretrained):
 
     def _trainable_parts(self) -> dict[str, nn.Parameter | nn.Module]:
         """Its own parameters and modules, by name. Its basis is not among them."""
-        parts = {k: x for k, x in vars(self).items() if isinstance(x, nn.Parameter | nn.Module)}
+        parts = {
+            name: value
+            for name, value in vars(self).items()
+            if isinstance(value, nn.Parameter | nn.Module)
+        }
         if isinstance(self.subspace, Basis):
             del parts["subspace"]
         return parts
@@ -145,7 +150,9 @@ class Edit(Pretrained):
         """How its result depends on the batch that an input is in, if it does."""
         if self.rows is not None:
             return "has rows="
-        return "has a strength for each row" if getattr(self._strength, "ndim", 0) else None
+        if self._strength is not None and self._strength.ndim:
+            return "has a strength for each row"
+        return None
 
     def _to_saved(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
         return saved_edits.to_content([self._as_saved_edit()])
@@ -218,31 +225,37 @@ class Edit(Pretrained):
 
     def _by_forward(self, current: Activations, *others: Tensor) -> Tensor:
         """What `forward` gives for the current features, and for any `others` of their shape."""
-        parts = self._trainable_parts().values()
-        weights = (
-            x for own in parts for x in (own.parameters() if isinstance(own, nn.Module) else [own])
-        )
-        like = next((x for x in weights if x.is_floating_point()), current.values)
-        given = [x.to(like) for x in (current.values, *others)]
-        return self._by_function(self.forward, "forward", given, current).to(current.values.device)
+        weights: list[Tensor] = []
+        for part in self._trainable_parts().values():
+            weights += part.parameters() if isinstance(part, nn.Module) else [part]
+        like = next((weight for weight in weights if weight.is_floating_point()), current.values)
+        arguments = [tensor.to(like) for tensor in (current.values, *others)]
+        features = self._by_function(self.forward, "forward", arguments, current)
+        return features.to(current.values.device)
 
     def _by_function(
-        self, function: Callable[..., object], name: str, given: list[Tensor], current: Activations
+        self,
+        function: Callable[..., object],
+        name: str,
+        arguments: list[Tensor],
+        current: Activations,
     ) -> Tensor:
         """What a user's `function` gives for tensors like `current.values`, once it is checked."""
 
         def checked(*tensors: Tensor) -> Tensor:
             # They are copies, because the function may work in place.
-            copies = [(x if current.has_tokens else x[:, 0]).clone() for x in tensors]
+            copies = [
+                (tensor if current.has_tokens else tensor[:, 0]).clone() for tensor in tensors
+            ]
             result = function(*copies)
             if not isinstance(result, Tensor) or result.shape != copies[0].shape:
                 got = list(result.shape) if isinstance(result, Tensor) else type(result).__name__
-                raise InputError(f"{name} must return a tensor {[*copies[0].shape]}, not {got}.")
+                raise InputError(f"{name} must return a tensor {list(copies[0].shape)}, not {got}.")
             return result.reshape(tensors[0].shape)
 
-        result = checked(*given)
+        result = checked(*arguments)
         if self._runs_users_code:
-            require_independent(checked, given, result, current, self._setting)
+            require_independent(checked, arguments, result, current, self._setting)
         return result
 
     def _for_rows(self, keys: Callable[[], Sequence[RowKey]]) -> Self:
@@ -256,6 +269,11 @@ class Edit(Pretrained):
         tokens that the site selects.
         """
         return self
+
+    def _only_in(self, rows: Bools) -> Self:
+        """This edit in those of its rows that the mask `rows` also has."""
+        asked = self._row_mask(len(rows))
+        return self._with(rows=rows if asked is None else rows & asked)
 
     def _row_mask(self, size: int) -> Bools | None:
         """`rows` as a mask over a batch of `size` rows."""
@@ -289,9 +307,10 @@ class Edit(Pretrained):
 def as_edits(value: object, argument: str) -> tuple[Edit, ...]:
     """The edits in one edit or intervention, or in several. `argument` names them in an error."""
     is_one = hasattr(value, "_for_a_call") or not isinstance(value, Iterable)
+    items = [value] if is_one else cast(Iterable[Any], value)
     edits: list[Edit] = []
-    for item in [value] if is_one else cast(Iterable[Any], value):
-        if hasattr(item, "_for_a_call"):  # an `Intervention`, which is built on this module
+    for item in items:
+        if hasattr(item, "_for_a_call"):  # This module cannot import `Intervention`.
             edits += item._for_a_call()
         elif isinstance(item, Edit):
             edits.append(item)
@@ -306,7 +325,7 @@ def as_edits(value: object, argument: str) -> tuple[Edit, ...]:
 
 def as_list(rows: Any) -> list[Any]:
     """`rows` as a list of Python values."""
-    items = rows.tolist() if hasattr(rows, "tolist") else rows
+    items = to_python(rows)
     if not isinstance(items, list | tuple | range):
         raise InputError(f"rows must be a boolean mask or a list of row indices, not {rows!r}.")
-    return [item.tolist() if hasattr(item, "tolist") else item for item in items]
+    return [to_python(item) for item in items]

@@ -49,12 +49,13 @@ class Intervention(Pretrained, nn.Module):
         self._distinct_bases = [basis for basis in bases if basis is not None]
         self._bases = nn.ModuleList(self._distinct_bases)
         self._weights = _weights_of(self._edits)
-        own = (Location(edit.site, variable_of(edit)) for edit in self._edits)
-        self._locations = tuple(dict.fromkeys(own))
-        models = [*{id(x._made_for): x._made_for for x in self._edits if x._made_for}.values()]
+        locations = (Location(edit.site, variable_of(edit)) for edit in self._edits)
+        self._locations = tuple(dict.fromkeys(locations))
+        by_id = {id(edit._made_for): edit._made_for for edit in self._edits if edit._made_for}
+        models = list(by_id.values())
         self._made_for: Identity | None = models[0] if models else None
-        for other in models[1:]:
-            other.require(models[0], "One of these edits, unlike the first,")
+        for later_model in models[1:]:
+            later_model.require(models[0], "One of these edits, unlike the first,")
 
     @property
     def edits(self) -> tuple[Edit, ...]:
@@ -105,11 +106,13 @@ class Intervention(Pretrained, nn.Module):
         if not isinstance(interventions, list | tuple) or not interventions:
             raise InputError("per_row takes a list, with an intervention or None for each row.")
         edits = []
-        for chosen in {id(own): own for own in interventions if own is not None}.values():
+        distinct = {id(entry): entry for entry in interventions if entry is not None}
+        for chosen in distinct.values():
+            rows = [entry is chosen for entry in interventions]
             for edit in as_edits(chosen, "Each entry of per_row"):
                 if edit.rows is not None:
                     raise InputError(f"The edit at {edit.site} already has rows= of its own.")
-                edits.append(edit._with(rows=[own is chosen for own in interventions]))
+                edits.append(edit._with(rows=rows))
         return Intervention(edits)
 
     @staticmethod
@@ -170,8 +173,9 @@ class Intervention(Pretrained, nn.Module):
 
     def _for_a_call(self) -> tuple[Edit, ...]:
         """The edits, each of which knows the model that this was made for."""
-        made_for = self._made_for
-        return tuple(x._with(_made_for=made_for) if made_for else x for x in self._edits)
+        if self._made_for is None:
+            return self._edits
+        return tuple(edit._with(_made_for=self._made_for) for edit in self._edits)
 
     def _for_batch(self, batch: ExampleBatch) -> Sequence[Edit]:
         """The edits for some examples of a dataset. A subclass may make others for each batch."""
@@ -208,9 +212,11 @@ Edits: TypeAlias = Edit | Intervention | Iterable[Edit | Intervention]
 
 def _weights_of(edits: Sequence[Edit]) -> nn.Module:
     """A module with the edits' own parameters and modules, each once, named like `0_weight`."""
-    holder, seen = nn.Module(), set[int]()
+    holder = nn.Module()
+    seen: set[int] = set()
     for edit in edits:
-        if not edit._is_in_intervention:  # later ones, as from `scaled`, leave the user's mode
+        # Only an edit's first intervention sets its mode, so that `scaled` leaves the user's alone.
+        if not edit._is_in_intervention:
             object.__setattr__(edit, "_is_in_intervention", True)
             for part in edit._trainable_parts().values():
                 if isinstance(part, nn.Module):
@@ -223,11 +229,12 @@ def _weights_of(edits: Sequence[Edit]) -> nn.Module:
     return holder
 
 
-def for_a_dataset(given: object, argument: str) -> Intervention:
+def for_a_dataset(edits: object, argument: str) -> Intervention:
     """A user's intervention or edits, provided that they treat every example alike."""
-    intervention = (
-        given if isinstance(given, Intervention) else Intervention(as_edits(given, argument))
-    )
+    if isinstance(edits, Intervention):
+        intervention = edits
+    else:
+        intervention = Intervention(as_edits(edits, argument))
     for edit in intervention.edits:
         if reason := edit._depends_on_batch():
             raise InputError(
@@ -253,17 +260,23 @@ class PerExample(Intervention):
 
     def __init__(self, interventions: Sequence[Intervention | None], choices: Ints) -> None:
         super().__init__()
-        chosen = {at: own for at, own in enumerate(interventions) if own is not None}
-        every = (location for own in chosen.values() for location in own.locations)
-        self._locations, self._chosen, self._choices = tuple(dict.fromkeys(every)), chosen, choices
+        self._chosen = {
+            place: intervention
+            for place, intervention in enumerate(interventions)
+            if intervention is not None
+        }
+        locations: list[Location] = []
+        for intervention in self._chosen.values():
+            locations += intervention.locations
+        self._locations = tuple(dict.fromkeys(locations))
+        self._choices = choices
 
     def _for_batch(self, batch: ExampleBatch) -> Sequence[Edit]:
         edits = []
-        for at, intervention in self._chosen.items():
-            if (rows := self._choices[batch.positions] == at).any():
-                for edit in intervention._for_batch(batch):
-                    own = edit._row_mask(len(batch))
-                    edits.append(edit._with(rows=rows if own is None else rows & own))
+        for place, intervention in self._chosen.items():
+            rows = self._choices[batch.positions] == place
+            if rows.any():
+                edits += [edit._only_in(rows) for edit in intervention._for_batch(batch)]
         return edits
 
 

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from intervene.errors import InputError, SiteError
 from intervene.interventions.bases import Coordinates
+from intervene.interventions.bases.basis import seeded_generator
 from intervene.interventions.bases.coordinates import no_autocast
 from intervene.interventions.bases.rotation import q_factor
 from intervene.interventions.edit import Edit, Rows
@@ -77,8 +78,7 @@ class LoReFT(_Learned):
         self.rank = whole_number(rank, "rank", minimum=1)
         if self.rank > self.width:
             raise InputError(f"rank is {self.rank}, more than the width {self.width}.")
-        seed = None if seed is None else whole_number(seed, "seed")
-        generator = None if seed is None else torch.Generator().manual_seed(seed)
+        generator = seeded_generator(seed)
         options: dict[str, Any] = {"generator": generator, "dtype": torch.float32, "device": "cpu"}
         start = q_factor(torch.randn(self.width, self.rank, **options))
         # W and b start as a linear layer's do.
@@ -112,9 +112,9 @@ class LoReFT(_Learned):
         if (values["weight"].shape, values["bias"].shape) != ((rank, width), (rank,)):
             raise ValueError("the shapes of rotation, weight and bias do not agree")
         edit = cls(site, width, rank, seed=0, **options)
-        edit.directions, edit.weight, edit.bias = (
-            values[x] for x in ("rotation", "weight", "bias")
-        )
+        edit.directions = values["rotation"]
+        edit.weight = values["weight"]
+        edit.bias = values["bias"]
         return edit
 
     def __repr__(self) -> str:

@@ -98,8 +98,7 @@ def from_content(content: Record, tensors: dict[str, Tensor]) -> list[SavedEdit]
     for record in content["edits"]:
         subspace: Coordinates | None = None
         if record["basis"] is not None:
-            basis = bases[record["basis"]]
-            subspace = basis if record["subspace"] is None else basis[record["subspace"]]
+            subspace = bases[record["basis"]]._subspace(record["subspace"])
         values = record["options"] | {name: tensors[key] for name, key in record["tensors"].items()}
         site = site_from_record(record["site"])
         edits.append(SavedEdit(record["kind"], site, subspace, record["rows"], values))

@@ -46,6 +46,6 @@ def _is_in_this_build() -> bool:
         return False
     x = torch.arange(12, dtype=torch.float32, device="cpu").view(3, 4)
     try:
-        return all(torch.equal(_linear(x, own, None), x @ x.T) for own in (x, pack(x, 3)))
+        return all(torch.equal(_linear(x, matrix, None), x @ x.T) for matrix in (x, pack(x, 3)))
     except (AttributeError, RuntimeError):
         return False

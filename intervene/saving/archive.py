@@ -58,7 +58,10 @@ def write(path: str | os.PathLike[str], archive: Archive) -> None:
         if not tensor.isfinite().all():
             raise StorageError(f"Cannot save to {folder}: {name} holds NaN or infinite values.")
     data = safetensors.torch.save(
-        {name: t.detach().cpu().contiguous().clone() for name, t in archive.tensors.items()}
+        {
+            name: tensor.detach().cpu().contiguous().clone()
+            for name, tensor in archive.tensors.items()
+        }
     )
     digest = hashlib.sha256(data).hexdigest()
     name = f"tensors-{digest[:16]}.safetensors"
@@ -89,7 +92,8 @@ def read(path: str | os.PathLike[str], kind: str) -> Iterator[Archive]:
     folder = Path(path).expanduser()
     manifest = read_manifest(folder)
     try:
-        if (actual := manifest["kind"]) != kind:
+        actual = manifest["kind"]
+        if actual != kind:
             mismatch = f"{with_article(actual)}, not {with_article(kind)}"
             raise StorageError(f"{folder} holds {mismatch}. Load it with {_LOADERS[actual]}.")
         model = Identity(**manifest["model"]) if manifest["model"] else None
@@ -148,8 +152,8 @@ def read_manifest(folder: Path) -> dict[str, Any]:
     file = folder / MANIFEST
     if not file.is_file():
         cause = f"it has no {MANIFEST}" if folder.is_dir() else "there is no such folder"
-        inside = [str(own.parent) for own in sorted(folder.glob(f"*/{MANIFEST}"))[:3]]
-        hint = f" There is a save at {' and at '.join(inside)}." * bool(inside)
+        inside = [str(inner.parent) for inner in sorted(folder.glob(f"*/{MANIFEST}"))[:3]]
+        hint = f" There is a save at {' and at '.join(inside)}." if inside else ""
         raise StorageError(f"Nothing is saved at {folder}: {cause}.{hint}")
     manifest = read_json(file)
     if not isinstance(manifest, dict) or not isinstance(manifest.get("format_version"), int):
@@ -168,7 +172,8 @@ def read_manifest(folder: Path) -> dict[str, Any]:
     entry = manifest.get("tensors")
     if not isinstance(entry, dict) or not TENSOR_FILE.fullmatch(str(entry.get("file"))):
         raise StorageError(f"{file} was altered: it does not name a tensor file in its folder.")
-    if not isinstance(kind := manifest.get("kind"), str) or not kind:
+    kind = manifest.get("kind")
+    if not isinstance(kind, str) or not kind:
         raise StorageError(f"{file} was altered: it does not say what it holds.")
     return manifest
 
@@ -177,7 +182,8 @@ def _read_tensors(folder: Path, entry: dict[str, Any]) -> dict[str, Tensor]:
     file = folder / entry["file"]
     if not file.is_file():
         raise StorageError(f"{file} is missing. Copy the whole folder.")
-    if (size := file.stat().st_size) < entry["bytes"]:
+    size = file.stat().st_size
+    if size < entry["bytes"]:
         raise StorageError(f"{file} is truncated: it has {size} of {entry['bytes']} bytes.")
     if size > entry["bytes"]:
         raise StorageError(f"{file} was altered after saving: it has grown to {size} bytes.")

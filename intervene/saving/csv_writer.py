@@ -14,8 +14,10 @@ def write_csv(path: str | os.PathLike[str], rows: Sequence[Mapping[str, Any]]) -
     """Write `rows`, which have the same keys. A key or text like a formula is escaped."""
     text = io.StringIO()
     writer = csv.writer(text)
-    writer.writerow(map(_escaped, rows[0]))
-    writer.writerows([_escaped(value) for value in map(row.get, rows[0])] for row in rows)
+    columns = list(rows[0])
+    writer.writerow([_escaped(column) for column in columns])
+    for row in rows:
+        writer.writerow([_escaped(row.get(column)) for column in columns])
     # Excel takes a file with no byte-order mark for the system's own encoding.
     encoding = "utf-8" if text.getvalue().isascii() else "utf-8-sig"
     file = Path(path).expanduser()

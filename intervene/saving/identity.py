@@ -34,13 +34,14 @@ class Identity:
     def of(cls, net: nn.Module, config: Any) -> Self:
         """The identity of `net`. `config` describes its main list of blocks, if it has one."""
         if getattr(config, "model_type", None) is None:
-            return cls("", {"parameters": sum(p.numel() for p in net.parameters())})
+            return cls("", {"parameters": sum(weight.numel() for weight in net.parameters())})
         keys = {"family": "model_type", "layers": "num_hidden_layers", "width": "hidden_size"}
         shape = {key: getattr(config, name, "unknown") for key, name in keys.items()}
         # In a model with several parts, such as LLaVA, the outer config has the checkpoint's name.
         outer, *inner = (getattr(module, "config", None) for module in net.modules())
-        names = (getattr(c, "name_or_path", "") for c in (outer, config, *inner))
-        if not (name := str(next(filter(None, names), ""))):
+        names = (getattr(candidate, "name_or_path", "") for candidate in (outer, config, *inner))
+        name = str(next(filter(None, names), ""))
+        if not name:
             return cls("", shape)
         return cls(name, shape, _sample_weights(net), os.path.exists(name))
 
@@ -97,9 +98,9 @@ def _sample_weights(net: nn.Module) -> dict[str, list[float]]:
 def _agree(first: Mapping[str, list[float]], second: Mapping[str, list[float]]) -> bool:
     """Whether the weights that both samples have are equal, up to rounding to 16 bits."""
     return all(
-        math.isclose(a, b, rel_tol=2**-7, abs_tol=1e-6)
+        math.isclose(first_value, second_value, rel_tol=2**-7, abs_tol=1e-6)
         for name in first.keys() & second.keys()
-        for a, b in zip(first[name], second[name], strict=False)
+        for first_value, second_value in zip(first[name], second[name], strict=False)
     )
 
 

@@ -23,6 +23,11 @@ def length_mask(counts: Ints, slots: int) -> Bools:
     return np.arange(slots) < counts[:, None]
 
 
+def take_tokens(values: Tensor, indices: Ints) -> Tensor:
+    """From `values` `[rows, tokens, width]`, each row's tokens at `indices` `[rows, count]`."""
+    return values.take_along_dim(on_device(indices, values.device)[..., None], 1)
+
+
 def at_least_float32(x: Tensor) -> Tensor:
     """`x` in float32, or in float64 if it already is."""
     return x.to(torch.promote_types(x.dtype, torch.float32))

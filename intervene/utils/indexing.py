@@ -45,11 +45,16 @@ Selector: TypeAlias = int | slice | Sequence[int]
 Token: TypeAlias = Selector | Ends | str | None  # what a site takes as `token`
 
 
+def to_python(value: Any) -> Any:
+    """A tensor or a NumPy value as Python lists and numbers. Anything else is left as it is."""
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
 def whole_number(
     value: Any, what: str, *, minimum: int | None = None, error: type[InterveneError] = InputError
 ) -> int:
     """`value` as a Python int. Booleans and floats are refused."""
-    value = value.tolist() if hasattr(value, "tolist") else value
+    value = to_python(value)
     if isinstance(value, bool) or not hasattr(value, "__index__"):
         raise error(f"{what} must be an int, not {value!r}.")
     number = operator.index(value)
@@ -60,7 +65,7 @@ def whole_number(
 
 def normalise(value: Any, what: str, error: type[InterveneError] = SiteError) -> Selector:
     """Check a selector, and return it as an int, a slice of ints or a tuple of ints."""
-    value = value.tolist() if hasattr(value, "tolist") else value
+    value = to_python(value)
     if isinstance(value, slice):
         start, stop, step = (
             None if part is None else whole_number(part, f"Each part of {what}", error=error)
@@ -88,24 +93,37 @@ def resolve(selector: Selector | Ends | None, size: int) -> Sequence[int]:
     if selector is None:
         selector = slice(None)
     if isinstance(selector, Ends):
-        first, last = min(selector.first, size // 2), min(selector.last, max(1, size // 2), size)
-        if not first + last:
+        first = min(selector.first, size // 2)
+        last = min(selector.last, max(1, size // 2), size)
+        if first + last == 0:
             raise IndexError(f"{selector} selects nothing")
         return [*range(first), *range(size - last, size)]
     if isinstance(selector, slice):
         if any(abs(bound or 0) > size for bound in (selector.start, selector.stop)):
             raise IndexError(f"{selector} is out of range")
-        if not (span := range(size)[selector]):
+        span = range(size)[selector]
+        if not span:
             raise IndexError(f"{selector} selects nothing")
         return span
     picked = []
-    for index in (selector,) if isinstance(selector, int) else selector:
+    indices = [selector] if isinstance(selector, int) else selector
+    for index in indices:
         if not -size <= index < size:
             raise IndexError(f"index {index} is out of range")
         picked.append(index % size)
     if len(set(picked)) < len(picked):
         raise IndexError(f"{selector} selects the same index twice")
     return picked
+
+
+def from_start(position: int, length: int) -> int:
+    """`position` counted from the start, where a negative one counts back from `length`.
+
+    A position that is not negative may lie past `length`, as a generated token does.
+    """
+    if position < -length:
+        raise IndexError(f"index {position} is out of range")
+    return position + length if position < 0 else position
 
 
 def hashable(value: Any) -> Any:

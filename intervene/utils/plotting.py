@@ -23,7 +23,8 @@ def panels(
 
 def panel(ax: "Axes | None", size: tuple[float, float]) -> tuple["Figure", "Axes"]:
     """`ax` and its figure, or new ones."""
-    ax = panels(1, 1, size)[1][0] if ax is None else ax
+    if ax is None:
+        _, (ax,) = panels(1, 1, size)
     return ax.figure.figure, ax  # the whole figure, if `ax` is in a subfigure
 
 

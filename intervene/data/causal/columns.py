@@ -37,9 +37,10 @@ def tensor_column(value: Any, size: int | None, what: str) -> Tensor:
             f"{what} is {value!r:.60}, but a batched causal model works on tensors."
         ) from None
     if column.ndim == 0 or size not in (None, len(column)):
+        each = "each" if size is None else f"each of the {size}"
         raise InputError(
             f"{what} has shape {list(column.shape)}, but a batched causal model needs one row for "
-            f"each{'' if size is None else f' of the {size}'} inputs."
+            f"{each} inputs."
         )
     return column
 
@@ -55,7 +56,10 @@ def differ(first: Column, second: Column) -> Bools:
         unequal = (first != second) & ~(first.isnan() & second.isnan())
         return unequal[..., None].flatten(1).any(1).cpu().numpy()
     pairs = zip(first, second, strict=True)
-    return np.array([not same_value(a, b) for a, b in pairs], dtype=bool)
+    return np.array(
+        [not same_value(first_value, second_value) for first_value, second_value in pairs],
+        dtype=bool,
+    )
 
 
 def defined(column: Column) -> Bools:

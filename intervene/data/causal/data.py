@@ -2,7 +2,7 @@
 
 import warnings
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Self, SupportsIndex, overload
@@ -66,12 +66,14 @@ class Counterfactuals(Sequence[Example]):
                     f"sources[{name!r}] has {len(swaps[name])} rows, and bases has {len(rows)}."
                 )
         self._assign(pool, rows, swaps, pool.outputs(rows, swaps))
-        if not (known := columns.defined(self._labels)).all():
+        known = columns.defined(self._labels)
+        if not known.all():
             raise InputError(f"{model.output!r} is None after example {known.argmin()}'s swaps.")
 
     def _assign(self, pool: Pool, bases: Ints, sources: dict[str, Ints], labels: Column) -> Self:
         pool.require_one_kind(labels)
-        self._pool, self._labels = pool, labels
+        self._pool = pool
+        self._labels = labels
         self._base_labels = columns.take(pool.values[pool.model.output], bases)
         self.bases = _read_only(bases)
         self.sources = {name: _read_only(rows) for name, rows in sources.items()}
@@ -114,13 +116,17 @@ class Counterfactuals(Sequence[Example]):
             kept = np.arange(len(self))[index]
             sources = {name: rows[kept] for name, rows in self.sources.items()}
             return self._of(self._pool, self.bases[kept], sources, columns.take(self._labels, kept))
-        i, input_at = int(index), self._pool.network_input
-        label, base_label = map(columns.plain, (self._labels[i], self._base_labels[i]))
+        index = int(index)
+        input_at = self._pool.network_input
+        label = columns.plain(self._labels[index])
+        base_label = columns.plain(self._base_labels[index])
         swapped = {
-            name: input_at(int(rows[i])) for name, rows in self.sources.items() if rows[i] >= 0
+            name: input_at(int(rows[index]))
+            for name, rows in self.sources.items()
+            if rows[index] >= 0
         }
-        base, info = input_at(int(self.bases[i])), self._info.of(i)
-        return Example(base, swapped, label, base_label=base_label, info=info)
+        base = input_at(int(self.bases[index]))
+        return Example(base, swapped, label, base_label=base_label, info=self._info.of(index))
 
     @cached_property
     def _info(self) -> DrawnInfo:
@@ -131,8 +137,12 @@ class Counterfactuals(Sequence[Example]):
         swaps = self.sources[variable] >= 0
         rows = np.stack([self.bases[swaps], self.sources[variable][swaps]])
         column = self._pool.values[variable]
-        by_row = columns.first_equal(column) if isinstance(column, Tensor) else numbered(column)[1]
-        return Values(numbered(by_row[rows.ravel()].tolist())[1].reshape(2, -1), are_labels=False)
+        if isinstance(column, Tensor):
+            by_row = columns.first_equal(column)
+        else:
+            _, by_row = numbered(column)
+        _, classes = numbered(by_row[rows.ravel()].tolist())
+        return Values(classes.reshape(2, -1), are_labels=False)
 
     def compare(
         self, variables: Mapping[str, str] | None = None, *, model: CausalModel | None = None
@@ -154,10 +164,8 @@ class Counterfactuals(Sequence[Example]):
             if name not in self.sources:
                 raise InputError(f"No example swaps {name!r}. They swap {list(self.sources)}.")
         pool = self._pool if model is None else Pool(model, self._pool.fields, None)
-        ours, theirs = (
-            {*map(value_key, each_pool.values[each_pool.model.output].tolist())}
-            for each_pool in (self._pool, pool)
-        )
+        ours = _label_keys(self._pool)
+        theirs = _label_keys(pool)
         if not ours & theirs:
             raise InputError(
                 f"The two causal models share no label: one gives {ours.pop()!r}, and the other "
@@ -222,6 +230,11 @@ class Comparison:
         )
 
 
+def _label_keys(pool: Pool) -> set[Hashable]:
+    """The distinct outputs of the pool's causal model on its inputs."""
+    return {value_key(label) for label in pool.values[pool.model.output].tolist()}
+
+
 def _read_only(values: Tensor | np.ndarray) -> np.ndarray:
     view = (values.detach().cpu().numpy() if isinstance(values, Tensor) else values).view()
     view.flags.writeable = False
@@ -232,6 +245,7 @@ def _rows(indices: Any, what: str, lowest: int, size: int) -> Ints:
     rows = np.asarray(indices.cpu() if isinstance(indices, Tensor) else indices)
     if rows.ndim != 1 or rows.dtype.kind not in "iu":
         raise InputError(f"{what} must be a non-empty list of row numbers, not {indices!r:.60}.")
-    if len(bad := ((rows < lowest) | (rows >= size)).nonzero()[0]):
+    bad = np.flatnonzero((rows < lowest) | (rows >= size))
+    if len(bad):
         raise InputError(f"{what}[{bad[0]}] is {rows[bad[0]]}, but there are {size} inputs.")
     return rows.astype(np.int64)

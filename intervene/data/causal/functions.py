@@ -36,8 +36,11 @@ class KeywordFunction:
                     f"{what} takes {parameter.name!r}, which is unknown. "
                     + suggest(parameter.name, names)
                 )
-        self.function, self.what = function, what
-        self.parameters = tuple(p.name for p in parameters if p.name in names)
+        self.function = function
+        self.what = what
+        self.parameters = tuple(
+            parameter.name for parameter in parameters if parameter.name in names
+        )
 
     def __call__(self, values: Mapping[str, Any]) -> Any:
         try:

@@ -65,7 +65,8 @@ class CausalModel:
                 raise InputError(f"Variables are named by strings, not {name!r:.80}.")
             if names.count(name) > 1:
                 raise InputError(f"The variable {name!r} is defined twice.")
-        self.inputs, self.batched = tuple(inputs), batched
+        self.inputs = tuple(inputs)
+        self.batched = batched
         self._mechanisms = {
             name: KeywordFunction(function, names, f"The mechanism of {name!r}")
             for name, function in mechanisms.items()
@@ -80,7 +81,8 @@ class CausalModel:
             ) from None
         self.parents = {name: graph[name] for name in order}
         if output is None:
-            leaves = [name for name in mechanisms if all(name not in p for p in graph.values())]
+            with_children = {parent for parents in graph.values() for parent in parents}
+            leaves = [name for name in mechanisms if name not in with_children]
             if len(leaves) > 1:
                 raise InputError(f"{leaves} all have no children. Say which is meant with output=.")
             (output,) = leaves
@@ -135,7 +137,8 @@ class CausalModel:
         fixed = dict(_require_mapping(interventions or {}, "interventions"))
         for names, source in _require_mapping(sources, "sources").items():
             values = self.run(self._input_values(source, f"sources[{names!r}]"))
-            for name in names if isinstance(names, tuple | frozenset) else (names,):
+            swapped = names if isinstance(names, tuple | frozenset) else [names]
+            for name in swapped:
                 if self._require(name) in fixed:
                     raise InputError(f"The interventions overlap: {name!r} is set twice.")
                 fixed[name] = values[name]
@@ -174,7 +177,8 @@ class CausalModel:
                 )
         if missing := [name for name in self.inputs if name not in setting]:
             raise InputError(f"{what} has no value for the input {missing[0]!r}.")
-        values, size = {}, None
+        values = {}
+        size = None
         for name in self.inputs:
             values[name] = setting[name]
             if self.batched:

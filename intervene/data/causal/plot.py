@@ -5,6 +5,7 @@ import textwrap
 from collections.abc import Collection, Mapping
 from typing import TYPE_CHECKING, Any
 
+from intervene.utils.indexing import to_python
 from intervene.utils.plotting import panel
 
 if TYPE_CHECKING:
@@ -26,7 +27,7 @@ def plot_graph(
     rows = [[name for name in level if level[name] == y] for y in range(max(level.values()) + 1)]
     x: dict[str, float] = {}
     for row in rows:
-        row.sort(key=lambda name: statistics.fmean([x[p] for p in parents[name]] or [0]))
+        row.sort(key=lambda name: statistics.fmean([x[parent] for parent in parents[name]] or [0]))
         x |= {name: (place + 0.5) / len(row) for place, name in enumerate(row)}
 
     figure, ax = panel(ax, (1 + 1.6 * max(map(len, rows)), 0.4 + 1.1 * len(rows)))
@@ -34,10 +35,15 @@ def plot_graph(
     for name in parents:
         text = textwrap.fill(name, 18)
         if name in values:
-            value = values[name].tolist() if hasattr(values[name], "tolist") else values[name]
+            value = to_python(values[name])
             shown = f"{value:.4g}" if isinstance(value, float) else str(value)
             text += f"\n{shown if len(shown) <= 18 else shown[:17] + '…'}"
-        colour = "0.92" if name in inputs else "#fde3c0" if name == output else "#d5e6f5"
+        if name in inputs:
+            colour = "0.92"
+        elif name == output:
+            colour = "#fde3c0"
+        else:
+            colour = "#d5e6f5"
         box = {"boxstyle": "round,pad=0.45", "facecolor": colour, "edgecolor": "0.35"}
         boxes[name] = ax.text(
             x[name], level[name], text, ha="center", va="center", bbox=box, parse_math=False
@@ -45,7 +51,9 @@ def plot_graph(
     for name, its_parents in parents.items():
         for parent in its_parents:
             # An arrow that passes a level bends outwards, around the variables there.
-            bend = 0.35 * (level[name] - level[parent] > 1) * (1 if x[parent] >= 0.5 else -1)
+            bend = 0.0
+            if level[name] - level[parent] > 1:
+                bend = 0.35 if x[parent] >= 0.5 else -0.35
             arrow = {
                 "arrowstyle": "-|>",
                 "color": "0.35",

@@ -34,7 +34,8 @@ class Pool:
     ) -> None:
         if not isinstance(model, CausalModel):
             raise InputError(f"model must be an iv.CausalModel, not {type(model).__name__}.")
-        self.model, self.to_input = model, to_input
+        self.model = model
+        self.to_input = to_input
         self.fields = _fields(inputs, model.batched)
         self.values: dict[str, Column] = model._input_values(self.fields, "inputs")
         self.size = len(self.values[model.inputs[0]])
@@ -43,10 +44,11 @@ class Pool:
                 function = model._mechanisms[name]
                 self.values[name] = self._column(function, self.values, self.size)
                 self._require_repeatable(function, self.values[name])
-        if not (known := columns.defined(self.values[model.output])).all():
+        known = columns.defined(self.values[model.output])
+        if not known.all():
             raise InputError(
                 f"{model.output!r} is None for inputs[{known.argmin()}]. Leave inputs with "
-                " no label out of the pool."
+                "no label out of the pool."
             )
         self.require_one_kind(self.values[model.output])
 
@@ -54,11 +56,13 @@ class Pool:
         """Raise if text and numbers are both labels, as one class could then count as two."""
         outputs = self.values[self.model.output]
         if not isinstance(outputs, Tensor):
-            kinds = {isinstance(x, str): x for x in (outputs[0], *labels) if x is not None}
-            if len(kinds) > 1:
+            known = [label for label in (outputs[0], *labels) if label is not None]
+            texts = [label for label in known if isinstance(label, str)]
+            others = [label for label in known if not isinstance(label, str)]
+            if texts and others:
                 raise InputError(
-                    f"{self.model.output!r} is sometimes text and sometimes not: {kinds[True]!r} "
-                    f"and {kinds[False]!r}. Use one kind of label."
+                    f"{self.model.output!r} is sometimes text and sometimes not: {texts[-1]!r} "
+                    f"and {others[-1]!r}. Use one kind of label."
                 )
 
     def outputs(self, bases: Ints, sources: Mapping[str, Ints]) -> Column:
@@ -67,10 +71,12 @@ class Pool:
         changed: dict[str, Column] = {}
         for name, parents in model.parents.items():
             if changed.keys() & parents:
-                parent_values = {
-                    p: changed[p] if p in changed else columns.take(self.values[p], bases)
-                    for p in parents
-                }
+                parent_values = {}
+                for parent in parents:
+                    if parent in changed:
+                        parent_values[parent] = changed[parent]
+                    else:
+                        parent_values[parent] = columns.take(self.values[parent], bases)
                 changed[name] = self._column(model._mechanisms[name], parent_values, len(bases))
             if name in sources:
                 rows = sources[name]
@@ -113,7 +119,8 @@ class Pool:
         tensors = {}
         for name, value in inputs.items():
             tensors[name] = columns.tensor_column(value, self.size, "The network's input").detach()
-            if len(bad := (~tensors[name].isfinite()).nonzero()):
+            bad = (~tensors[name].isfinite()).nonzero()
+            if len(bad):
                 raise InputError(f"inputs[{int(bad[0, 0])}] holds NaN or infinite values.")
         return tensors
 
@@ -129,9 +136,11 @@ class Pool:
     @cached_property
     def first(self) -> Ints:
         """For each row, the first row that gives the network an identical input."""
-        first = columns.first_equal(*(self.tensors.values() if self.tensors else [self._inputs]))
+        inputs = list(self.tensors.values()) if self.tensors else [self._inputs]
+        first = columns.first_equal(*inputs)
         labels = self.values[self.model.output]
-        if (clash := columns.differ(labels, columns.take(labels, first))).any():
+        clash = columns.differ(labels, columns.take(labels, first))
+        if clash.any():
             raise InputError(
                 f"inputs[{first[clash.argmax()]}] and inputs[{clash.argmax()}] are one input to "
                 "the network, but have different labels. Does to_input leave a variable out?"
@@ -160,8 +169,10 @@ class Pool:
 
 def _close(first: Any, second: Any) -> bool:
     if isinstance(first, Tensor | float) and isinstance(second, Tensor | float):
-        a, b = (torch.as_tensor(value).double() for value in (first, second))
-        return a.shape == b.shape and torch.allclose(a, b, 1e-4, 1e-5, equal_nan=True)
+        first, second = torch.as_tensor(first).double(), torch.as_tensor(second).double()
+        if first.shape != second.shape:
+            return False
+        return torch.allclose(first, second, rtol=1e-4, atol=1e-5, equal_nan=True)
     try:
         return same_value(first, second)
     except InputError:  # an inner variable may be any object
@@ -181,7 +192,8 @@ def _fields(inputs: Any, batched: bool) -> dict[str, Column]:
                 )
             if extra := record.keys() ^ records[0].keys():
                 raise InputError(f"Only one of inputs[0] and inputs[{index}] has {extra.pop()!r}.")
-        inputs = {name: [record[name] for record in records] for name in records and records[0]}
+        names = records[0] if records else ()
+        inputs = {name: [record[name] for record in records] for name in names}
         if batched:
             inputs = {name: _stacked(values, name) for name, values in inputs.items()}
     fields: dict[str, Column] = {}
@@ -196,7 +208,7 @@ def _fields(inputs: Any, batched: bool) -> dict[str, Column]:
     sizes = {name: len(column) for name, column in fields.items()}
     if not any(sizes.values()):
         raise InputError("inputs must be a non-empty list of records, or a mapping of columns.")
-    if len({*sizes.values()}) > 1:
+    if len(set(sizes.values())) > 1:
         raise InputError(f"The columns of inputs have different lengths: {sizes}.")
     return fields
 

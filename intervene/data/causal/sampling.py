@@ -19,7 +19,8 @@ from intervene.utils.activations import Bools, Ints
 from intervene.utils.indexing import whole_number
 
 Names = tuple[str, ...]
-_MIN_POOL_SIZE, _MIN_DRAWS, _MAX_DRAWS = 1000, 4096, 2**18
+_MIN_POOL_SIZE = 1000
+_MIN_DRAWS, _MAX_DRAWS = 4096, 2**18
 # A category of examples is taken to be impossible after this many draws in a row without one.
 _PATIENCE = 2**18
 
@@ -89,7 +90,10 @@ def counterfactuals(
     for index, rows in enumerate(_split_rows(pool, sizes, group, rng)):
         sampler = _Sampler(pool, rows, match_keys, rng, f"set {index}")
         sets.append(sampler.examples(swap_weights, sizes[index], balance, changed))
-    for message in dict.fromkeys(m for i, data in enumerate(sets) for m in _weaknesses(data, i)):
+    messages: list[str] = []
+    for index, data in enumerate(sets):
+        messages += _weaknesses(data, index)
+    for message in dict.fromkeys(messages):
         warnings.warn(message, stacklevel=2)
     return tuple(sets)
 
@@ -101,7 +105,7 @@ def _swap_weights(model: CausalModel, variables: Any) -> dict[Names, float]:
     for entry in variables:
         several = isinstance(entry, Iterable) and not isinstance(entry, str)
         names = tuple(map(model._require, entry if several else [entry]))
-        if len({*names}) < len(names) or not names:
+        if len(set(names)) < len(names) or not names:
             raise InputError(f"{entry!r} must name some variables, each once.")
         weight = variables[entry] if isinstance(variables, Mapping) else 1
         if not isinstance(weight, int | float) or not 0 < weight < math.inf:
@@ -150,7 +154,9 @@ class _Sampler:
     def __init__(
         self, pool: Pool, rows: Ints, match_keys: Ints, rng: np.random.Generator, name: str
     ) -> None:
-        self.pool, self.rng, self.name = pool, rng, name
+        self.pool = pool
+        self.rng = rng
+        self.name = name
         self.rows = rows[match_keys[rows].argsort(kind="stable")]
         ordered = match_keys[self.rows]
         self.match_ranges = ordered.searchsorted(ordered), ordered.searchsorted(ordered, "right")
@@ -171,7 +177,9 @@ class _Sampler:
         bounds = _cut_points(size, swap_weights.values())
         for names, start, stop in zip(swap_weights, bounds, bounds[1:], strict=False):
             if changed is not None:
-                categories[start : start + round(stop * changed) - round(start * changed)] += 1
+                # Rounding the running totals keeps the share right over the whole set.
+                changed_count = round(stop * changed) - round(start * changed)
+                categories[start : start + changed_count] += 1
             quota = np.bincount(categories[start:stop], minlength=2 * max(1, len(self.labels)))
             table_rows = [0, *(1 + swapped.index(name) for name in names)]
             table[table_rows, start:stop] = self._fill(names, quota, changed is not None)
@@ -201,7 +209,8 @@ class _Sampler:
     def _fill(self, names: Names, quota: Ints, by_change: bool) -> Ints:
         """Draw swaps of `names` until every category has its quota, and return their rows."""
         accepted = [np.zeros((1 + len(names), 0), dtype=np.int64)]
-        failed_draws, count = 0, min(max(_MIN_DRAWS, 2 * int(quota.sum())), _MAX_DRAWS)
+        failed_draws = 0
+        count = min(max(_MIN_DRAWS, 2 * int(quota.sum())), _MAX_DRAWS)
         while quota.any():
             if failed_draws >= _PATIENCE:
                 raise InputError(self._shortfall_message(names, int(quota.argmax()), by_change))
@@ -226,8 +235,11 @@ class _Sampler:
             outcome = f"gives the label {list(self.labels)[category // 2]!r}"
         if by_change:
             outcome += f" {'by changing' if category % 2 else 'and keeps'} that of its base"
-        fixes = ["more varied inputs", *["balance=False"] * bool(self.labels)]
-        fixes += ["changed=None"] * by_change
+        fixes = ["more varied inputs"]
+        if self.labels:
+            fixes.append("balance=False")
+        if by_change:
+            fixes.append("changed=None")
         return (
             f"Among the {len(self.rows)} inputs of {self.name}, none of {_PATIENCE} swaps of "
             f"{' and '.join(map(repr, names))} {outcome}. Try {', or '.join(fixes)}."
@@ -255,7 +267,8 @@ def _first_of_each(categories: Ints, quota: Ints) -> Bools:
 
 def _weaknesses(data: Counterfactuals, index: int) -> Iterable[str]:
     """Warnings about what would make a result on `data` mean less than it seems to."""
-    if (distinct := data._distinct()) < 0.75 * len(data):
+    distinct = data._distinct()
+    if distinct < 0.75 * len(data):
         yield (
             f"Only {distinct} of the {len(data)} examples of set {index} are distinct, so they "
             "say less than their number suggests. Use more inputs or fewer examples."

@@ -16,25 +16,31 @@ from intervene.architectures.network import Network
 from intervene.architectures.padding import IS_PROBING
 from intervene.architectures.rope import reset_rope
 from intervene.errors import InputError
-from intervene.hooks.core import Hook, HookedPass, prepared, prepared_layout
+from intervene.hooks.core import Hook, HookedPass, prepared, prepared_layout, temporarily_set
 from intervene.hooks.generation.prompts import padded_prompts
 from intervene.hooks.generation.stopping import StopConditions
-from intervene.hooks.generation.tracker import Generated, GenerationTracker
+from intervene.hooks.generation.tracker import GenerationRecord, GenerationTracker
 from intervene.hooks.integrations.compilation import uncompiled
 from intervene.hooks.integrations.trainer_labels import labels_kept_back
 from intervene.hooks.monkeypatch import overridden, without_overrides
 from intervene.hooks.padding import Remedy, remedied, remedy_for
 from intervene.hooks.run import edit_hooks, row_masks, run_sources
 from intervene.inputs import Inputs, Layout
-from intervene.inputs.arguments import by_name, parameters_of
+from intervene.inputs.arguments import by_name, has_token_inputs, parameters_of
 from intervene.inputs.collate import batch_size
 from intervene.interventions.edit import Edit
 from intervene.sites import Site
 
 # These options of `generate` rewind the sequence, or run other passes between its steps.
 _UNSUPPORTED_OPTIONS = (
-    *("assistant_model", "assistant_early_exit", "prompt_lookup_num_tokens", "use_mtp"),
-    *("custom_generate", "dola_layers", "penalty_alpha", "token_healing"),
+    "assistant_model",
+    "assistant_early_exit",
+    "prompt_lookup_num_tokens",
+    "use_mtp",
+    "custom_generate",
+    "dola_layers",
+    "penalty_alpha",
+    "token_healing",
 )
 _NO_CACHE = {"use_cache": False, "cache_implementation": None, "prefill_chunk_size": None}
 _CONTEXTS: ContextVar[tuple["_EditContext", ...]] = ContextVar("intervene_contexts", default=())
@@ -48,7 +54,7 @@ def generate(
     edits: Sequence[Edit],
     reads: Sequence[Site],
     options: Mapping[str, Any],
-) -> tuple[Any, Generated]:
+) -> tuple[Any, GenerationRecord]:
     """Call the model's `generate` with `edits`. Returns its output, and the tokens and reads."""
     net: Any = network.net
     if network.architecture.language_head is None:
@@ -67,7 +73,8 @@ def generate(
 @contextlib.contextmanager
 def editing(network: Network, edits: Sequence[Edit]) -> Iterator[None]:
     """Apply `edits` to each call of the model in this thread, within the block."""
-    context, core = _EditContext(network, edits, None), network.architecture.core
+    context = _EditContext(network, edits, None)
+    core = network.architecture.core
 
     def generate_with_edits(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         return context.generate(original, args, kwargs)[0]
@@ -102,7 +109,8 @@ class _EditContext:
     """
 
     def __init__(self, network: Network, edits: Sequence[Edit], size: int | None) -> None:
-        self.network, self.edits = network, edits
+        self.network = network
+        self.edits = edits
         masks = [None] * len(edits) if size is None else row_masks(edits, size)
         with torch.no_grad():
             self.sources, self.guards = run_sources(network, edits, size, masks)
@@ -118,11 +126,16 @@ class _EditContext:
     @contextlib.contextmanager
     def installed(self) -> Iterator[None]:
         """Listen for calls of the model within the block."""
-        root, core = self.network.net, self.network.architecture.core
+        root = self.network.net
+        core = self.network.architecture.core
         # PEFT and users call inner models directly, as `generate` does an encoder.
-        models = [x for x in root.modules() if x is root or hasattr(type(x), "main_input_name")]
+        models = [
+            module
+            for module in root.modules()
+            if module is root or hasattr(type(module), "main_input_name")
+        ]
         with contextlib.ExitStack() as stack:
-            stack.callback(_CONTEXTS.reset, _CONTEXTS.set((*_CONTEXTS.get(), self)))
+            stack.enter_context(temporarily_set(_CONTEXTS, (*_CONTEXTS.get(), self)))
             if self.edits:
                 stack.enter_context(uncompiled())
             # This hook also shows the shortcuts and fingerprints that the model has been changed.
@@ -145,7 +158,7 @@ class _EditContext:
         kwargs: Mapping[str, Any],
         reads: Sequence[Site] = (),
         layout: Layout | None = None,
-    ) -> tuple[Any, Generated]:
+    ) -> tuple[Any, GenerationRecord]:
         """Run `call`, a `generate` method, while a tracker follows the token positions."""
         from transformers import LogitsProcessorList, StoppingCriteriaList
 
@@ -157,7 +170,9 @@ class _EditContext:
         named = {**dict(zip(names, args, strict=False)), **kwargs}
         option = functools.partial(_option, named, core.generation_config)
         refused = [name for name in _UNSUPPORTED_OPTIONS if option(name)]
-        if refused := refused + ["guidance_scale"] * (option("guidance_scale") not in (None, 1)):
+        if option("guidance_scale") not in (None, 1):
+            refused.append("guidance_scale")
+        if refused:
             raise InputError(f"Edits and reads cannot follow generate with {refused[0]}=.")
         stops = StopConditions.of(option)
         masked = None if stops.pad in stops.tokens else stops.pad
@@ -166,8 +181,7 @@ class _EditContext:
             stops = replace(stops, pad=network.collator.pad_id)  # a finished row runs on with it
             named["pad_token_id"] = stops.pad
         tracker = GenerationTracker(network, prompt, self.edits, self.sources, reads)
-        are_tokens = any(named.get(name) is not None for name in ("input_ids", "inputs_embeds"))
-        remedy = remedy_for(network, prompt) if are_tokens else None
+        remedy = remedy_for(network, prompt) if has_token_inputs(named) else None
         if prompt.is_padded and not network.architecture.is_encoder_decoder:
             if option("use_cache") is not False:
                 tracker.most_tokens = network.architecture.static_rope_length
@@ -183,18 +197,22 @@ class _EditContext:
         if stops.strings is not None:
             criteria = [*(named.get("stopping_criteria") or ()), stops.strings]
             named |= {"stop_strings": None, "stopping_criteria": StoppingCriteriaList(criteria)}
-        self._tracker, self._remedy = tracker, remedy
+        named |= {"logits_processor": processors, "disable_compile": True}
+        self._tracker = tracker
+        self._remedy = remedy
         try:
             with prepared(core, None):
-                output = call(**named | {"logits_processor": processors, "disable_compile": True})
+                output = call(**named)
         finally:
             self._tracker = None
-        sequences, has_beams = getattr(output, "sequences", output), (option("num_beams") or 1) > 1
+        sequences = getattr(output, "sequences", output)
+        has_beams = (option("num_beams") or 1) > 1
         return output, tracker.finish(sequences, stops, has_beams)
 
     def _count_other_threads(self, module: nn.Module, args: tuple[Any, ...]) -> None:
-        is_the_librarys = IS_PROBING.get() or prepared_layout(module) is not None
-        self.other_thread_calls += not (_CONTEXTS.get() or is_the_librarys)
+        is_library_call = IS_PROBING.get() or prepared_layout(module) is not None
+        if not _CONTEXTS.get() and not is_library_call:
+            self.other_thread_calls += 1
 
     def _is_listening(self) -> bool:
         return self.is_active() and self not in _CALLING.get()
@@ -203,33 +221,38 @@ class _EditContext:
         self, module: nn.Module, original: Callable[..., Any], /, *args: Any, **kwargs: Any
     ) -> Any:
         """Run an outermost call of `module`, the model or one inside it, with the edits."""
-        network, tracker = self.network, self._tracker
+        network = self.network
+        tracker = self._tracker
         is_whole = module in (network.net, network.architecture.core)
         parameters = network.collator.parameters if is_whole else parameters_of(module)
         named = by_name(parameters, args, kwargs)
-        # The library's own call, or an inner block, has seen to the padding already.
+        # The library's own call, or an inner block, has handled the padding already.
         layout = prepared_layout(module)
-        remedy, is_prepared = None, layout is not None
+        is_prepared = layout is not None
+        remedy = None
         if tracker is None:
             if layout is None:
                 inputs = self._inputs(None if is_whole else module, args, kwargs, named)
                 args, kwargs, layout = inputs.args, dict(inputs.kwargs), inputs.layout
                 remedy = remedy_for(network, layout) if inputs.are_tokens else None
-            hooks = required = self._hooks(module, layout)
+            hooks = self._hooks(module, layout)
+            required = hooks
             mask = layout.mask
         else:
             hooks, required = tracker.hooks(named if is_whole else None)
-            layout, mask = tracker.prompt, tracker.mask
-            if network.architecture.is_encoder_decoder:  # the prompts go to the encoder alone
-                mask, takes_prompts = layout.mask, not is_whole
+            layout = tracker.prompt
+            if network.architecture.is_encoder_decoder:  # The prompts go to the encoder alone.
+                mask = layout.mask
+                takes_prompts = not is_whole
             else:
+                mask = tracker.mask
                 takes_prompts = is_whole
             remedy = self._remedy if takes_prompts and not is_prepared else None
             if hooks and remedy != "groups":
                 kwargs = _with_every_token(network, kwargs)
         hooked_pass = HookedPass([*hooks, *self.guards])
         with contextlib.ExitStack() as stack:
-            stack.callback(_CALLING.reset, _CALLING.set((*_CALLING.get(), self)))
+            stack.enter_context(temporarily_set(_CALLING, (*_CALLING.get(), self)))
             stack.enter_context(prepared(module, layout))
             args, kwargs = stack.enter_context(
                 remedied(network, module, (args, kwargs), remedy, mask)
@@ -254,13 +277,14 @@ class _EditContext:
         inputs = collator.from_tensors(args, kwargs, size, None, inner=inner, labels=labels)
         if inner is None and named.get("position_ids") is None:
             collator.warn_past_context(inputs.layout.longest)
-        if inputs.layout.problem is None:  # or a cache holds keys with the present angles
+        # With a problem, a cache may hold keys that have the present angles, which must stay.
+        if inputs.layout.problem is None:
             reset_rope(self.network.net)
         return inputs
 
     def _hooks(self, module: nn.Module, layout: Layout) -> list[Hook]:
         """A hook for each edit whose site is within `module`."""
-        submodules = {*module.modules()}
+        submodules = set(module.modules())
         kept = [i for i, point in enumerate(self.points) if point.module in submodules]
         edits = [self.edits[i]._with(_edits_answers=True) for i in kept]
         return edit_hooks(self.network, layout, edits, [self.sources[i] for i in kept])[0]
@@ -271,8 +295,9 @@ def _state_without_edits(
 ) -> dict[str, Any]:
     """What a copy or a pickle of `module` holds: nothing that a block has put there."""
     state = without_overrides(module, original())
-    state["_forward_pre_hooks"] = hooks = state["_forward_pre_hooks"].copy()
+    hooks = state["_forward_pre_hooks"].copy()
     hooks.pop(hook_id, None)
+    state["_forward_pre_hooks"] = hooks
     return state
 
 
@@ -283,7 +308,8 @@ def _with_every_token(network: Network, kwargs: dict[str, Any]) -> dict[str, Any
     says which those are.
     """
     core: Any = network.architecture.core
-    ids, count = kwargs.get("input_ids"), kwargs.get("logits_to_keep")
+    ids = kwargs.get("input_ids")
+    count = kwargs.get("logits_to_keep")
     shares_keys = getattr(core.config.get_text_config(), "num_kv_shared_layers", 0)
     if not (shares_keys and isinstance(ids, Tensor) and isinstance(count, int) and count):
         return kwargs

@@ -10,7 +10,7 @@ from intervene.errors import SiteError
 from intervene.inputs import Layout
 from intervene.inputs.layout import positions
 from intervene.utils.activations import Bools, Ints
-from intervene.utils.indexing import Ends, Token
+from intervene.utils.indexing import Ends, Token, from_start
 
 _NO_STOP = 2**40  # the stop of a slice that has none
 STEP_SPAN = "the selected tokens"  # the span that names a step's selected tokens in its layout
@@ -40,7 +40,8 @@ class SelectedPositions:
     """
 
     def __init__(self, token: Token, prompt: Layout, rows: Bools | None) -> None:
-        self._prompt, self._width = prompt, prompt.length or 0
+        self._prompt = prompt
+        self._width = prompt.length or 0
         self._columns = prompt.columns or [range(self._width)] * prompt.size
         self.positions: list[Sequence[int]] = [
             _select(token, len(columns), prompt, row) if rows is None or rows[row] else ()
@@ -50,21 +51,27 @@ class SelectedPositions:
     @cached_property
     def extends_past_prompt(self) -> bool:
         """Whether any position lies past the prompt."""
-        return any(
-            picked and (picked[-1] if isinstance(picked, range) else max(picked)) >= len(columns)
-            for picked, columns in zip(self.positions, self._columns, strict=True)
-        )
+        for picked, columns in zip(self.positions, self._columns, strict=True):
+            if picked:
+                # `max` would go through all of a range that has no stop.
+                last = picked[-1] if isinstance(picked, range) else max(picked)
+                if last >= len(columns):
+                    return True
+        return False
 
     def columns(self, row: int, stop: int) -> list[int]:
         """The selected columns of `row` that come before column `stop`."""
-        picked, prompt = self.positions[row], self._columns[row]
-        end = len(prompt) + max(0, stop - self._width)
-        picked = (
-            range(picked.start, min(picked.stop, end), picked.step)
-            if isinstance(picked, range)
-            else picked
-        )
-        columns = [prompt[p] if p < len(prompt) else self._width + p - len(prompt) for p in picked]
+        picked = self.positions[row]
+        prompt = self._columns[row]
+        if isinstance(picked, range):
+            end = len(prompt) + max(0, stop - self._width)
+            picked = range(picked.start, min(picked.stop, end), picked.step)
+        columns = []
+        for position in picked:
+            if position < len(prompt):
+                columns.append(prompt[position])
+            else:
+                columns.append(self._width + position - len(prompt))
         return [column for column in columns if column < stop]
 
     def columns_of_any_row(self, stop: int) -> set[int]:
@@ -76,9 +83,11 @@ class SelectedPositions:
         spans, slots = [], []
         for picked, columns in zip(self.positions, self._columns, strict=True):
             in_step = [len(columns) + step - 1] if step else range(len(columns))
-            chosen = sorted((picked.index(p), p) for p in in_step if p in picked)
+            chosen = sorted(
+                (picked.index(position), position) for position in in_step if position in picked
+            )
             slots.append([slot for slot, _ in chosen])
-            spans.append({STEP_SPAN: [0 if step else p for _, p in chosen]})
+            spans.append({STEP_SPAN: [0 if step else position for _, position in chosen]})
         counts = np.array([len(row) for row in slots])
         padded = np.array([row + [0] * (max(1, counts.max()) - len(row)) for row in slots])
         layout = Layout(len(slots), 1) if step else self._prompt
@@ -91,9 +100,11 @@ class SelectedPositions:
 
     def require_reached(self, seen: set[int]) -> None:
         """Raise unless each listed position, and some of each slice, is in the columns `seen`."""
+        stop = max(seen, default=-1) + 1
         for row, picked in enumerate(self.positions):
-            reached = sum(column in seen for column in self.columns(row, max(seen, default=-1) + 1))
-            if reached < (min(1, len(picked)) if isinstance(picked, range) else len(picked)):
+            reached = sum(column in seen for column in self.columns(row, stop))
+            needed = min(1, len(picked)) if isinstance(picked, range) else len(picked)
+            if reached < needed:
                 raise SiteError(
                     f"generation never ran that position of row {row}. It may have ended sooner, "
                     "and the last new token is never run."
@@ -106,14 +117,18 @@ def _select(token: Token, length: int, prompt: Layout, row: int) -> Sequence[int
         return list(positions(token, length, prompt.spans_of(row), f"row {row}"))
 
     def absolute(position: int) -> int:
-        if position < -length:
-            raise SiteError(f"token {position} is out of range for row {row}, of {length} tokens.")
-        return position + length * (position < 0)
+        try:
+            return from_start(position, length)
+        except IndexError:
+            raise SiteError(
+                f"token {position} is out of range for row {row}, of {length} tokens."
+            ) from None
 
     token = slice(None) if token is None else token
     if isinstance(token, slice):
         stop = _NO_STOP if token.stop is None else absolute(token.stop)
-        if not (selected := range(absolute(token.start or 0), stop, token.step or 1)):
+        selected = range(absolute(token.start or 0), stop, token.step or 1)
+        if not selected:
             raise SiteError(f"token {token} selects nothing in row {row}, of {length} tokens.")
         return selected
     listed = [absolute(position) for position in ([token] if isinstance(token, int) else token)]

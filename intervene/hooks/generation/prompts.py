@@ -24,10 +24,13 @@ def padded_prompts(
         pad: The token that `generate` would mask, if it is given no mask.
         known: The layout, if the library has made the prompts.
     """
-    collator, arguments = network.collator, dict(named)
+    collator = network.collator
+    arguments = dict(named)
     main_input = getattr(network.architecture.core, "main_input_name", "input_ids")
-    if main_input == "input_ids" and (ids := arguments.pop("inputs", None)) is not None:
-        arguments["input_ids"] = ids
+    if main_input == "input_ids":
+        inputs = arguments.pop("inputs", None)
+        if inputs is not None:
+            arguments["input_ids"] = inputs
     ids = arguments.get("input_ids")
     if isinstance(ids, Tensor) and arguments.get("attention_mask") is None:
         if known is not None and known.is_padded:
@@ -40,9 +43,9 @@ def padded_prompts(
         raise InputError(f"generate cannot be followed: {layout.problem.split('. ')[0]}.")
     if layout.is_padded and not network.architecture.is_encoder_decoder:
         order = torch.from_numpy(layout.mask().argsort(axis=1, kind="stable"))
-        for name, x in arguments.items():
-            if is_per_token(name, x, order.shape):
-                arguments[name] = x[torch.arange(len(x))[:, None], order]
+        for name, value in arguments.items():
+            if is_per_token(name, value, order.shape):
+                arguments[name] = value[torch.arange(len(value))[:, None], order]
         layout = _layout(arguments, known)
     if not collator.accepts("attention_mask"):
         arguments.pop("attention_mask", None)

@@ -15,7 +15,7 @@ from intervene.hooks.run import apply
 from intervene.interventions.bases import Coordinates
 from intervene.interventions.builtin import Apply, Mean, Swap
 from intervene.interventions.edit import Edit
-from intervene.utils.activations import Activations, on_device
+from intervene.utils.activations import Activations, take_tokens
 
 
 def apply_at_step(
@@ -25,29 +25,29 @@ def apply_at_step(
     view: TensorSpec,
     selection: SelectedPositions,
     step: int,
-    x: Tensor,
+    activation: Tensor,
 ) -> Tensor:
-    """`x` after `edit`, where `x` is the whole prompt at step 0, or else that step's token."""
+    """`activation` after `edit`. It is the whole prompt at step 0, and later that step's token."""
     selected = selection.at_step(step)
     if not selected.rows.any():
-        return x
+        return activation
     if selection.extends_past_prompt:
         edit = edit._for_part(selected.slots)
         if isinstance(edit, Swap) and source is not None and edit.site.across == "each":
             source = _source_for_step(source, selected)
     edit = edit._with(site=replace(edit.site, token=STEP_SPAN))
     act = partial(apply, edit, subspace, source, view, selected.layout, selected.rows)
-    return for_each_beam(x, selected.layout.size, act)
+    return for_each_beam(activation, selected.layout.size, act)
 
 
-def for_each_beam(x: Tensor, size: int, act: Callable[[Tensor], Tensor]) -> Tensor:
-    """Apply `act`, which expects `size` rows, to each beam of `x` in turn.
+def for_each_beam(activation: Tensor, size: int, act: Callable[[Tensor], Tensor]) -> Tensor:
+    """Apply `act`, which expects `size` rows, to each beam of `activation` in turn.
 
     `generate` repeats each row in place, for beams and for extra returned sequences.
     """
-    if len(x) == size or len(x) % size:
-        return act(x)
-    copies = x.unflatten(0, (size, -1)).unbind(1)
+    if len(activation) == size or len(activation) % size:
+        return act(activation)
+    copies = activation.unflatten(0, (size, -1)).unbind(1)
     return torch.stack([act(copy) for copy in copies], dim=1).flatten(0, 1)
 
 
@@ -55,13 +55,14 @@ def _source_for_step(source: Activations, selected: StepSelection) -> Activation
     """The source tokens that pair with a step's tokens. A source of one token pairs with all."""
     counts = np.broadcast_to(source.counts, selected.counts.shape)
     slots = np.where(counts[:, None] > 1, selected.slots, 0)
-    if (too_short := selected.rows & (slots.max(1) >= counts)).any():
+    too_short = selected.rows & (slots.max(1) >= counts)
+    if too_short.any():
+        row = too_short.argmax()
         raise SiteError(
-            f"the source of row {too_short.argmax()} has only {counts[too_short.argmax()]} tokens. "
+            f"the source of row {row} has only {counts[row]} tokens. "
             "To use one token at every step, name it with source_site=, or use across='mean'."
         )
-    index = on_device(slots, source.values.device)[..., None]
-    return replace(source, values=source.values.take_along_dim(index, 1), counts=selected.counts)
+    return replace(source, values=take_tokens(source.values, slots), counts=selected.counts)
 
 
 def _needs_all_tokens(edit: Edit) -> bool:
@@ -89,7 +90,7 @@ def require_one_chunk(edit: Edit, selection: SelectedPositions, chunk: range, wi
     """Raise if `edit` may need prompt tokens outside `chunk`, the columns of this pass."""
     if _needs_all_tokens(edit) or isinstance(edit, Apply):
         wanted = selection.columns_of_any_row(width)
-        if wanted & {*chunk} and wanted - {*chunk}:
+        if wanted & set(chunk) and wanted - set(chunk):
             raise SiteError(
                 "this edit may need all of its prompt tokens at once, but they run in separate "
                 "passes. Leave prefill_chunk_size out, or select fewer tokens."

@@ -26,7 +26,9 @@ class StopConditions:
     @staticmethod
     def of(option: Callable[[str], Any]) -> "StopConditions":
         """The conditions of one call, where `option(name)` gives an option of `generate`."""
-        ends, strings, tokenizer = map(option, ("eos_token_id", "stop_strings", "tokenizer"))
+        ends = option("eos_token_id")
+        strings = option("stop_strings")
+        tokenizer = option("tokenizer")
         return StopConditions(
             frozenset(torch.as_tensor([] if ends is None else ends).flatten().tolist()),
             option("pad_token_id"),
@@ -36,13 +38,14 @@ class StopConditions:
 
     def new_tokens(self, sequences: Tensor, start: int) -> list[list[int]]:
         """Each row from column `start`, up to and including the token that ended it."""
-        ended = torch.isin(sequences, sequences.new_tensor([*self.tokens]))
+        ended = torch.isin(sequences, sequences.new_tensor(list(self.tokens)))
         if self.strings is not None:
             for column in range(start, sequences.shape[1]):
                 ended[:, column] |= self.strings(sequences[:, : column + 1], None)
         rows = []
-        new, ended = sequences[:, start:], ended[:, start:]
-        for ids, flags in zip(new.tolist(), ended.tolist(), strict=True):
+        for ids, flags in zip(
+            sequences[:, start:].tolist(), ended[:, start:].tolist(), strict=True
+        ):
             if True in flags:
                 ids = ids[: flags.index(True) + 1]
             else:

@@ -51,7 +51,7 @@ class _TrackedSite:
 
 
 @dataclass(frozen=True)
-class Generated:
+class GenerationRecord:
     """The reads of one call of `generate`, and the prompt and new tokens of each sequence."""
 
     activations: list[Activations]
@@ -77,12 +77,15 @@ class GenerationTracker:
         sources: Sequence[Activations | None],
         reads: Sequence[Site],
     ) -> None:
-        self._architecture, self.prompt = network.architecture, prompt
-        self._collator, self.most_tokens = network.collator, math.inf
+        self.prompt = prompt
+        self.most_tokens = math.inf
+        self._architecture = network.architecture
+        self._collator = network.collator
         locate = self._architecture.locate
         self._reads = [_TrackedSite(site, locate(site)) for site in reads]
         edits = [edit._for_rows(prompt.row_keys) for edit in edits]
-        masks, subspaces = row_masks(edits, prompt.size), bind_all(edit.subspace for edit in edits)
+        masks = row_masks(edits, prompt.size)
+        subspaces = bind_all(edit.subspace for edit in edits)
         self._targets = [
             _TrackedSite(edit.site, locate(edit.site), rows, edit, subspace, source)
             for edit, rows, subspace, source in zip(edits, masks, subspaces, sources, strict=True)
@@ -113,7 +116,8 @@ class GenerationTracker:
 
         `named` is `None` for a pass of an inner model, such as an encoder.
         """
-        growing_stream, first_new = self._architecture.output_stream, self._columns_run
+        growing_stream = self._architecture.output_stream
+        first_new = self._columns_run
         shape = None if named is None else self._advance(named)
         hooks, required = [], []
         for target in self._targets:
@@ -132,7 +136,7 @@ class GenerationTracker:
         mask[:, : self._prompt_width] = self.prompt.mask()
         return mask[:, : self._columns_run].repeat(self._rows // self.prompt.size, axis=0)
 
-    def finish(self, sequences: Tensor, stops: StopConditions, has_beams: bool) -> Generated:
+    def finish(self, sequences: Tensor, stops: StopConditions, has_beams: bool) -> GenerationRecord:
         """The reads and the tokens of the finished call. Raises if a site was never reached."""
         if not self._history or self._columns_run > self._prompt_width + len(self._history):
             raise _cannot_follow()
@@ -147,12 +151,13 @@ class GenerationTracker:
         for target in self._targets:
             if target.selection is not None:
                 with error_context(target.site):
-                    target.selection.require_reached({c for c in target.seen if c < stop})
+                    columns = {column for column in target.seen if column < stop}
+                    target.selection.require_reached(columns)
             elif not target.seen:
                 raise never_fired(target.point)
         new_tokens = stops.new_tokens(sequences, prompts.shape[1])
         activations = [self._gather_read(target, sequences, new_tokens) for target in self._reads]
-        return Generated(activations, prompts.tolist(), new_tokens)
+        return GenerationRecord(activations, prompts.tolist(), new_tokens)
 
     def _is_past(self, target: _TrackedSite, count: int) -> bool:
         """Whether the site selects only prompt tokens, and this pass of `count` tokens has none."""
@@ -163,7 +168,8 @@ class GenerationTracker:
         """Move on to the pass that is starting, and return its numbers of rows and tokens."""
         prefix = "decoder_" if self._architecture.is_encoder_decoder else ""
         candidates = [named.get(f"{prefix}{name}") for name in ("inputs_embeds", "input_ids")]
-        rows, count = next(x for x in candidates if x is not None).shape[:2]
+        tokens = next(candidate for candidate in candidates if candidate is not None)
+        rows, count = tokens.shape[:2]
         self._rows = rows
         if not self._columns_run:
             self._resolve_positions(count)
@@ -189,8 +195,10 @@ class GenerationTracker:
         """Work out what each site selects, at the first pass, which has `count` tokens."""
         prompt = self.prompt
         if self._architecture.is_encoder_decoder:  # a decoder's prompt is what it is given first
-            mask = prompt.decoder if prompt.decoder and prompt.decoder.length == count else None
-            prompt = Layout(prompt.size, count, mask.columns if mask else None)
+            columns = None
+            if prompt.decoder and prompt.decoder.length == count:
+                columns = prompt.decoder.columns
+            prompt = Layout(prompt.size, count, columns)
         self._prompt_width = prompt.length or count
         prompt = replace(prompt, length=self._prompt_width)
         for target in self._targets:
@@ -200,18 +208,26 @@ class GenerationTracker:
                     if target.edit is not None:
                         step_edits.require_stepwise(target.edit, target.source, target.selection)
 
-    def _on_fixed_tokens(self, target: _TrackedSite, x: Tensor) -> Tensor:
+    def _on_fixed_tokens(self, target: _TrackedSite, activation: Tensor) -> Tensor:
         """Edit or read tokens that do not grow (an encoder's, an image's), as in a plain pass."""
         target.seen.add(0)
-        view, layout = target.point.view, self.prompt
+        view = target.point.view
+        layout = self.prompt
 
-        def act(x: Tensor) -> Tensor:
-            if (edit := target.edit) is not None:
-                return apply(edit, target.subspace, target.source, view, layout, target.rows, x)
-            target.activations = copy_selected(x, target.site, view, layout, None)
-            return x
+        def act(activation: Tensor) -> Tensor:
+            edit = target.edit
+            if edit is not None:
+                return apply(
+                    edit, target.subspace, target.source, view, layout, target.rows, activation
+                )
+            target.activations = copy_selected(activation, target.site, view, layout, None)
+            return activation
 
-        return step_edits.for_each_beam(x, layout.size, act) if x.ndim > 2 else act(x)
+        return (
+            step_edits.for_each_beam(activation, layout.size, act)
+            if activation.ndim > 2
+            else act(activation)
+        )
 
     def _on_growing_tokens(
         self, target: _TrackedSite, rows: int, count: int, first_new: int, raw: Tensor
@@ -221,37 +237,43 @@ class GenerationTracker:
         The columns before `first_new` have been read in an earlier pass.
         """
         site, view, selection = target.site, target.point.view, target.selection
-        x = with_tokens(raw, view, rows, count, replace(site, token=-1))
+        activation = with_tokens(raw, view, rows, count, replace(site, token=-1))
         # generate asks the head for the last position alone.
         is_head = view.is_logits or target.point.module is self._architecture.language_head
         counts = (count, 1) if is_head else (count,)
-        if selection is None or x.ndim != 3 or len(x) != rows or x.shape[1] not in counts:
+        if (
+            selection is None
+            or activation.ndim != 3
+            or len(activation) != rows
+            or activation.shape[1] not in counts
+        ):
             raise SiteError(
                 f"the activation has shape {list(raw.shape)}, but generate needs [{rows} rows, "
                 f"{count} tokens, width] to tell the positions apart."
             )
-        start, stop = self._columns_run - x.shape[1], self._columns_run
+        start, stop = self._columns_run - activation.shape[1], self._columns_run
         target.seen.update(range(start, stop))
         if target.edit is None:
-            for column in selection.columns_of_any_row(stop) & {
-                *range(max(start, first_new), stop)
-            }:
-                token = x[:, column - start, None]
+            unread = range(max(start, first_new), stop)
+            for column in selection.columns_of_any_row(stop).intersection(unread):
+                token = activation[:, column - start, None]
                 read = copy_selected(token, replace(site, token=None), view, Layout(rows), None)
                 target.values[column] = read.values[:, 0]
             return raw
         edit, subspace, source = target.edit, target.subspace, target.source
         edit_step = partial(step_edits.apply_at_step, edit, subspace, source, view, selection)
         pieces = []
-        if (end := min(stop, self._prompt_width)) > start:
+        end = min(stop, self._prompt_width)
+        if end > start:
             # A chunk of the prompt is zero-padded to the whole prompt, so that its positions hold.
             padding = (0, 0, start, self._prompt_width - end)
             if any(padding):
                 step_edits.require_one_chunk(edit, selection, range(start, end), self._prompt_width)
-            pieces.append(edit_step(0, functional.pad(x[:, : end - start], padding))[:, start:end])
+            whole_prompt = functional.pad(activation[:, : end - start], padding)
+            pieces.append(edit_step(0, whole_prompt)[:, start:end])
         for column in range(max(start, self._prompt_width), stop):
             step = column - self._prompt_width + 1
-            pieces.append(edit_step(step, x[:, column - start, None]))
+            pieces.append(edit_step(step, activation[:, column - start, None]))
         return torch.cat(pieces, dim=1).reshape(raw.shape)
 
     def _gather_read(
@@ -259,7 +281,8 @@ class GenerationTracker:
     ) -> Activations:
         """The activations read at a site, with one row for each returned sequence."""
         copies = len(sequences) // self.prompt.size
-        if (read := target.activations) is not None:
+        read = target.activations
+        if read is not None:
             values = read.values.repeat_interleave(copies, 0)
             return replace(read, values=values, counts=read.counts.repeat(copies))
         rows = []
@@ -282,9 +305,11 @@ class GenerationTracker:
         running = self._history[step]
         size = self.prompt.size
         group, copy = divmod(index, len(sequences) // size)
-        first = group * (copies := len(running) // size)
+        copies = len(running) // size
+        first = group * copies
         same = (running[first : first + copies] == sequences[index, : running.shape[1]]).all(1)
-        if not (matches := same.nonzero()[:, 0].tolist()):
+        matches = same.nonzero()[:, 0].tolist()
+        if not matches:
             raise _cannot_follow()
         return int(first + (copy if copy in matches else matches[0]))
 

@@ -6,7 +6,6 @@ model it checkpoints the adapter alone, so there the intervention is saved in a 
 """
 
 import contextlib
-import itertools
 import os
 import threading
 from collections.abc import Callable, Iterator
@@ -29,17 +28,18 @@ _LOCK = threading.Lock()
 def as_submodule(module: nn.Module, architecture: Architecture) -> Iterator[None]:
     """Make `module` the submodule `intervention` of a Hugging Face model, if it can train."""
     core = architecture.core
-    trains = torch.is_grad_enabled() and any(own.requires_grad for own in module.parameters())
+    has_trainable = any(parameter.requires_grad for parameter in module.parameters())
+    trains = torch.is_grad_enabled() and has_trainable
     if not (trains and architecture.is_from_transformers):
         yield
         return
-    names = ("intervention" + f"_{number}" * (number > 1) for number in itertools.count(1))
-    architecture.identity  # noqa: B018  # taken now, from the model's own weights
+    # The identity is cached now, while the model has only its own weights.
+    architecture.identity  # noqa: B018
     # The dict is replaced and not changed, because another thread may be going through it.
     with _LOCK:
-        name = next(own for own in names if not hasattr(core, own))
+        name = _free_name(core)
         core._modules = {**core._modules, name: module}
-    modes = {own: own.training for own in module.modules()}
+    modes = {part: part.training for part in module.modules()}
     try:
         with (
             overridden({core: partial(_state_without, name)}, "__getstate__", lambda: True),
@@ -47,17 +47,30 @@ def as_submodule(module: nn.Module, architecture: Architecture) -> Iterator[None
         ):
             yield
     finally:
-        for own, mode in modes.items():  # a Trainer leaves its model in training mode
-            own.training = mode
+        for part, mode in modes.items():  # A Trainer leaves its model in training mode.
+            part.training = mode
         with _LOCK:
-            core._modules = {key: own for key, own in core._modules.items() if key != name}
+            core._modules = _without(core._modules, name)
+
+
+def _free_name(net: nn.Module) -> str:
+    """`intervention`, with a number after it if an outer block has taken that name."""
+    name = "intervention"
+    number = 1
+    while hasattr(net, name):
+        number += 1
+        name = f"intervention_{number}"
+    return name
+
+
+def _without(modules: dict[str, Any], name: str) -> dict[str, Any]:
+    return {key: module for key, module in modules.items() if key != name}
 
 
 def _state_without(name: str, original: Callable[[], dict[str, Any]]) -> dict[str, Any]:
     """What a copy or a pickle of the model holds: not the submodule `name`."""
     state = original()
-    modules = {key: module for key, module in state["_modules"].items() if key != name}
-    return {**state, "_modules": modules}
+    return {**state, "_modules": _without(state["_modules"], name)}
 
 
 @contextlib.contextmanager
@@ -70,7 +83,9 @@ def _beside_adapter(net: nn.Module, module: nn.Module, file_name: str) -> Iterat
     def save(original: Callable[..., Any], save_directory: Any, *args: Any, **options: Any) -> Any:
         result = original(save_directory, *args, **options)
         if options.get("is_main_process", True):
-            state = {key: x.contiguous().clone() for key, x in module.state_dict().items()}
+            state = {
+                key: tensor.contiguous().clone() for key, tensor in module.state_dict().items()
+            }
             save_file(state, Path(save_directory, file_name))
         return result
 

@@ -26,11 +26,13 @@ def suspended(net: nn.Module, hooked: Iterable[nn.Module]) -> Iterator[None]:
         if torch.is_grad_enabled() and net.training:
             targets = set(hooked)
             for module in net.modules():
-                if getattr(module, _FLAG, False) is True:
-                    inside = set(module.modules())
-                    if targets & inside and not any(hasattr(m, _FLAG) for m in inside - {module}):
-                        restore.callback(setattr, module, _FLAG, True)
-                        setattr(module, _FLAG, False)
+                if getattr(module, _FLAG, False) is not True:
+                    continue
+                inside = set(module.modules())
+                is_innermost = not any(hasattr(part, _FLAG) for part in inside - {module})
+                if is_innermost and targets & inside:
+                    restore.callback(setattr, module, _FLAG, True)
+                    setattr(module, _FLAG, False)
         yield
 
 

@@ -41,12 +41,15 @@ class SparseAutoencoder(Basis):
         *,
         width: int | None = None,
     ) -> None:
-        if not isinstance(sae, nn.Module) or not all(hasattr(sae, n) for n in ("encode", "decode")):
+        if not isinstance(sae, nn.Module) or not all(
+            hasattr(sae, name) for name in ("encode", "decode")
+        ):
             raise InputError(f"sae must be a module with encode and decode, not {sae!r:.80}.")
         frozen: Any = copy.deepcopy(sae).eval().requires_grad_(False)
         if any(weight.isnan().any() for weight in (*frozen.parameters(), *frozen.buffers())):
             raise InputError(f"This {type(sae).__name__} has NaN in its weights. Load it again.")
-        frozen = frozen if isinstance(frozen, Dictionary) else as_dictionary(frozen) or frozen
+        if not isinstance(frozen, Dictionary):
+            frozen = as_dictionary(frozen) or frozen
         if isinstance(frozen, Dictionary):
             if width not in (None, len(frozen.encoder)):
                 raise InputError(f"width is {width}, but the weights have {len(frozen.encoder)}.")
@@ -74,13 +77,14 @@ class SparseAutoencoder(Basis):
         return self.groups._select_from(_SaeFeatures(self.sae, self.width))
 
     def _random_control(self, seed: int) -> Basis:
-        other = copy.copy(self)  # a shallow copy shares the autoencoder's weights
-        other._modules = dict(self._modules)
-        other.groups = self.groups._random_control(seed)
-        return other
+        control = copy.copy(self)  # a shallow copy shares the autoencoder's weights
+        control._modules = dict(self._modules)
+        control.groups = self.groups._random_control(seed)
+        return control
 
     def _to_record(self, key: str, tensors: dict[str, Tensor]) -> Record:
-        if not isinstance(sae := self.sae, Dictionary):
+        sae = self.sae
+        if not isinstance(sae, Dictionary):
             raise cannot_save(sae)
         tensors |= {f"{key}.{name}": getattr(sae, name) for name in sae.TENSORS}
         return {"weights": key, "top": sae.top, "subspaces": list(self.groups.indices.items())}
@@ -108,7 +112,8 @@ class _SaeFeatures:
         return features.view(*x.shape[:-1], -1).to(x.device)
 
     def update(self, x: Tensor, features: Tensor) -> Tensor:
-        current, like = self.encode(x), tensor_like(self.sae)
+        current = self.encode(x)
+        like = tensor_like(self.sae)
         old = self.sae.decode(current.reshape(-1, current.shape[-1]).to(like))
         if not isinstance(self.sae, Dictionary):
             self.encode(x)  # an SAE that normalises its input keeps the scale for one decode only

@@ -97,6 +97,14 @@ class Basis(nn.Module):
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.width}, {self.sizes})"
 
+    def _subspace(self, name: str | None) -> "Basis | Subspace":
+        """The subspace `name`, or the whole basis for `None`. This is the inverse of `split`."""
+        return self if name is None else self[name]
+
+    def _feature_count(self, name: str | None) -> int:
+        """The number of features in the subspace `name`, or in all of them for `None`."""
+        return sum(self.sizes.values()) if name is None else self.sizes[name]
+
     def _bind(self) -> Mapping[str | None, Coordinates]:
         """Compute each subspace's coordinates from the current parameters.
 
@@ -120,7 +128,7 @@ class Basis(nn.Module):
         """The orthonormal columns `[width, size]` of a subspace (or of all), if it has any."""
         if self._is_nonlinear:
             return None
-        size = sum(self.sizes.values()) if name is None else self.sizes[name]
+        size = self._feature_count(name)
         identity = torch.eye(size).to(at_least_float32(next(self.parameters(), torch.zeros(0))))
         with torch.no_grad():
             return self._bind()[name].update(identity.new_zeros(size, self.width), identity).T
@@ -147,10 +155,12 @@ class Basis(nn.Module):
 
     def _consecutive_slices(self, sizes: Mapping[str, Any]) -> dict[str, slice]:
         """The slice of each subspace, when those of the given sizes lie one after another."""
-        blocks, start = {}, 0
+        blocks = {}
+        start = 0
         for name, size in sizes.items():
             stop = start + whole_number(size, f"The size of {name!r}", minimum=1)
-            blocks[name], start = slice(start, stop), stop
+            blocks[name] = slice(start, stop)
+            start = stop
         if start > self.width:
             raise InputError(f"The sizes add up to {start}, more than the width {self.width}.")
         return blocks
@@ -206,13 +216,15 @@ def bind_all(
     Calls that are given the same `bound` share that work, so the parameters must not change
     between them.
     """
-    bound, subspaces = {} if bound is None else bound, list(subspaces)
-    parts = [*map(split, subspaces)]
-    new: dict[type[Basis], dict[Basis, None]] = {}
+    if bound is None:
+        bound = {}
+    subspaces = list(subspaces)
+    parts = [split(subspace) for subspace in subspaces]
+    unbound_by_class: dict[type[Basis], dict[Basis, None]] = {}
     for basis, _ in parts:
         if basis is not None and basis not in bound:
-            new.setdefault(type(basis), {})[basis] = None
-    for kind, bases in new.items():
+            unbound_by_class.setdefault(type(basis), {})[basis] = None
+    for kind, bases in unbound_by_class.items():
         bound.update(zip(bases, kind._bind_many(list(bases)), strict=True))
     return [
         subspace if basis is None else bound[basis][name]
@@ -225,6 +237,13 @@ def split(subspace: object) -> tuple[Basis | None, str | None]:
     if isinstance(subspace, Subspace):
         return subspace.basis, subspace.name
     return (subspace if isinstance(subspace, Basis) else None), None
+
+
+def seeded_generator(seed: int | None) -> torch.Generator | None:
+    """A generator with a user's `seed`. With no seed it is `None`, which means the global one."""
+    if seed is None:
+        return None
+    return torch.Generator().manual_seed(whole_number(seed, "seed"))
 
 
 def checked_penalty(penalty: object) -> float:

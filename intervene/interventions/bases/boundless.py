@@ -71,7 +71,8 @@ class Boundless(Basis):
     def matrix(self) -> Tensor:
         """The orthonormal columns in use, `[width, sum of sizes]`, first subspace first."""
         blocks = self.rotation.matrix.split(list(self._sizes.values()), dim=1)
-        return torch.cat([b[:, :n] for b, n in zip(blocks, self.sizes.values(), strict=True)], 1)
+        used = [block[:, :size] for block, size in zip(blocks, self.sizes.values(), strict=True)]
+        return torch.cat(used, 1)
 
     def _bind(self) -> Mapping[str | None, Coordinates]:
         if self._progress is None:
@@ -94,7 +95,7 @@ class Boundless(Basis):
         self._progress = progress
         # The boundary can shrink only if the useful directions come first, and nothing else would
         # move them there. So early on, every other step swaps only the first few columns.
-        is_sorting = progress is not None and progress < _SORTING_PHASE and step % 2
+        is_sorting = progress is not None and progress < _SORTING_PHASE and step % 2 == 1
         self._truncation = step // 2 * _GOLDEN_RATIO % 1 if is_sorting else None
         with torch.no_grad():
             for share, limit in zip(self.shares, self._sizes.values(), strict=True):
@@ -104,9 +105,10 @@ class Boundless(Basis):
         costs = self.shares.new_tensor([self.penalty * limit for limit in self._sizes.values()])
         if self._truncation is not None:  # in a sorting step the loss gives `shares` no gradient
             self.shares.grad = costs
-        elif (grad := self.shares.grad) is not None and self.penalty:
+        elif self.shares.grad is not None and self.penalty:
             # Unclipped, the first large gradients would stay in Adam's state and drown the penalty.
-            self.shares.grad = grad.clamp(-_GRADIENT_CLIP * costs, _GRADIENT_CLIP * costs) + costs
+            clipped = self.shares.grad.clamp(-_GRADIENT_CLIP * costs, _GRADIENT_CLIP * costs)
+            self.shares.grad = clipped + costs
 
     def _reinitialised(self, seed: int) -> Basis:
         return Boundless(self.width, self._sizes, penalty=self.penalty, seed=seed)

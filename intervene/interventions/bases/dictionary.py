@@ -44,7 +44,7 @@ class Dictionary(nn.Module):
 def tensor_like(module: nn.Module) -> Tensor:
     """A tensor with the device and type of `module`."""
     tensors = itertools.chain(module.parameters(), module.buffers())
-    return next((x for x in tensors if x.is_floating_point()), torch.zeros(0))
+    return next((tensor for tensor in tensors if tensor.is_floating_point()), torch.zeros(0))
 
 
 def as_dictionary(sae: Any) -> Dictionary | None:
@@ -53,38 +53,38 @@ def as_dictionary(sae: Any) -> Dictionary | None:
     The weights are found by their usual names, and each way of combining them is compared with
     `sae` on inputs of many magnitudes. An `sae` of lower precision is converted to float32.
     """
-    encoder, decoder = _find_tensor(sae, "W_enc"), _find_tensor(sae, "W_dec")
-    if encoder is None and (weight := _find_tensor(sae, "encoder.weight")) is not None:
-        encoder = weight.T
-    if decoder is None and (weight := _find_tensor(sae, "decoder.weight")) is not None:
-        decoder = weight.T
+    encoder = _find_matrix(sae, "W_enc", "encoder")
+    decoder = _find_matrix(sae, "W_dec", "decoder")
     if encoder is None or decoder is None or encoder.ndim != 2 or encoder.shape != decoder.T.shape:
         return None
     sae.float()
-    encoder, zero = encoder.float(), torch.zeros((), device=encoder.device)
+    encoder = encoder.float()
+    zero = torch.zeros((), device=encoder.device)
     bias = _find_tensor(sae, "b_enc", "encoder.bias", "latent_bias")
     bias = zero if bias is None else bias
     centre = _find_tensor(sae, "b_dec", "pre_bias", "bias", "decoder.bias")
-    top = next((k for path in ("k", "cfg.k") if (k := _attribute(sae, path)) is not None), None)
+    top = _attribute(sae, "k")
+    if top is None:
+        top = _attribute(sae, "cfg.k")
 
-    x = torch.randn(64, len(encoder), generator=torch.Generator().manual_seed(0))
-    x = (x * torch.logspace(-2, 3, 64)[:, None]).to(encoder.device)
-    for shift, threshold, k in itertools.product(
+    probes = torch.randn(64, len(encoder), generator=torch.Generator().manual_seed(0))
+    probes = (probes * torch.logspace(-2, 3, 64)[:, None]).to(encoder.device)
+    for shift, threshold, kept_count in itertools.product(
         (centre, None), (_find_tensor(sae, "threshold"), None), (top, None)
     ):
         with torch.no_grad(), contextlib.suppress(RuntimeError, TypeError, ValueError):
             ours = Dictionary(
-                None if k is None else int(k),
+                None if kept_count is None else int(kept_count),
                 encoder=encoder,
                 bias=bias - (zero if shift is None else shift @ encoder),
                 threshold=zero if threshold is None else threshold.clamp(min=0),
                 decoder=decoder,
             )
-            features = sae.encode(x)
+            features = sae.encode(probes)
             decoded = sae.decode(features)
             # Encode again, because an SAE that normalises keeps its scale for one decode only.
-            decoded = decoded - sae.decode(torch.zeros_like(sae.encode(x)))
-            if _agree(ours.encode(x), features) and _agree(ours.decode(features), decoded):
+            decoded = decoded - sae.decode(torch.zeros_like(sae.encode(probes)))
+            if _agree(ours.encode(probes), features) and _agree(ours.decode(features), decoded):
                 return ours
     return None
 
@@ -101,4 +101,18 @@ def _attribute(owner: Any, path: str) -> Any:
 
 
 def _find_tensor(sae: Any, *paths: str) -> Tensor | None:
-    return next((x for path in paths if isinstance(x := _attribute(sae, path), Tensor)), None)
+    """The tensor at the first of `paths` that has one."""
+    for path in paths:
+        value = _attribute(sae, path)
+        if isinstance(value, Tensor):
+            return value
+    return None
+
+
+def _find_matrix(sae: Any, name: str, layer: str) -> Tensor | None:
+    """The tensor `name`, or else the transposed weight of the linear layer called `layer`."""
+    matrix = _find_tensor(sae, name)
+    if matrix is not None:
+        return matrix
+    weight = _find_tensor(sae, f"{layer}.weight")
+    return None if weight is None else weight.T

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from intervene.errors import InputError
-from intervene.interventions.bases.basis import Basis, Coordinates, Record
+from intervene.interventions.bases.basis import Basis, Coordinates, Record, seeded_generator
 from intervene.interventions.bases.coordinates import no_autocast, require_width
 from intervene.interventions.bases.records import take_tensor, to_record
 from intervene.interventions.bases.rotation import Rotation
@@ -76,22 +76,23 @@ class Invertible(Basis):
                 f"A subspace of size {self.width} is the whole space, so no map changes its swap. "
                 "Make it smaller, or use iv.Neurons."
             )
-        generator = None
-        if seed is not None:
-            generator = torch.Generator().manual_seed(whole_number(seed, "seed"))
-            _draw(self.rotation.weight.shape, generator)  # skip the numbers that the rotation took
-        halves = (self.width + 1) // 2, self.width // 2
-        self.couplings = nn.ModuleList(
-            _Coupling(halves[n % 2], self.hidden, halves[1 - n % 2], generator)
-            for n in range(self.layers)
-        )
+        generator = seeded_generator(seed)
+        if generator is not None:
+            _draw(self.rotation.weight.shape, generator)  # Skip the numbers that the rotation took.
+        sizes = _half_sizes(self.width)
+        couplings = []
+        for layer in range(self.layers):
+            read, changed = _halves_of_layer(layer)
+            couplings.append(_Coupling(sizes[read], self.hidden, sizes[changed], generator))
+        self.couplings = nn.ModuleList(couplings)
 
     def __repr__(self) -> str:
         options = f"layers={self.layers}, hidden={self.hidden}"
         return f"{type(self).__name__}({self.width}, {self.sizes}, {options})"
 
     def _bind(self) -> Mapping[str | None, Coordinates]:
-        mlps, columns = [coupling() for coupling in self.couplings], self.rotation.matrix
+        mlps = [coupling() for coupling in self.couplings]
+        columns = self.rotation.matrix
         parts: dict[str | None, Coordinates] = {None: _Mapped(mlps, columns)}
         blocks = self._consecutive_slices(self.sizes)
         return parts | {name: _Mapped(mlps, columns[:, block]) for name, block in blocks.items()}
@@ -110,17 +111,19 @@ class Invertible(Basis):
 
     @classmethod
     def _from_record(cls, record: Record, tensors: dict[str, Tensor]) -> Self:
-        rotation, prefix = Rotation._from_record(record["inner"], tensors), record["couplings"]
-        layers, hidden = record["layers"], record["hidden"]
-        halves, saved = ((rotation.width + 1) // 2, rotation.width // 2), {}
-        for n in range(layers):
+        rotation = Rotation._from_record(record["inner"], tensors)
+        prefix, layers, hidden = record["couplings"], record["layers"], record["hidden"]
+        sizes = _half_sizes(rotation.width)
+        saved = {}
+        for layer in range(layers):
+            read, changed = _halves_of_layer(layer)
             shapes = {
-                "weight_in": (hidden, halves[n % 2]),
+                "weight_in": (hidden, sizes[read]),
                 "bias": (hidden,),
-                "weight_out": (halves[1 - n % 2], hidden),
+                "weight_out": (sizes[changed], hidden),
             }
             for name, shape in shapes.items():
-                saved[f"{n}.{name}"] = take_tensor(tensors, f"{prefix}.{n}.{name}", shape)
+                saved[f"{layer}.{name}"] = take_tensor(tensors, f"{prefix}.{layer}.{name}", shape)
         if extra := [key for key in tensors if key.startswith(f"{prefix}.")]:
             raise ValueError(f"{min(extra)} is saved, but by the manifest it is absent.")
         basis = cls(rotation.width, rotation.sizes, layers=layers, hidden=hidden, seed=0)
@@ -182,21 +185,33 @@ class _Mapped:
         with no_autocast(x.device):
             current, steps = self._forward(x)
             changes = _halves((features.to(current) - current) @ self.columns.to(current).T)
-            for n, (read, added) in reversed(list(enumerate(steps))):
-                now_added = self.mlps[n](read + changes[n % 2])
-                changes[1 - n % 2] = changes[1 - n % 2] - (now_added - added)
+            for layer, (half, added) in reversed(list(enumerate(steps))):
+                read, changed = _halves_of_layer(layer)
+                now_added = self.mlps[layer](half + changes[read])
+                changes[changed] = changes[changed] - (now_added - added)
             return (x + torch.cat(changes, -1)).to(x.dtype)
 
     def _forward(self, x: Tensor) -> tuple[Tensor, list[tuple[Tensor, Tensor]]]:
         """The features, and for each layer the half that it read and what it added to the other."""
         require_width(x, len(self.columns))
-        halves, steps = _halves(x.to(torch.promote_types(x.dtype, self.columns.dtype))), []
-        for n, mlp in enumerate(self.mlps):
-            added = mlp(halves[n % 2])
-            steps.append((halves[n % 2], added))
-            halves[1 - n % 2] = halves[1 - n % 2] + added
+        halves = _halves(x.to(torch.promote_types(x.dtype, self.columns.dtype)))
+        steps = []
+        for layer, mlp in enumerate(self.mlps):
+            read, changed = _halves_of_layer(layer)
+            added = mlp(halves[read])
+            steps.append((halves[read], added))
+            halves[changed] = halves[changed] + added
         mapped = torch.cat(halves, -1)
         return mapped @ self.columns.to(mapped), steps
+
+
+def _half_sizes(width: int) -> tuple[int, int]:
+    return (width + 1) // 2, width // 2
+
+
+def _halves_of_layer(layer: int) -> tuple[int, int]:
+    """The index of the half that a coupling layer reads, and of the half that it changes."""
+    return (0, 1) if layer % 2 == 0 else (1, 0)
 
 
 def _halves(x: Tensor) -> list[Tensor]:

@@ -60,14 +60,17 @@ class Mask(Basis):
             basis = Neurons(width, {"all": width})
         is_listed = isinstance(variables, Iterable) and not isinstance(variables, str | Mapping)
         names = list(variables) if is_listed else [variables]
-        if not names or not all(isinstance(n, str) for n in names) or len({*names}) < len(names):
+        are_names = all(isinstance(name, str) for name in names)
+        if not names or not are_names or len(set(names)) < len(names):
             raise InputError(f"variables must be distinct names, as ['X', 'Y'], not {variables!r}.")
         super().__init__(basis.width, dict.fromkeys(map(str, names)))
         self._sizes = dict.fromkeys(map(str, names), 0)
-        self.parent, self.part = copy.deepcopy(basis).requires_grad_(False), part
+        self.parent = copy.deepcopy(basis).requires_grad_(False)
+        self.part = part
         self._is_nonlinear = basis._is_nonlinear
-        self.group, self.penalty = whole_number(group, "group", minimum=1), checked_penalty(penalty)
-        features = sum(basis.sizes.values()) if part is None else basis.sizes[part]
+        self.group = whole_number(group, "group", minimum=1)
+        self.penalty = checked_penalty(penalty)
+        features = basis._feature_count(part)
         if features % self.group or not features:
             raise InputError(f"The parent's {features} features do not make groups of {group}.")
         count = features // self.group
@@ -78,7 +81,9 @@ class Mask(Basis):
     def units(self) -> dict[str, list[int]]:
         """The indices of the units that each variable has."""
         owners = self._allowed_logits().argmax(1).cpu()
-        return {name: (owners == n).nonzero()[:, 0].tolist() for n, name in enumerate(self, 1)}
+        return {
+            name: (owners == number).nonzero()[:, 0].tolist() for number, name in enumerate(self, 1)
+        }
 
     @property
     def sizes(self) -> dict[str, int]:
@@ -95,29 +100,36 @@ class Mask(Basis):
         return torch.softmax(self._allowed_logits() / temperature, 1)[:, 1:]
 
     def _feature_indices(self, name: str | None) -> Tensor:
-        units = [u for owner, owned in self.units.items() if name in (owner, None) for u in owned]
-        return (torch.tensor(units).long()[:, None] * self.group + torch.arange(self.group)).ravel()
+        """The features in the units of the variable `name`, or of all variables for `None`."""
+        units = []
+        for owner, owned in self.units.items():
+            if name in (owner, None):
+                units += owned
+        first_features = torch.tensor(units).long() * self.group
+        return (first_features[:, None] + torch.arange(self.group)).ravel()
 
     def _bind(self) -> Mapping[str | None, Coordinates]:
         inner = self.parent._bind()[self.part]
         if self._progress is None:
             return {name: Selected(inner, self._feature_indices(name)) for name in (*self, None)}
         weights = self._soft_weights().repeat_interleave(self.group, 0)
-        return {name: SoftMasked(inner, w) for name, w in zip(self, weights.T, strict=True)}
+        return {
+            name: SoftMasked(inner, column) for name, column in zip(self, weights.T, strict=True)
+        }
 
     def _add_penalty_gradient(self) -> None:
         if self.logits.grad is not None:
             torch.autograd.backward(self.penalty * self._soft_weights().sum())
 
     def _reinitialised(self, seed: int) -> "Mask":
-        parent = self.parent if self.part is None else self.parent[self.part]
+        parent = self.parent._subspace(self.part)
         return Mask(parent, list(self), group=self.group, penalty=self.penalty)
 
     def _random_control(self, seed: int) -> Basis:
-        other = self._reinitialised(seed)
+        control = self._reinitialised(seed)
         order = torch.randperm(len(self.logits), generator=torch.Generator().manual_seed(seed))
-        other.logits.data = self._allowed_logits().detach().cpu()[order]
-        return other
+        control.logits.data = self._allowed_logits().detach().cpu()[order]
+        return control
 
     def _to_record(self, key: str, tensors: dict[str, Tensor]) -> Record:
         tensors[key] = self.logits
@@ -133,8 +145,8 @@ class Mask(Basis):
     @classmethod
     def _from_record(cls, record: Record, tensors: dict[str, Tensor]) -> Self:
         basis = from_record(record["parent"], tensors)
-        parent = basis if record["part"] is None else basis[record["part"]]
-        features = sum(basis.sizes.values()) if parent is basis else basis.sizes[record["part"]]
+        parent = basis._subspace(record["part"])
+        features = basis._feature_count(record["part"])
         shape = features // record["group"], 1 + len(record["variables"])
         logits = take_tensor(tensors, record["logits"], shape)
         mask = cls(parent, record["variables"], group=record["group"], penalty=record["penalty"])

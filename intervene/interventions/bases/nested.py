@@ -42,14 +42,14 @@ class Nested(Basis):
                 f"{type(parent).__name__}."
             )
         super().__init__(basis.width, subspaces)
-        if (columns := basis._columns(name)) is None:
+        columns = basis._columns(name)
+        if columns is None:
             raise InputError(
                 "The features of a non-linear basis are not a space to rotate in. Use iv.Mask."
             )
         size = columns.shape[1]
-        if (
-            total := max(block.stop for block in self._consecutive_slices(subspaces).values())
-        ) > size:
+        total = max(block.stop for block in self._consecutive_slices(subspaces).values())
+        if total > size:
             raise InputError(f"The sizes add up to {total}, more than the parent's {size}.")
         self.register_buffer("parent", columns.contiguous())
         self.inner = Rotation(size, subspaces, seed=seed).to(columns)
@@ -58,7 +58,8 @@ class Nested(Basis):
     @property
     def matrix(self) -> Tensor:
         """The orthonormal columns of the subspaces, `[width, rank]`."""
-        return self.parent.to(inner := self.inner.matrix) @ inner
+        inner = self.inner.matrix
+        return self.parent.to(inner) @ inner
 
     def _bind(self) -> Mapping[str | None, Coordinates]:
         with torch.autocast(self.parent.device.type, enabled=False):
@@ -78,9 +79,8 @@ class Nested(Basis):
     @classmethod
     def _from_record(cls, record: Record, tensors: dict[str, Tensor]) -> Self:
         inner = Rotation._from_record(record["inner"], tensors)
-        parent = take_tensor(
-            tensors, record["parent"], (len(tensors[record["parent"]]), inner.width)
-        )
+        width = len(tensors[record["parent"]])
+        parent = take_tensor(tensors, record["parent"], (width, inner.width))
         nested = cls(Rotation.from_matrix(parent, {"parent": parent.shape[1]}), inner.sizes, seed=0)
         nested.parent, nested.inner = parent, inner
         return nested

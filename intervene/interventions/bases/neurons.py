@@ -51,19 +51,23 @@ class Neurons(Basis):
                 first = min(shared)
                 raise InputError(f"{owners[first]!r} and {name!r} overlap at neuron {first}.")
             owners.update(dict.fromkeys(indices, name))
-            self.indices[name], self.sizes[name] = indices, len(indices)
+            self.indices[name] = indices
+            self.sizes[name] = len(indices)
 
     def _bind(self) -> Mapping[str | None, Coordinates]:
         return self._select_from(AllNeurons(self.width))
 
     def _select_from(self, inner: Coordinates) -> Mapping[str | None, Coordinates]:
         """Each group, and all of them together, as a selection of the features of `inner`."""
-        groups = [*self.indices.items(), (None, [i for g in self.indices.values() for i in g])]
+        together = [index for group in self.indices.values() for index in group]
+        groups = [*self.indices.items(), (None, together)]
         return {name: Selected(inner, torch.tensor(group)) for name, group in groups}
 
     def _random_control(self, seed: int) -> "Neurons":
         order = torch.randperm(self.width, generator=torch.Generator().manual_seed(seed))
-        return Neurons(self.width, {name: order[g].tolist() for name, g in self.indices.items()})
+        return Neurons(
+            self.width, {name: order[group].tolist() for name, group in self.indices.items()}
+        )
 
     def _to_record(self, key: str, tensors: dict[str, Tensor]) -> Record:
         return {"width": self.width, "subspaces": list(self.indices.items())}

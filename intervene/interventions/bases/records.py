@@ -24,7 +24,8 @@ def from_record(record: Record, tensors: dict[str, Tensor]) -> Basis:
 
     So a save cannot claim many copies of one tensor.
     """
-    if (kind := record["kind"]) not in BASES:
+    kind = record["kind"]
+    if kind not in BASES:
         raise StorageError(f"The basis kind {kind!r} is unknown. Upgrade intervene-torch.")
     return BASES[kind]._from_record(record, tensors)
 
@@ -40,9 +41,9 @@ def take_tensor(tensors: dict[str, Tensor], key: str, shape: Sequence[int]) -> T
 
     Call this before building anything of a size that the record claims.
     """
-    found = list(tensors[key].shape) if key in tensors else "absent"
-    if found != list(shape):
-        raise ValueError(f"{key} is {found}, but by the manifest it is {list(shape)}.")
+    actual = list(tensors[key].shape) if key in tensors else "absent"
+    if actual != list(shape):
+        raise ValueError(f"{key} is {actual}, but by the manifest it is {list(shape)}.")
     return tensors.pop(key)
 
 

@@ -8,10 +8,9 @@ from torch import Tensor, nn
 
 from intervene.errors import InputError
 from intervene.interventions.bases import directions
-from intervene.interventions.bases.basis import Basis, Coordinates, Record
+from intervene.interventions.bases.basis import Basis, Coordinates, Record, seeded_generator
 from intervene.interventions.bases.coordinates import Projection, no_autocast, project
 from intervene.utils.activations import at_least_float32
-from intervene.utils.indexing import whole_number
 
 
 class Rotation(Basis):
@@ -55,8 +54,7 @@ class Rotation(Basis):
         self._blocks = self._consecutive_slices(subspaces)
         self._sizes = {name: block.stop - block.start for name, block in self._blocks.items()}
         self._rank = sum(self.sizes.values())
-        seed = None if seed is None else whole_number(seed, "seed")
-        generator = None if seed is None else torch.Generator().manual_seed(seed)
+        generator = seeded_generator(seed)
         # The named columns are drawn first, so that a seed means the same with and without `full`.
         draws = [
             torch.randn(self.width, columns, generator=generator, dtype=torch.float32, device="cpu")
@@ -89,8 +87,7 @@ class Rotation(Basis):
                 f"matrix has {matrix.shape[1]} columns, but the sizes add up to {rank}. "
                 "Pass that many columns, or a square matrix."
             )
-        exact = matrix.cpu().double()
-        gap = (exact.T @ exact - torch.eye(exact.shape[1])).abs().max().item()
+        gap = orthonormality_error(matrix)
         if not gap <= 1e-3:
             raise InputError(
                 f"The columns of matrix are not orthonormal (off by {gap:.2g}). "
@@ -112,9 +109,9 @@ class Rotation(Basis):
         Returns:
             A trainable rotation that starts at those components.
         """
-        x = directions.as_rows(activations)
-        rank = cls(x.shape[1], subspaces, seed=0)._rank
-        return cls.from_matrix(directions.principal_components(x, rank).float(), subspaces)
+        rows = directions.as_rows(activations)
+        rank = cls(rows.shape[1], subspaces, seed=0)._rank
+        return cls.from_matrix(directions.principal_components(rows, rank).float(), subspaces)
 
     @classmethod
     def from_means(cls, activations: Tensor, values: Mapping[str, Any]) -> Self:
@@ -133,7 +130,7 @@ class Rotation(Basis):
             raise InputError("values must map each variable to its value in every row.")
         spans = directions.between_means(directions.as_rows(activations), values)
         sizes = {name: columns.shape[1] for name, columns in spans.items()}
-        return cls.from_matrix(torch.cat([*spans.values()], dim=1).float(), sizes)
+        return cls.from_matrix(torch.cat(list(spans.values()), dim=1).float(), sizes)
 
     @property
     def matrix(self) -> Tensor:
@@ -181,18 +178,20 @@ class Rotation(Basis):
             form = weight.shape, weight.dtype, weight.device, tuple(basis.sizes.items())
             alike.setdefault(form, []).append(basis)
         bound: dict[Self, Mapping[str | None, Coordinates]] = {}
-        for first, *others in alike.values():
-            if not others:
+        for group in alike.values():
+            first = group[0]
+            if len(group) == 1:
                 bound[first] = first._bind()
                 continue
-            weights = torch.stack([own.weight for own in (first, *others)])
-            if weights.requires_grad:  # so that each parameter takes its gradient without a copy
+            weights = torch.stack([basis.weight for basis in group])
+            if weights.requires_grad:
+                # With a contiguous gradient, each parameter takes its part without a copy.
                 weights.register_hook(Tensor.contiguous)
             columns = q_factor(weights[..., : first._rank])
             blocks = [(None, slice(None)), *first._blocks.items()]
             parts = {name: columns[..., block].unbind() for name, block in blocks}
-            for at, own in enumerate((first, *others)):
-                bound[own] = {name: Projection(part[at]) for name, part in parts.items()}
+            for place, basis in enumerate(group):
+                bound[basis] = {name: Projection(part[place]) for name, part in parts.items()}
         return [bound[basis] for basis in bases]
 
     def _reinitialised(self, seed: int) -> Basis:
@@ -207,6 +206,12 @@ class Rotation(Basis):
         return cls.from_matrix(tensors.pop(record["matrix"]), dict(record["subspaces"]))
 
 
+def orthonormality_error(matrix: Tensor) -> float:
+    """The largest entry by which `matrix.T @ matrix` differs from the identity, or NaN."""
+    exact = matrix.cpu().double()
+    return (exact.T @ exact - torch.eye(exact.shape[1])).abs().max().item()
+
+
 def q_factor(weight: Tensor) -> Tensor:
     """The Q of a QR factorisation, with signs fixed so that it is continuous in `weight`.
 
@@ -218,7 +223,8 @@ def q_factor(weight: Tensor) -> Tensor:
             q = weight / torch.linalg.vector_norm(weight, dim=-2, keepdim=True)
         else:
             q, r = torch.linalg.qr(weight)
-            q = q * (1 - 2 * (r.diagonal(0, -2, -1) < 0)).unsqueeze(-2)
+            signs = 1 - 2 * (r.diagonal(0, -2, -1) < 0)  # -1 where R's diagonal is negative, else 1
+            q = q * signs.unsqueeze(-2)
     # A weight that is orthonormal up to rounding is returned as it is, so that a loaded matrix is
     # bit-identical to the saved one. The gradient is still that of `q`.
     with torch.no_grad():

@@ -12,9 +12,10 @@ from intervene.interventions.bases.coordinates import require_width
 
 
 class Whole(Basis):
-    """Swaps all of a site for each of `variables`. Of two in one example, the later one holds."""
+    """Swaps all of a site for each of `variables`. If an example swaps two, the later one wins."""
 
-    _saved_name, _overlaps = "whole", True
+    _saved_name = "whole"
+    _overlaps = True
 
     def __init__(self, width: int, variables: Iterable[str]) -> None:
         sizes = dict.fromkeys(variables, width)

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from intervene.architectures import Architecture
 from intervene.errors import InputError, InterveneError, SiteError, StorageError
+from intervene.interventions.bases.rotation import orthonormality_error
 from intervene.interventions.edit import Edit
 from intervene.interventions.formats import pyvene
 from intervene.interventions.learned import DiReFT, LoReFT
@@ -69,7 +70,8 @@ def read(path: str | os.PathLike[str], token: Any, architecture: Architecture | 
     except MALFORMED as error:
         raise StorageError(f"{folder} is not a valid pyreft save: {error!r:.300}") from error
     # A trainer writes this file even if no weight of the model trains.
-    if (weights := folder / "pytorch_model.bin").is_file() and (
+    weights = folder / "pytorch_model.bin"
+    if weights.is_file() and (
         weights.stat().st_size > _LARGEST_EMPTY_FILE or pyvene.load_tensors(weights)
     ):
         warnings.warn(
@@ -79,19 +81,23 @@ def read(path: str | os.PathLike[str], token: Any, architecture: Architecture | 
     return edits
 
 
-def _entries_of_checkpoint(folder: Path, architecture: Architecture | None) -> list[pyvene.Entry]:
+def _entries_of_checkpoint(
+    folder: Path, architecture: Architecture | None
+) -> list[pyvene.ConfigEntry]:
     """The interventions of a trainer's checkpoint, which has no config, from their files.
 
     They are in pyreft's usual order: by layer, and then by layer again for the other end.
     """
-    names = [*filter(None, (_FILE_NAME.fullmatch(x.name) for x in folder.glob("intkey_*.bin")))]
+    matches = (_FILE_NAME.fullmatch(file.name) for file in folder.glob("intkey_*.bin"))
+    names = [match for match in matches if match]
     if not names:
         raise StorageError(
             f"{folder} is not a pyreft save: it has no config.json, and no files intkey_*.bin."
         )
 
     def order(name: re.Match[str]) -> tuple[int, list[int], str]:
-        return int(name["copy"]), [*map(int, re.findall(r"\d+", name["key"]))], name["key"]
+        numbers = [int(digits) for digits in re.findall(r"\d+", name["key"])]
+        return int(name["copy"]), numbers, name["key"]
 
     entries = []
     for index, name in enumerate(sorted(names, key=order)):
@@ -99,7 +105,18 @@ def _entries_of_checkpoint(folder: Path, architecture: Architecture | None) -> l
         if name["layer"] is None and "." not in component:
             component = _with_dots(component, architecture)
         kind = _kind_of(folder / name.string)
-        entries.append(pyvene.Entry(key, kind, layer, component, name["unit"], 1, None, index, key))
+        entry = pyvene.ConfigEntry(
+            key=key,
+            kind=kind,
+            layer=layer,
+            component=component,
+            unit=name["unit"],
+            units=1,
+            partition=None,
+            source=index,
+            rotation=key,
+        )
+        entries.append(entry)
     return entries
 
 
@@ -108,8 +125,9 @@ def _with_dots(component: str, architecture: Architecture | None) -> str:
     path, _, side = re.sub(r"\[(\d+)\]", r"_\1", component).rpartition("_")
     modules = architecture.core.named_modules() if architecture else ()
     wanted = (path, path.removeprefix("base_model_model_"))
-    if len(found := [name for name, _ in modules if name.replace(".", "_") in wanted]) == 1:
-        return f"{found[0]}.{side}"
+    paths = [name for name, _ in modules if name.replace(".", "_") in wanted]
+    if len(paths) == 1:
+        return f"{paths[0]}.{side}"
     if _LANGUAGE_BLOCK.fullmatch(component):
         return component
     raise InputError(
@@ -134,7 +152,8 @@ def _kind_of(file: Path) -> str:
 def _tokens(token: Any, places: list[tuple[int, str]], folder: Path) -> list[Any]:
     """The tokens of each intervention. With weights for each end, every place occurs twice."""
     if isinstance(token, str):
-        if not token or not (match := re.fullmatch(r"(?:f(\d+))?\+?(?:l(\d+))?", token)):
+        match = re.fullmatch(r"(?:f(\d+))?\+?(?:l(\d+))?", token)
+        if not token or not match:
             raise InputError(f"token={token!r} is not like pyreft's positions, such as 'f7+l7'.")
         token = Ends(*(int(count or 0) for count in match.groups()))
     if isinstance(token, dict) or max(Counter(places).values()) == 1:
@@ -149,7 +168,7 @@ def _tokens(token: Any, places: list[tuple[int, str]], folder: Path) -> list[Any
     )
 
 
-def _site(entry: pyvene.Entry, token: Any, architecture: Architecture | None) -> Site:
+def _site(entry: pyvene.ConfigEntry, token: Any, architecture: Architecture | None) -> Site:
     """The site, which is named if pyreft gave the path of a block's output."""
     if entry.unit != "pos":
         raise StorageError(f"{entry.key} has the unit {entry.unit!r}, which is not read.")
@@ -168,20 +187,23 @@ def _site(entry: pyvene.Entry, token: Any, architecture: Architecture | None) ->
         if named is None:
             raise
         return named  # releases of transformers give a language model different paths
-    blocks = (x for x in architecture.named_sites() if x.component == "block_output")
-    same = (replace(x, token=token) for x in blocks if architecture.locate(x).module is module)
-    return next(same, site)
+    for candidate in architecture.named_sites():
+        if (
+            candidate.component == "block_output"
+            and architecture.locate(candidate).module is module
+        ):
+            return replace(candidate, token=token)
+    return site
 
 
-def _values(folder: Path, entry: pyvene.Entry) -> dict[str, Tensor]:
+def _values(folder: Path, entry: pyvene.ConfigEntry) -> dict[str, Tensor]:
     """The rotation, weight and bias with which our class computes what the entry's does."""
     file = pyvene.file_of(folder, entry)
     state = pyvene.load_tensors(file)
     if entry.kind == "LoreftIntervention":
         rotation, weight, bias = (state[name] for name in ("rotate_layer", "weight", "bias"))
         pyvene.require_tall(rotation, file)
-        exact = rotation.double()
-        gap = (exact.T @ exact - torch.eye(exact.shape[1])).abs().max().item()
+        gap = orthonormality_error(rotation)
         if not gap <= 1e-3 + 2 * torch.finfo(rotation.dtype).eps:
             raise StorageError(f"The rotation in {file} is not orthonormal (off by {gap:.2g}).")
     elif entry.kind in ("NodireftIntervention", "NoreftIntervention"):
@@ -201,5 +223,5 @@ def _values(folder: Path, entry: pyvene.Entry) -> dict[str, Tensor]:
     else:  # ConsReFT and LobiReFT have a constant in place of the linear function
         rotation = pyvene.orthogonal_weight(state, file)
         weight, bias = torch.zeros_like(rotation.T), state["learned_source"]
-    found = {"rotation": rotation, "weight": weight, "bias": bias}
-    return {name: nn.Parameter(x.float().contiguous()) for name, x in found.items()}
+    values = {"rotation": rotation, "weight": weight, "bias": bias}
+    return {name: nn.Parameter(tensor.float().contiguous()) for name, tensor in values.items()}

@@ -4,7 +4,7 @@ import os
 import re
 import warnings
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
@@ -15,7 +15,7 @@ from torch import Tensor
 from intervene.architectures import Architecture
 from intervene.errors import InputError, InterveneError, StorageError
 from intervene.interventions.bases import Basis, Rotation
-from intervene.interventions.bases.rotation import q_factor
+from intervene.interventions.bases.rotation import orthonormality_error, q_factor
 from intervene.saving.archive import MALFORMED, read_json
 from intervene.sites import Site
 from intervene.utils.indexing import normalise, resolve
@@ -38,17 +38,24 @@ _HOOKED_ELSEWHERE: dict[str, list[tuple[str, str, Literal["input", "output"]]]] 
     ],
     "attention_input": [("attention.output", "attention", "input")],
 }
-_COMPONENTS = {"attention_value_output": "head_output"} | {
-    name: name
-    for name in (
-        *("block_input", "block_output", "mlp_input"),
-        *("query_output", "key_output", "value_output", *_HOOKED_ELSEWHERE),
-    )
+# Our name for each of pyvene's components.
+_COMPONENTS = {
+    "block_input": "block_input",
+    "block_output": "block_output",
+    "attention_input": "attention_input",
+    "query_output": "query_output",
+    "key_output": "key_output",
+    "value_output": "value_output",
+    "attention_value_output": "head_output",
+    "attention_output": "attention_output",
+    "mlp_input": "mlp_input",
+    "mlp_activation": "mlp_activation",
+    "mlp_output": "mlp_output",
 }
 
 
 @dataclass(frozen=True)
-class Entry:
+class ConfigEntry:
     """One intervention in pyvene's config.
 
     Entries with an equal `rotation` share their weights, and those with an equal `source` read the
@@ -104,7 +111,7 @@ def read(
         first_users = {entry.rotation: entry for entry in reversed(entries)}
         several_sources = len({entry.source for entry in first_users.values()}) > 1
         rotations = {
-            key: _rotation(folder, entry, subspaces, f"{entry.source}." * several_sources)
+            key: _rotation(folder, entry, subspaces, f"{entry.source}." if several_sources else "")
             for key, entry in first_users.items()
         }
         for entry, site in zip(entries, sites, strict=True):
@@ -127,7 +134,7 @@ def read(
     return bases
 
 
-def _split_links(entries: list[Entry], sites: list[Site]) -> list[Entry]:
+def _split_links(entries: list[ConfigEntry], sites: list[Site]) -> list[ConfigEntry]:
     """Give a rotation that is linked across several sites a separate copy for each source.
 
     A variable of an alignment has one source for all of its sites, so it cannot express that link.
@@ -136,8 +143,10 @@ def _split_links(entries: list[Entry], sites: list[Site]) -> list[Entry]:
     for entry, site in zip(entries, sites, strict=True):
         places.setdefault(entry.rotation, set()).add(site)
     return [
-        replace(e, rotation=(e.rotation, e.source)) if len(places[e.rotation]) > 1 else e
-        for e in entries
+        replace(entry, rotation=(entry.rotation, entry.source))
+        if len(places[entry.rotation]) > 1
+        else entry
+        for entry in entries
     ]
 
 
@@ -145,7 +154,8 @@ def _match_width(site: Site, width: int, architecture: Architecture | None) -> S
     """`site`, with `across="concat"` if the rotation is as wide as all of its tokens together."""
     if architecture is None or site.head is not None or not isinstance(site.token, int | tuple):
         return site
-    if not (token_width := architecture.named_sites().get(Site(site.component, layer=site.layer))):
+    token_width = architecture.named_sites().get(Site(site.component, layer=site.layer))
+    if not token_width:
         return site
     count = len(site.token) if isinstance(site.token, tuple) else 1
     if width not in (token_width, token_width * count):
@@ -163,7 +173,7 @@ def option_for(index: int, option: Any, name: str) -> Any:
     return option[index] if isinstance(option, Mapping) else option
 
 
-def entries_of(config: dict[str, Any], package: str, types: tuple[str, ...]) -> list[Entry]:
+def entries_of(config: dict[str, Any], package: str, types: tuple[str, ...]) -> list[ConfigEntry]:
     """The interventions in a config, each of which must be of one of a package's `types`."""
     entries = []
     columns = (config[name] for name in ("sorted_keys", "intervention_types", "representations"))
@@ -180,14 +190,15 @@ def entries_of(config: dict[str, Any], package: str, types: tuple[str, ...]) -> 
                 f"{key} is listed for {component} of layer {layer}, so the keys were sorted apart "
                 "from their sites. Put sorted_keys in config.json in the order of representations."
             )
-        source, rotation = index if group is None else group, key if link is None else (link,)
+        source = index if group is None else group
+        rotation = key if link is None else (link,)
         entries.append(
-            Entry(key, match[2], layer, component, unit, units, partition, source, rotation)
+            ConfigEntry(key, match[2], layer, component, unit, units, partition, source, rotation)
         )
     return entries
 
 
-def file_of(folder: Path, entry: Entry) -> Path:
+def file_of(folder: Path, entry: ConfigEntry) -> Path:
     """The file of one intervention."""
     file = folder / f"intkey_{entry.key}.bin"
     if file.parent != folder or not file.is_file():
@@ -225,8 +236,9 @@ def require_tall(matrix: Tensor, file: Path) -> None:
 
 
 def _rotation(
-    folder: Path, entry: Entry, subspaces: Mapping[str, Any] | None, prefix: str
+    folder: Path, entry: ConfigEntry, subspaces: Mapping[str, Any] | None, prefix: str
 ) -> Rotation:
+    """The rotation of one intervention. `prefix` goes before the name of each subspace."""
     file = file_of(folder, entry)
     state = load_tensors(file)
     matrix = orthogonal_weight(state, file)
@@ -234,41 +246,59 @@ def _rotation(
     if subspaces is None:
         # pyvene saves interchange_dim for both kinds, but its low-rank kind swaps every column.
         swapped = count if "LowRank" in entry.kind else int(state.get("interchange_dim", count))
-        every = range(min(count, swapped))
-        parts = [range(*p) if len(p) == 2 else p for p in entry.partition or ()] or [every]
-        if sum(map(len, parts)) > count:
-            raise InputError(
-                f"The subspaces of {entry.key} overlap, or lie past its {count} columns. Give "
-                "subspaces= that do not."
-            )
-        subspaces = {str(index): list(part) for index, part in enumerate(parts)}
-        if count < width and (left := sorted({*range(count)}.difference(*parts))):
-            subspaces["rest"] = left
+        subspaces = _saved_subspaces(entry, width, count, swapped)
     try:
-        named = {n: resolve(normalise(c, n, InputError), count) for n, c in subspaces.items()}
+        named = {
+            name: resolve(normalise(selector, name, InputError), count)
+            for name, selector in subspaces.items()
+        }
     except IndexError as error:
         raise InputError(f"subspaces: {error} for the {count} columns of {entry.key}.") from None
     order = [column for columns in named.values() for column in columns]
-    if len({*order}) < len(order):
+    if len(set(order)) < len(order):
         raise InputError(f"The subspaces of {entry.key} overlap. Give subspaces= that do not.")
     if count == width:
-        order += sorted({*range(count)} - {*order})
+        order += sorted(set(range(count)).difference(order))
     sizes = {f"{prefix}{name}": len(columns) for name, columns in named.items()}
     return Rotation.from_matrix(matrix[:, order], sizes)
+
+
+def _saved_subspaces(
+    entry: ConfigEntry, width: int, count: int, swapped: int
+) -> dict[str, list[int]]:
+    """The columns of each part of the saved partition, of a `[width, count]` rotation.
+
+    With no partition, the first `swapped` columns are the only part.
+    """
+    parts: list[Sequence[int]] = [range(min(count, swapped))]
+    if entry.partition:
+        # pyvene takes a part of two numbers for a start and a stop.
+        parts = [range(*part) if len(part) == 2 else part for part in entry.partition]
+    if sum(map(len, parts)) > count:
+        raise InputError(
+            f"The subspaces of {entry.key} overlap, or lie past its {count} columns. Give "
+            "subspaces= that do not."
+        )
+    subspaces = {str(index): list(part) for index, part in enumerate(parts)}
+    rest = sorted(set(range(count)).difference(*parts))
+    if rest and count < width:
+        subspaces["rest"] = rest
+    return subspaces
 
 
 def orthogonal_weight(state: Mapping[str, Tensor], file: Path) -> Tensor:
     """The matrix that torch's `orthogonal` parametrisation computes from its two tensors."""
     original, base = state[f"{_WEIGHT}.original"], state[f"{_WEIGHT}.0.base"]
     require_tall(original, file)
-    x, lower = original.double(), original.double().tril(-1)
-    if x.shape[0] == x.shape[1]:
+    exact = original.double()
+    lower = exact.tril(-1)
+    if exact.shape[0] == exact.shape[1]:
         factor = torch.linalg.matrix_exp(lower - lower.T)
     else:
         scales = 2 / (1 + lower.square().sum(0))
-        factor = torch.linalg.householder_product(lower, scales) * x.diagonal().int()
+        factor = torch.linalg.householder_product(lower, scales) * exact.diagonal().int()
     matrix = base.double() @ factor
-    gap = (matrix.T @ matrix - torch.eye(matrix.shape[1])).abs().max()
+    gap = orthonormality_error(matrix)
     if not gap <= max(1e-3, 16 * torch.finfo(base.dtype).eps):
         raise StorageError(
             f"The columns in {file} are not orthonormal, so pyvene did not swap a subspace with "
@@ -277,10 +307,11 @@ def orthogonal_weight(state: Mapping[str, Tensor], file: Path) -> Tensor:
     return q_factor(matrix).float()
 
 
-def site_of(entry: Entry, token: Any, head: Any, architecture: Architecture | None) -> Site:
+def site_of(entry: ConfigEntry, token: Any, head: Any, architecture: Architecture | None) -> Site:
     """Our site for the place at which pyvene hooks an intervention."""
     name = entry.component.removeprefix("head_")
-    if (has_heads := name != entry.component) != (head is not None):
+    has_heads = name != entry.component
+    if has_heads != (head is not None):
         fix = "Give head=, which pyvene does not save" if has_heads else "Leave head= out"
         raise InputError(f"{entry.key} is at {entry.component}. {fix}.")
     if entry.unit not in (("h", "h.pos") if has_heads else ("pos",)):

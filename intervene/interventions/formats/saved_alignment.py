@@ -14,7 +14,8 @@ from intervene.sites import Site, site_from_record, site_to_record
 def to_content(pairs: Iterable[tuple[Site, Basis]]) -> tuple[Record, dict[str, Tensor]]:
     """The JSON data and the tensors of sites and their bases. A shared basis is saved once."""
     numbers: dict[Basis, int] = {}
-    sites, bases = [], []
+    sites: list[Record] = []
+    bases: list[Record] = []
     tensors: dict[str, Tensor] = {}
     for site, basis in pairs:
         if basis not in numbers:

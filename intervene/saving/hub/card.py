@@ -47,7 +47,8 @@ class Card:
         self, page: "RepoCard", repo_id: str, revision: str | None, earlier_model: str | None
     ) -> None:
         """Update a repository's card. `earlier_model` is the model of the save being replaced."""
-        data, name = page.data, self.model.name if self.model else ""
+        data = page.data
+        name = self.model.name if self.model else ""
         data["library_name"] = data.get("library_name") or "intervene"
         if data.get("base_model") in (None, earlier_model):  # otherwise the owner chose it
             data["base_model"] = name if "/" in name else None
@@ -59,8 +60,12 @@ class Card:
 
     def _sections(self, repo_id: str, revision: str | None) -> str:
         """The generated Markdown. Users' text goes in code blocks, so that it is never markup."""
-        facts = [*self.lines, *([f"Made for {self.model}"] if self.model else [])]
-        where = repr(repo_id) + ("" if revision is None else f", revision={revision!r}")
+        facts = list(self.lines)
+        if self.model:
+            facts.append(f"Made for {self.model}")
+        where = repr(repo_id)
+        if revision is not None:
+            where += f", revision={revision!r}"
         use = (
             "import intervene as iv\n\n"
             "model = iv.IntervenableModel(net, tokenizer=tokenizer)\n"

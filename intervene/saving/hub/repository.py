@@ -18,7 +18,8 @@ from intervene.saving.identity import Identity
 if TYPE_CHECKING:
     from huggingface_hub import HfApi
 
-AUDIT, _CARD = "audit.json", "README.md"
+AUDIT = "audit.json"
+_CARD = "README.md"
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 
 
@@ -90,9 +91,10 @@ def push(
     if card.audit is not None and not hasattr(card.audit, "to_json"):
         raise InputError(f"audit must be an iv.Audit, not {type(card.audit).__name__}.")
     with tempfile.TemporaryDirectory() as scratch:
-        save(folder := Path(scratch))
+        folder = Path(scratch)
+        save(folder)
         with archive.read(folder, card.kind) as saved:
-            card = replace(card, model=saved.model and _without_path(saved.model))
+            card = replace(card, model=_without_path(saved.model) if saved.model else None)
             archive.write(folder, replace(saved, model=card.model))
         if card.audit is not None:
             card.audit.to_json(folder / AUDIT)
@@ -117,10 +119,10 @@ def push(
 
 def _without_path(model: Identity) -> Identity:
     """`model` without its name, unless that is a Hub id, so that no local path is published."""
-    is_id = _is_hub_id(model.name) or (
-        re.fullmatch(r"\w[\w.-]*", model.name) and not Path(model.name).exists()
-    )
-    return model if is_id and not model.is_local else replace(model, name="")
+    is_bare_id = bool(re.fullmatch(r"\w[\w.-]*", model.name)) and not Path(model.name).exists()
+    if (_is_hub_id(model.name) or is_bare_id) and not model.is_local:
+        return model
+    return replace(model, name="")
 
 
 def _commit(
@@ -131,7 +133,8 @@ def _commit(
 
     parent = api.model_info(repo_id, revision=revision).sha
     remote_files = api.list_repo_files(repo_id, revision=parent)
-    page, earlier = RepoCard("---\n{}\n---\n"), {}
+    page = RepoCard("---\n{}\n---\n")
+    earlier = {}
     with tempfile.TemporaryDirectory() as scratch:
         for name in {_CARD, archive.MANIFEST}.intersection(remote_files):
             file = Path(api.hf_hub_download(repo_id, name, revision=parent, cache_dir=scratch))
@@ -149,13 +152,15 @@ def _commit(
         raise StorageError(
             f"{repo_id} holds a saved {earlier['kind']}. Use a repository for each save."
         )
-    card.write_into(page, repo_id, revision, (earlier.get("model") or {}).get("name"))
+    earlier_model = earlier.get("model") or {}
+    card.write_into(page, repo_id, revision, earlier_model.get("name"))
     files = files | {_CARD: page.content.encode()}
     ours = (name for name in remote_files if name == AUDIT or archive.TENSOR_FILE.fullmatch(name))
-    stale = [name for name in ours if name not in files]
+    deletions = [CommitOperationDelete(name) for name in ours if name not in files]
+    additions = [CommitOperationAdd(name, data) for name, data in files.items()]
     return api.create_commit(
         repo_id,
-        [*map(CommitOperationDelete, stale), *map(CommitOperationAdd, files, files.values())],
+        [*deletions, *additions],
         commit_message=f"Upload {archive.with_article(card.kind)}",
         revision=revision,
         parent_commit=parent,
