@@ -27,8 +27,12 @@ close = functools.partial(assert_close, atol=2e-5, rtol=1e-4)
 
 
 def components(net, stack):
-    weights = ["attention_weights"] * bool(stack.attention)
-    return [*places(net, stack, LAYER), *weights, *["cross_attention_weights"] * bool(stack.cross)]
+    names = list(places(net, stack, LAYER))
+    if stack.attention:
+        names.append("attention_weights")
+    if stack.cross:
+        names.append("cross_attention_weights")
+    return names
 
 
 @pytest.mark.parametrize(("name", "stack"), STACKS)
@@ -52,17 +56,17 @@ def test_reads_and_swaps(name, stack):
 
         for component, place in places(net, stack, LAYER).items():
             whole = iv.Site(component, layer=LAYER, stack=stack.name)
-            own, theirs = (activation(net, place, x) for x in (base, source))
+            in_base, in_source = (activation(net, place, x) for x in (base, source))
             result = model(base, [iv.Swap(whole, base)], read={"x": whole})
             assert torch.equal(result.output.logits, clean), component
-            assert torch.equal(result.reads["x"], own.flatten(2)), component
-            assert offered[component] == own[0, 0].numel()
+            assert torch.equal(result.reads["x"], in_base.flatten(2)), component
+            assert offered[component] == in_base[0, 0].numel()
 
             head = HEAD if place.split else None
-            assert head is None or model.heads(whole) == own.shape[2]
+            assert head is None or model.heads(whole) == in_base.shape[2]
             site = iv.Site(component, layer=LAYER, token=TOKEN, head=head, stack=stack.name)
             index = slice(None), TOKEN, head or 0
-            with hooked(place, lambda x, i=index, values=theirs: x[i].copy_(values[i])):
+            with hooked(place, lambda x, i=index, values=in_source: x[i].copy_(values[i])):
                 expected = net(**base).logits
             close(model(base, [iv.Swap(site, source)]).output.logits, expected, msg=component)
             assert not torch.allclose(expected, clean, atol=1e-4), component
@@ -82,15 +86,17 @@ def test_attention_weights(name, stack, backend):
     for prefix in ("", "cross_")[: 1 + bool(stack.cross)]:
         key = f"{prefix or (stack.name + '_' if stack.name else '')}attentions"
         with torch.no_grad():
-            own, theirs = (eager(**x, output_attentions=True)[key][LAYER] for x in (base, source))
+            in_base, in_source = (
+                eager(**x, output_attentions=True)[key][LAYER] for x in (base, source)
+            )
             clean, where = net(**base).logits, places(net, stack, LAYER)
             whole = iv.Site(f"{prefix}attention_weights", layer=LAYER, stack=stack.name)
             result = model(base, [iv.Swap(whole, base)], read={"w": whole})
             assert torch.equal(result.output.logits, clean)
-            close(result.reads["w"], own.transpose(1, 2).flatten(2))
+            close(result.reads["w"], in_base.transpose(1, 2).flatten(2))
 
             values = activation(net, where[f"{prefix}value_output"], base)
-            mixed = theirs[:, HEAD, TOKEN, None] @ values[:, :, HEAD * values.shape[2] // HEADS]
+            mixed = in_source[:, HEAD, TOKEN, None] @ values[:, :, HEAD * values.shape[2] // HEADS]
             with hooked(
                 where[f"{prefix}head_output"], lambda x, m=mixed: x[:, TOKEN, HEAD].copy_(m[:, 0])
             ):
@@ -131,7 +137,7 @@ def test_das_saving_and_loading(name, stack, tmp_path):
     tuned, plain = (
         iv.sweep_das(model, examples, examples, replay=r, **options) for r in (True, False)
     )
-    close(*([fit.losses for fit in own.fits] for own in (tuned, plain)))
+    close(*([fit.losses for fit in sweep.fits] for sweep in (tuned, plain)))
     assert not tuned.fit().plan.fallbacks or name == "t5", tuned.fit().plan.fallbacks
 
     before, after = (model(base, a.swaps({"X": source})).output.logits for a in (alignment, loaded))

@@ -63,9 +63,9 @@ def test_swaps_generation_and_das(how, tmp_path):
         expected = plain(**BASE).logits
     assert not torch.equal(expected, plain(**BASE).logits)
     by_path = iv.Site.module("model.layers.1.self_attn.v_proj", token=-2, dims=slice(8, 16))
-    for own in (site(-2, "value_output", head=1), by_path):
-        assert torch.equal(model(BASE, iv.Swap(own, SOURCE)).output.logits, expected)
-        with model.editing(iv.Swap(own, SOURCE)):
+    for edited_site in (site(-2, "value_output", head=1), by_path):
+        assert torch.equal(model(BASE, iv.Swap(edited_site, SOURCE)).output.logits, expected)
+        with model.editing(iv.Swap(edited_site, SOURCE)):
             assert torch.equal(net(**BASE).logits, expected)
 
     ids, edit = BASE["input_ids"], iv.Add(site(None), VECTOR)

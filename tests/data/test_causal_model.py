@@ -68,8 +68,8 @@ def test_labels_match_a_recursive_definition(seed, batched):
     assert data.labels.tolist() == [value("v6", *pair) for pair in zip(bases, swaps, strict=True)]
     assert data.base_labels.tolist() == [value("v6", row, {}) for row in bases]
     if not batched:
-        for base, own, label in zip(bases, swaps, data.labels, strict=True):
-            given_sources = {name: pool[row] for name, row in own.items() if row >= 0}
+        for base, source_rows, label in zip(bases, swaps, data.labels, strict=True):
+            given_sources = {name: pool[row] for name, row in source_rows.items() if row >= 0}
             assert model.interchange(pool[base], given_sources)["v6"] == label
 
 

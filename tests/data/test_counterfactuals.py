@@ -232,6 +232,6 @@ def test_tensors_train_with_no_object_for_each_example(form, monkeypatch):
 def test_batched_token_ids_take_the_path_of_text():
     model, site = wrap("gpt2"), iv.Site("block_output", layer=1, token=-1)
     (data,) = draw(BATCHED, sizes=[12], to_input=lambda a, b: pair(a % 21, b) + 4)
-    fit, expected = (train(model, align(site), own) for own in (data, list(data)))
+    fit, expected = (train(model, align(site), examples) for examples in (data, list(data)))
     assert "reuse_prefix" in fit.plan.shortcuts
     assert fit.losses == expected.losses

@@ -28,9 +28,9 @@ def test_with_no_alignment_the_sources_are_ignored(name, kind, replay):
 
 @pytest.mark.parametrize("metric", [None, "exact_match"])
 def test_keep_correct_judges_by_the_base_label_or_with_no_sources_by_the_label(metric):
-    own, examples = setup("gpt2"), []
-    for at, example in enumerate(own.prompts(8)):
-        right = own.greedy(example, 2, edited=False)
+    by_hand, examples = setup("gpt2"), []
+    for at, example in enumerate(by_hand.prompts(8)):
+        right = by_hand.greedy(example, 2, edited=False)
         first, second = [right[0], right[1] % 20 + 4], right
         if at in (1, 2, 7):
             first, second = second, first
@@ -38,7 +38,7 @@ def test_keep_correct_judges_by_the_base_label_or_with_no_sources_by_the_label(m
             examples.append(replace(example, label=second, base_label=first))
         else:
             examples.append(replace(example, sources={}, label=first))
-    kept = iv.keep_correct(own.model, iter(examples), metric=metric, progress=False)
+    kept = iv.keep_correct(by_hand.model, iter(examples), metric=metric, progress=False)
     assert [*map(id, kept)] == [id(examples[at]) for at in (1, 2, 7)]
 
 
@@ -74,8 +74,8 @@ def test_by_gives_the_mean_of_each_group_for_each_metric():
         for at, (example, kind) in enumerate(zip(examples_of(*case), kinds, strict=True))
     ]
     result = setup("gpt2").evaluate(examples, ["log_odds", "accuracy"], replay=False)
-    for own, metric in ((result, "log_odds"), (result.metrics["accuracy"], "accuracy")):
-        groups = own.by("kind")
+    for evaluation, metric in ((result, "log_odds"), (result.metrics["accuracy"], "accuracy")):
+        groups = evaluation.by("kind")
         assert list(groups) == ["a", "b", None]
         for kind, score in groups.items():
             values = expected_of(*case)[metric][[x == kind for x in kinds]]

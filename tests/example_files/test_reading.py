@@ -50,7 +50,7 @@ FORMS = {
     "lines in a.json": "\n" + lines().replace("\n", "\r\n\r\n"),
     "list.json": json.dumps(OBJECTS, indent=2).encode("utf-8-sig"),
     "utf-16.json": json.dumps(OBJECTS, ensure_ascii=False).encode("utf-16"),
-    "keys.jsonl": lines([{k.title(): v for k, v in own.items()} for own in OBJECTS]),
+    "keys.jsonl": lines([{k.title(): v for k, v in record.items()} for record in OBJECTS]),
     "wrapped.json": json.dumps({"version": 1, "data": OBJECTS}),
     "code fence.csv": f"```csv\n{sheet()}```\n",
     "code fence.jsonl": f"```json\n{lines()}```",
@@ -175,7 +175,7 @@ def test_what_pandas_lost_is_an_error():
 )
 def test_rows_are_checked_against_the_model(tmp_path, family, row, message):
     text = sheet([[*HEADER, "who"], ["a cat", "the cat", "no", "cat"], row])
-    spans = ["who"] * (row[0] == "a dog")
+    spans = ["who"] if row[0] == "a dog" else []
     with pytest.raises(iv.InterveneError, match=message):
         read(tmp_path, text, model=helpers.wrap(family), spans=spans)
 

@@ -127,15 +127,15 @@ def test_a_cache_filled_by_hand_is_refused_where_positions_matter():
 def test_threads_with_one_wrapper_see_their_own_edits():
     model, barrier = wrap(), threading.Barrier(2, timeout=30)
     edits = [[iv.Add(site(None), sign * VECTOR)] for sign in (1, -1)]
-    expected = [model.generate(PROMPTS, own, **GREEDY).tokens for own in edits]
+    expected = [model.generate(PROMPTS, thread_edits, **GREEDY).tokens for thread_edits in edits]
     given = zoo.tokenizer(padding_side="left")(PROMPTS, padding=True, return_tensors="pt")
     # Every step waits for the other thread, so that the two always overlap.
     model.net.model.layers[0].register_forward_hook(lambda *_: (barrier.wait() and None) or None)
 
-    def work(own):
-        with model.editing(own):
+    def work(thread_edits):
+        with model.editing(thread_edits):
             inside = model.net.generate(**given, **GREEDY)[:, 4:].tolist()
-        return inside, model.generate(PROMPTS, own, **GREEDY).tokens
+        return inside, model.generate(PROMPTS, thread_edits, **GREEDY).tokens
 
     with ThreadPoolExecutor(2) as pool:
         assert list(pool.map(work, edits)) == [(tokens, tokens) for tokens in expected]

@@ -28,7 +28,7 @@ def test_logits_come_after_a_cap_or_a_scale(family, options):
     read = {"logits": LOGITS, "head": iv.Site.module("lm_head", token=-1)}
     found = model(zoo.TEXTS, read=read).reads
     alone = [model.net(**model.tokenizer(x, return_tensors="pt")).logits for x in zoo.TEXTS]
-    assert_close(found["logits"], torch.cat([own[:, -1:] for own in alone]))
+    assert_close(found["logits"], torch.cat([row_logits[:, -1:] for row_logits in alone]))
     assert not torch.allclose(found["logits"], found["head"], atol=0.1)
     assert model.sites()[iv.Site("logits")] == len(zoo.WORDS)
 
@@ -43,8 +43,12 @@ def test_logits_come_after_a_cap_or_a_scale(family, options):
 def test_logits_in_generate(family):
     net, onward = families.build(family), iv.Site("logits", token=slice(-1, None))
     model, options = iv.IntervenableModel(net), {"min_new_tokens": 3, **GREEDY}
-    own = net.generate(IDS, output_logits=True, return_dict_in_generate=True, **options).logits
-    assert_close(model.generate(IDS, read={"z": onward}, **options).reads["z"], torch.stack(own, 1))
+    step_logits = net.generate(
+        IDS, output_logits=True, return_dict_in_generate=True, **options
+    ).logits
+    assert_close(
+        model.generate(IDS, read={"z": onward}, **options).reads["z"], torch.stack(step_logits, 1)
+    )
     mask = torch.full((net.config.vocab_size,), -torch.inf).index_fill(0, torch.tensor(9), 0)
     assert model.generate(IDS, iv.Add(onward, mask), **options).tokens == [[9] * 3] * 2
 

@@ -200,8 +200,8 @@ def test_beams_and_samples_read_what_a_forward_pass_does(name, options):
                 "input_ids": ids,
                 "decoder_input_ids": torch.cat([torch.tensor([[2]]), fed], 1),
             }
-        own = [iv.Add(edit.site, vectors[row]) for edit in edits]
-        expected = model(given, own, read={"x": later}).reads["x"][0]
+        row_edits = [iv.Add(edit.site, vectors[row]) for edit in edits]
+        expected = model(given, row_edits, read={"x": later}).reads["x"][0]
         assert result.counts["x"][index] == len(expected)
         close(result.reads["x"][index, : len(expected)], expected, atol=2e-3, rtol=2e-3)
 
@@ -305,7 +305,7 @@ def test_rows_end_where_they_do_alone():
     options = GREEDY | {"stop_strings": [zoo.WORDS[tokens[0][1]]], "pad_token_id": 30}
     together = model.generate(PROMPTS, read=read, **options)
     assert together.tokens == [model.generate(text, **options).tokens[0] for text in PROMPTS]
-    assert together.counts["x"].tolist() == [len(own) for own in together.tokens]
+    assert together.counts["x"].tolist() == [len(row_tokens) for row_tokens in together.tokens]
     assert len(together.tokens[0]) < len(together.tokens[1])
     on_the_right = model.tokenizer(PROMPTS, padding=True, return_tensors="pt")
     assert model.generate(on_the_right, **GREEDY).tokens == tokens
@@ -320,7 +320,7 @@ def test_whisper_whose_output_has_no_prompt():
     )
     result = model.generate(audio, edit, read=read, **GREEDY | {"suppress_tokens": [1, 2, 30]})
     assert result.tokens == result.output.tolist()
-    ids = torch.tensor([[2, *own[:-1]] for own in result.tokens])
+    ids = torch.tensor([[2, *row_tokens[:-1]] for row_tokens in result.tokens])
     close(result.reads["x"], model(audio | {"decoder_input_ids": ids}, edit, read=read).reads["x"])
 
 

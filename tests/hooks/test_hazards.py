@@ -247,8 +247,8 @@ def gradients(model, base, source, site):
     result = model(base, edits, read={"h": site})
     logits = getattr(result.output, "logits", result.output)
     (logits.sin().sum() + result.reads["h"].sin().sum()).backward()
-    own = [p.grad.clone() for p in model.net.parameters() if p.grad is not None]
-    return logits, rotation.weight.grad, vector.grad, own
+    model_gradients = [p.grad.clone() for p in model.net.parameters() if p.grad is not None]
+    return logits, rotation.weight.grad, vector.grad, model_gradients
 
 
 @pytest.mark.parametrize("reentrant", [False, True])

@@ -146,7 +146,7 @@ def test_a_format_that_does_not_suit_the_value_is_an_error():
 
 @pytest.mark.parametrize("replay", [True, False], ids=["tuned", "plain"])
 def test_as_to_input_each_prompt_is_swapped_at_its_own_slot(replay):
-    own, subjects = setup("gpt2"), ["cat", "big dog", "small red bird", "the cat"]
+    by_hand, subjects = setup("gpt2"), ["cat", "big dog", "small red bird", "the cat"]
     causal = iv.CausalModel(
         ["subject", "place"],
         {"X": lambda subject: subject.split()[-1], "answer": lambda X, place: f" {X} {place}"},
@@ -155,22 +155,22 @@ def test_as_to_input_each_prompt_is_swapped_at_its_own_slot(replay):
     (examples,) = iv.counterfactuals(causal, inputs, ["X"], sizes=[6], to_input=PROMPT)
     alignment = iv.Alignment({site("subject:last"): iv.Neurons(zoo.WIDTH, {"X": zoo.WIDTH})})
     options = {"metric": "probability", "replay": replay, "progress": False}
-    result = iv.evaluate(own.model, alignment, examples, **options)
+    result = iv.evaluate(by_hand.model, alignment, examples, **options)
     assert ("reuse_prefix" in result.plan.shortcuts) == replay
 
-    where = zoo.place(own.net, "block_output", 1)
+    where = zoo.place(by_hand.net, "block_output", 1)
     for example, score in zip(examples, result.scores, strict=True):
         texts = example.base.inputs, example.sources["X"].inputs
-        source = own.tokenizer(texts[1], return_tensors="pt")
+        source = by_hand.tokenizer(texts[1], return_tensors="pt")
         here, there = (text.split().index("sat") - 1 for text in texts)
-        value = zoo.activation(own.net, where, source)[:, [there]]
+        value = zoo.activation(by_hand.net, where, source)[:, [there]]
 
         def edit(h, here=here, value=value):
             return h.index_copy(1, torch.tensor([here]), value)
 
         with zoo.hooked(*where, edit):
-            (label,) = own.forms(example.label)
-            logits = own.run(texts[0], label[:-1])[-len(label) :]
+            (label,) = by_hand.forms(example.label)
+            logits = by_hand.run(texts[0], label[:-1])[-len(label) :]
         expected = logits.softmax(1)[range(len(label)), label].prod()
         assert score.item() == pytest.approx(expected.item(), rel=1e-3)
 

@@ -118,7 +118,7 @@ def test_an_answer_for_a_decoder_is_in_the_target_vocabulary():
     class Bilingual(transformers.PreTrainedTokenizerFast):
         def __call__(self, text=None, text_target=None, **options):
             if text_target is not None:  # the target language's word for "cat" has another id
-                text = [own.replace("cat", "mat") for own in text_target]
+                text = [target.replace("cat", "mat") for target in text_target]
             return super().__call__(text, **options)
 
     two_sided = Bilingual(tokenizer_object=tokenizer("wordpiece").backend_tokenizer)

@@ -22,12 +22,12 @@ def test_outputs_and_gradients_equal_the_formula(family, kind):
     intervention, function = iv.Intervention([edit]), formula(edit, free)
     logits = model(TEXTS, intervention).output.logits
     ids = model.tokenizer(TEXTS)["input_ids"]
-    found = torch.cat([own[: len(row)] for own, row in zip(logits, ids, strict=True)])
-    expected = torch.cat([by_hand(model, function, *own) for own in zip(ids, ENDS, strict=True)])
+    found = torch.cat([row_logits[: len(row)] for row_logits, row in zip(logits, ids, strict=True)])
+    expected = torch.cat([by_hand(model, function, *pair) for pair in zip(ids, ENDS, strict=True)])
     assert_close(found, expected, atol=1e-4, rtol=1e-4)
     ours = torch.autograd.grad(found.sin().sum(), [*intervention.parameters()])
     assert_close(ours, torch.autograd.grad(expected.sin().sum(), free), atol=1e-3, rtol=1e-3)
-    assert all(own.abs().max() > 0.01 for own in ours)
+    assert all(gradient.abs().max() > 0.01 for gradient in ours)
 
 
 def test_the_shapes_of_loreft():
@@ -67,25 +67,25 @@ def test_an_edit_of_your_own_has_its_modules_as_parameters():
     assert [*intervention.parameters()] == [*gate.layers.parameters()]
     ids = model.tokenizer(TEXTS[0])["input_ids"]
     expected = by_hand(model, lambda h: 2 * h + gate.layers(2 * h).tanh(), ids, ENDS[0])
-    for own in (
+    for variant in (
         intervention,
         copy.deepcopy(intervention),
         pickle.loads(pickle.dumps(intervention)),
     ):
-        assert_close(model(TEXTS[0], own).output.logits[0], expected)
+        assert_close(model(TEXTS[0], variant).output.logits[0], expected)
     model.net.bfloat16()
-    for own in (intervention, iv.Intervention([made(iv.LoReFT)]).bfloat16()):
-        assert model(TEXTS, own).output.logits.dtype == torch.bfloat16
+    for variant in (intervention, iv.Intervention([made(iv.LoReFT)]).bfloat16()):
+        assert model(TEXTS, variant).output.logits.dtype == torch.bfloat16
 
 
 def test_a_strength_multiplies_the_change():
     model, edit = wrap("gpt2"), made(iv.LoReFT)
     function, strengths = formula(edit, []), [0, -1.5, 2, 1]
     logits = model(TEXTS, iv.Intervention([edit]).scaled(strengths).scaled(0.5)).output.logits
-    for text, tokens, strength, own in zip(TEXTS, ENDS, strengths, logits, strict=True):
+    for text, tokens, strength, row_logits in zip(TEXTS, ENDS, strengths, logits, strict=True):
         ids = model.tokenizer(text)["input_ids"]
         expected = by_hand(model, lambda h, s=strength: h + s / 2 * (function(h) - h), ids, tokens)
-        assert_close(own[: len(ids)], expected, atol=1e-4, rtol=1e-4)
+        assert_close(row_logits[: len(ids)], expected, atol=1e-4, rtol=1e-4)
 
 
 @pytest.mark.parametrize("family", ["gpt2", "llama"])
@@ -96,15 +96,15 @@ def test_each_row_generates_as_it_would_alone_with_its_own_intervention(family, 
     chosen = [reft, None, iv.Intervention([made(iv.SteeringVector, onward)]).scaled(9), reft]
     together = model.generate(TEXTS, iv.Intervention.per_row(chosen), **GREEDY, **options).tokens
     alone = [
-        model.generate(text, own or [], **GREEDY, **options).tokens[0]
-        for text, own in zip(TEXTS, chosen, strict=True)
+        model.generate(text, row_edits or [], **GREEDY, **options).tokens[0]
+        for text, row_edits in zip(TEXTS, chosen, strict=True)
     ]
     assert together == alone != model.generate(TEXTS, **GREEDY, **options).tokens
     strengths = [0, 1, -1, 2]
     together = model.generate(TEXTS, reft.scaled(strengths), **GREEDY, **options).tokens
     assert together == [
-        model.generate(text, reft.scaled(own), **GREEDY, **options).tokens[0]
-        for text, own in zip(TEXTS, strengths, strict=True)
+        model.generate(text, reft.scaled(strength), **GREEDY, **options).tokens[0]
+        for text, strength in zip(TEXTS, strengths, strict=True)
     ]
 
 
@@ -135,7 +135,7 @@ def test_a_list_of_templated_prompts_is_an_input():
     swaps = [
         iv.Swap(iv.Site("block_output", layer=0, token="how:last"), x) for x in (prompts, whole)
     ]
-    assert_close(*(model(whole, own).output.logits for own in swaps))
+    assert_close(*(model(whole, swap).output.logits for swap in swaps))
     with pytest.raises(iv.SiteError, match="row 1 has no span 'who'"):
         model([prompts[0], "a dog"], edit)
 

@@ -61,7 +61,7 @@ def test_an_edit_in_a_private_repository(hub):
     with pytest.raises(iv.StorageError, match="no such folder, and the Hub gave no save"):
         iv.Edit.from_pretrained("me/steer")
     model, loaded = helpers.wrap("gpt2"), iv.Edit.from_pretrained("me/steer", token="secret")
-    assert torch.equal(*(model("a cat", own).output.logits for own in (edit, loaded)))
+    assert torch.equal(*(model("a cat", version).output.logits for version in (edit, loaded)))
 
 
 def test_a_plain_class_goes_to_the_hub(hub):
@@ -245,7 +245,9 @@ def checkpoint(net, **config):
 
 def run(command, *words):
     Path("pairs.csv").write_text("base,source,label,base_label\na cat,a dog,ran,sat\n")
-    more = "--pairs pairs.csv --out out --layers 0 --tokens -1 --quiet" * (command == "patch")
+    more = (
+        "--pairs pairs.csv --out out --layers 0 --tokens -1 --quiet" if command == "patch" else ""
+    )
     return main([command, *words, *more.split()])
 
 

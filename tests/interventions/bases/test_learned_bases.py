@@ -138,7 +138,7 @@ def test_differences_of_means():
     assert basis.sizes == {"X": 1, "Y": 2}
     difference = x[binary].mean(0) - x[~binary].mean(0)
     assert_close(basis.matrix[:, 0], difference / difference.norm())
-    a, c = (x[[name == own for name in names]].mean(0) for own in "ac")
+    a, c = (x[[name == wanted for name in names]].mean(0) for wanted in "ac")
     assert_close(basis.update(a, basis.encode(c)), c)
     with pytest.raises(iv.InputError, match="'Y' has no direction"):
         iv.Rotation.from_means(x, {"X": binary, "Y": ~binary})
@@ -229,17 +229,17 @@ def test_every_edit_works_in_every_basis_and_after_saving(kind, tmp_path):
     iv.Alignment({SITE: basis}).save_pretrained(tmp_path)
     loaded = iv.Alignment.from_pretrained(tmp_path)[SITE]
     assert (type(loaded), loaded.sizes) == (type(basis), basis.sizes)
-    own, other = basis["Y"].encode(base), basis["Y"].encode(source)
-    assert own.shape == (5, 3, basis.sizes["Y"])
+    in_base, other = basis["Y"].encode(base), basis["Y"].encode(source)
+    assert in_base.shape == (5, 3, basis.sizes["Y"])
     noise = (IDENTITY(base, iv.Noise(SITE, seed=0)).output - base)[..., : basis.sizes["Y"]]
     for edit, features in (
         (partial(iv.Swap, SITE, source), other),
         (partial(iv.Set, SITE, other), other),
-        (partial(iv.Add, SITE, 2.0), own + 2),
-        (partial(iv.Zero, SITE), own * 0),
-        (partial(iv.Mean, SITE), own.mean((0, 1)).expand_as(own)),
-        (partial(iv.Apply, SITE, torch.neg), -own),
-        (partial(iv.Noise, SITE, seed=0), own + noise),
+        (partial(iv.Add, SITE, 2.0), in_base + 2),
+        (partial(iv.Zero, SITE), in_base * 0),
+        (partial(iv.Mean, SITE), in_base.mean((0, 1)).expand_as(in_base)),
+        (partial(iv.Apply, SITE, torch.neg), -in_base),
+        (partial(iv.Noise, SITE, seed=0), in_base + noise),
     ):
         before, after = (IDENTITY(base, edit(subspace=b["Y"])).output for b in (basis, loaded))
         assert torch.equal(before, after)
@@ -253,7 +253,7 @@ def test_each_trains_and_is_audited_in_a_transformer(kind):
     model, site = wrap("llama"), iv.Site("block_output", layer=1, token=None, across="mean")
     start = iv.Alignment({site: bases(zoo.WIDTH)[kind]})
     fit = both_paths(model, start, text_examples(), tolerance=1e-3)
-    assert not torch.equal(*(next(own.parameters()) for own in (fit.alignment, start)))
+    assert not torch.equal(*(next(compared.parameters()) for compared in (fit.alignment, start)))
     assert "random_model" in iv.audit(model, fit, text_examples(9, 1), progress=False).controls
     with pytest.raises(iv.InputError, match="Leave patience out"):
         iv.train_das(model, start, text_examples(), validation=text_examples(), patience=1)
@@ -368,5 +368,5 @@ def test_interchange_training_takes_the_gradient_through_the_source():
         twin, zoo.place(twin, "block_output", 1), base, [(source, rotation.matrix)], -1
     )
     nn.functional.cross_entropy(logits[-1], torch.tensor(5)).backward()
-    for trained, own in zip(model.net.parameters(), twin.parameters(), strict=True):
-        assert_close(trained, own - 0.1 * own.grad)
+    for trained, initial in zip(model.net.parameters(), twin.parameters(), strict=True):
+        assert_close(trained, initial - 0.1 * initial.grad)

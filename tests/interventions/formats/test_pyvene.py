@@ -53,9 +53,9 @@ def test_swaps_match_hooks(tmp_path, columns, partition, subspaces, expected):
         iv.Alignment.from_pretrained(tmp_path / "ours"),
         zoo.place(net, "block_output", 1),
     )
-    for name, own in expected.items():
+    for name, indices in expected.items():
         ours = iv.IntervenableModel(net)(BASE, alignment.swaps({name: SOURCE})).output.logits[0]
-        theirs = zoo.swap_by_hand(net, where, BASE, [(SOURCE, q[:, own])], 2)
+        theirs = zoo.swap_by_hand(net, where, BASE, [(SOURCE, q[:, indices])], 2)
         torch.testing.assert_close(ours, theirs, atol=1e-5, rtol=1e-5)
 
 

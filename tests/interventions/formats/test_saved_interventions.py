@@ -48,7 +48,8 @@ def test_a_save_gives_the_same_outputs_and_the_same_parameters(tmp_path, capsys)
     assert torch.equal(logits(model, loaded), logits(model, start))
     assert repr(loaded) == repr(start)
     forms = [
-        [(name, x.requires_grad) for name, x in own.named_parameters()] for own in (start, loaded)
+        [(name, x.requires_grad) for name, x in version.named_parameters()]
+        for version in (start, loaded)
     ]
     assert forms[0] == forms[1]
     assert {file.suffix for file in tmp_path.iterdir()} == {".json", ".safetensors"}
@@ -89,8 +90,8 @@ def test_one_learned_edit_and_swaps_from_examples_save_too(tmp_path):
     both.save_pretrained(tmp_path / "both")
     options = {"metric": "cross_entropy", "progress": False}
     scores = [
-        iv.evaluate(model, own, helpers.text_examples(), **options).scores
-        for own in (both, iv.Intervention.from_pretrained(tmp_path / "both"))
+        iv.evaluate(model, version, helpers.text_examples(), **options).scores
+        for version in (both, iv.Intervention.from_pretrained(tmp_path / "both"))
     ]
     assert torch.equal(*scores)
 
