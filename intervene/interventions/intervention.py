@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Iterable, Mapping, Sequence
-from functools import partial
 from typing import Any, Self, TypeAlias
 
 import torch
@@ -11,17 +10,18 @@ from torch import Tensor, nn
 from intervene.architectures.network import Wrapper
 from intervene.data.example_batch import ExampleBatch
 from intervene.errors import InputError
+from intervene.interventions import saved_edits
 from intervene.interventions.bases.basis import Coordinates, split
 from intervene.interventions.builtin import SourceOf, Swap
 from intervene.interventions.edit import Edit, as_edits
-from intervene.interventions.formats import pyreft, saved_edits
-from intervene.saving import archive, hub
+from intervene.interventions.formats import pyreft
 from intervene.saving.identity import Identity, identity_of
+from intervene.saving.pretrained import Pretrained
 from intervene.sites import Location, Locations, Site
 from intervene.utils.activations import Ints
 
 
-class Intervention(nn.Module):
+class Intervention(Pretrained, nn.Module):
     """Edits with their parameters, as one module that can be trained, evaluated and saved.
 
     It goes wherever edits do: to a call of the model, `generate`, `editing` and `evaluate`.
@@ -40,6 +40,8 @@ class Intervention(nn.Module):
                 [3., 6.]])
     """
 
+    _saved_kind = "intervention"
+
     def __init__(self, edits: "Edits" = ()) -> None:
         super().__init__()
         self._edits = as_edits(edits, "edits")
@@ -47,12 +49,13 @@ class Intervention(nn.Module):
         self._distinct_bases = [basis for basis in bases if basis is not None]
         self._bases = nn.ModuleList(self._distinct_bases)
         self._weights = _weights_of(self._edits)
-        own = (Location(edit.site, variable_of(edit)) for edit in self._edits)
-        self._locations = tuple(dict.fromkeys(own))
-        models = [*{id(x._made_for): x._made_for for x in self._edits if x._made_for}.values()]
+        locations = (Location(edit.site, variable_of(edit)) for edit in self._edits)
+        self._locations = tuple(dict.fromkeys(locations))
+        by_id = {id(edit._made_for): edit._made_for for edit in self._edits if edit._made_for}
+        models = list(by_id.values())
         self._made_for: Identity | None = models[0] if models else None
-        for other in models[1:]:
-            other.require(models[0], "One of these edits, unlike the first,")
+        for later_model in models[1:]:
+            later_model.require(models[0], "One of these edits, unlike the first,")
 
     @property
     def edits(self) -> tuple[Edit, ...]:
@@ -103,80 +106,14 @@ class Intervention(nn.Module):
         if not isinstance(interventions, list | tuple) or not interventions:
             raise InputError("per_row takes a list, with an intervention or None for each row.")
         edits = []
-        for chosen in {id(own): own for own in interventions if own is not None}.values():
+        distinct = {id(entry): entry for entry in interventions if entry is not None}
+        for chosen in distinct.values():
+            rows = [entry is chosen for entry in interventions]
             for edit in as_edits(chosen, "Each entry of per_row"):
                 if edit.rows is not None:
                     raise InputError(f"The edit at {edit.site} already has rows= of its own.")
-                edits.append(edit._with(rows=[own is chosen for own in interventions]))
+                edits.append(edit._with(rows=rows))
         return Intervention(edits)
-
-    def save_pretrained(
-        self, path: str | os.PathLike[str], *, model: Wrapper | None = None
-    ) -> None:
-        """Save the edits and their parameters to a folder, as JSON and safetensors.
-
-        A save holds no code. For an edit of your own class, keep the `state_dict()`.
-
-        Args:
-            path: The folder. An earlier save in it is replaced atomically.
-            model: The `IntervenableModel` to record, so that the loaded intervention refuses a
-                model of another shape. One from `train` already knows its model.
-        """
-        identity = self._made_for if model is None else identity_of(model)
-        content, tensors = saved_edits.to_content(self._edits)
-        archive.write(path, archive.Archive("intervention", content, tensors, identity))
-
-    def push_to_hub(
-        self,
-        repo_id: str,
-        *,
-        model: Wrapper | None = None,
-        private: bool | None = None,
-        revision: str | None = None,
-        token: str | None = None,
-    ) -> str:
-        """Upload what `save_pretrained` writes to the Hugging Face Hub, with a model card.
-
-        Args:
-            repo_id: The repository, such as `"name/smol-json"`. It is made if it does not exist.
-            model: As for `save_pretrained`.
-            private: Whether a new repository is private; the default is the account's setting.
-                `True` refuses a repository that is already public.
-            revision: The branch, which is made if it does not exist, or a pull request such as
-                `"refs/pr/1"`.
-            token: A Hub access token. The default is that of `hf auth login`.
-
-        Returns:
-            The id of the new commit.
-        """
-        card = hub.Card("intervention", [edit._summary for edit in self._edits], "loaded")
-        save = partial(self.save_pretrained, model=model)
-        return hub.push(repo_id, save, card, private, revision, token)
-
-    @classmethod
-    def from_pretrained(
-        cls,
-        path: str | os.PathLike[str],
-        *,
-        model: Wrapper | None = None,
-        revision: str | None = None,
-        token: str | None = None,
-    ) -> Self:
-        """Load a saved intervention.
-
-        Args:
-            path: A folder, or a repository id on the Hugging Face Hub.
-            model: An `IntervenableModel` to check at once against the model that the save records.
-                Without it, that check happens on use.
-            revision: A branch, tag or commit on the Hub.
-            token: A Hub token for a private repository. The default is that of `hf auth login`.
-
-        Returns:
-            The intervention, on the CPU. It can be trained further.
-        """
-        with archive.read(hub.folder_of(path, revision, token), "intervention") as saved:
-            edits = saved_edits.from_content(saved.content, saved.tensors)
-        return cls(edits)._tied_to(saved.model, model)
 
     @staticmethod
     def from_pyreft(
@@ -202,6 +139,20 @@ class Intervention(nn.Module):
         edits = pyreft.read(folder, token, None if model is None else model._network.architecture)
         return Intervention(edits)._tied_to(identity, model)
 
+    def _to_saved(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
+        return saved_edits.to_content(edit._as_saved_edit() for edit in self._edits)
+
+    @classmethod
+    def _from_saved(cls, content: dict[str, Any], tensors: dict[str, Tensor]) -> Self:
+        saved = saved_edits.from_content(content, tensors)
+        return cls([Edit._from_saved_edit(edit) for edit in saved])
+
+    def _card_lines(self) -> list[str]:
+        return [edit._summary for edit in self._edits]
+
+    def _card_example(self) -> str:
+        return "model(base, loaded).output"
+
     def _tied_to(self, identity: Identity | None, model: Wrapper | None) -> Self:
         """Record in place which model this was made for, and check `model` if it is given."""
         self._made_for = identity
@@ -214,13 +165,17 @@ class Intervention(nn.Module):
         actual = identity_of(model)
         if self._made_for is not None:
             self._made_for.require(actual, f"This {type(self).__name__.lower()}")
+        self._require_sites(model)
+
+    def _require_sites(self, model: Wrapper) -> None:
         for site in self.sites:
             model._network.architecture.locate(site)
 
     def _for_a_call(self) -> tuple[Edit, ...]:
         """The edits, each of which knows the model that this was made for."""
-        made_for = self._made_for
-        return tuple(x._with(_made_for=made_for) if made_for else x for x in self._edits)
+        if self._made_for is None:
+            return self._edits
+        return tuple(edit._with(_made_for=self._made_for) for edit in self._edits)
 
     def _for_batch(self, batch: ExampleBatch) -> Sequence[Edit]:
         """The edits for some examples of a dataset. A subclass may make others for each batch."""
@@ -257,9 +212,11 @@ Edits: TypeAlias = Edit | Intervention | Iterable[Edit | Intervention]
 
 def _weights_of(edits: Sequence[Edit]) -> nn.Module:
     """A module with the edits' own parameters and modules, each once, named like `0_weight`."""
-    holder, seen = nn.Module(), set[int]()
+    holder = nn.Module()
+    seen: set[int] = set()
     for edit in edits:
-        if not edit._is_in_intervention:  # later ones, as from `scaled`, leave the user's mode
+        # Only an edit's first intervention sets its mode, so that `scaled` leaves the user's alone.
+        if not edit._is_in_intervention:
             object.__setattr__(edit, "_is_in_intervention", True)
             for part in edit._trainable_parts().values():
                 if isinstance(part, nn.Module):
@@ -272,11 +229,12 @@ def _weights_of(edits: Sequence[Edit]) -> nn.Module:
     return holder
 
 
-def for_a_dataset(given: object, argument: str) -> Intervention:
+def for_a_dataset(edits: object, argument: str) -> Intervention:
     """A user's intervention or edits, provided that they treat every example alike."""
-    intervention = (
-        given if isinstance(given, Intervention) else Intervention(as_edits(given, argument))
-    )
+    if isinstance(edits, Intervention):
+        intervention = edits
+    else:
+        intervention = Intervention(as_edits(edits, argument))
     for edit in intervention.edits:
         if reason := edit._depends_on_batch():
             raise InputError(
@@ -302,17 +260,23 @@ class PerExample(Intervention):
 
     def __init__(self, interventions: Sequence[Intervention | None], choices: Ints) -> None:
         super().__init__()
-        chosen = {at: own for at, own in enumerate(interventions) if own is not None}
-        every = (location for own in chosen.values() for location in own.locations)
-        self._locations, self._chosen, self._choices = tuple(dict.fromkeys(every)), chosen, choices
+        self._chosen = {
+            place: intervention
+            for place, intervention in enumerate(interventions)
+            if intervention is not None
+        }
+        locations: list[Location] = []
+        for intervention in self._chosen.values():
+            locations += intervention.locations
+        self._locations = tuple(dict.fromkeys(locations))
+        self._choices = choices
 
     def _for_batch(self, batch: ExampleBatch) -> Sequence[Edit]:
         edits = []
-        for at, intervention in self._chosen.items():
-            if (rows := self._choices[batch.positions] == at).any():
-                for edit in intervention._for_batch(batch):
-                    own = edit._row_mask(len(batch))
-                    edits.append(edit._with(rows=rows if own is None else rows & own))
+        for place, intervention in self._chosen.items():
+            rows = self._choices[batch.positions] == place
+            if rows.any():
+                edits += [edit._only_in(rows) for edit in intervention._for_batch(batch)]
         return edits
 
 
