@@ -19,7 +19,7 @@ validation:
   anchors: warn
   unrecognized_links: warn
 
-not_in_nav: results/*/tables.md
+not_in_nav: results/**/tables.md
 
 nav:
   - Home: README.md
@@ -61,19 +61,19 @@ nav:
       - reference/audit.md
       - reference/formats.md
       - development.md
-      - Results:
-          - results.md
-          - benchmarks.md
-          - equality.md
-          - monli.md
-          - ioi.md
-          - natural.md
-          - nonlinear.md
-          - calibration.md
-          - causalgym.md
-          - mib.md
-          - ravel.md
-          - gpt2-circuits.md
-          - reft-json.md
-          - tracing.md
-          - effects.md
+  - Results:
+      - results.md
+      - results/equality/README.md
+      - results/monli/README.md
+      - results/ioi/README.md
+      - results/natural/README.md
+      - results/nonlinear/README.md
+      - results/calibration/README.md
+      - results/causalgym/README.md
+      - results/mib/README.md
+      - results/ravel/README.md
+      - results/gpt2-circuits/README.md
+      - results/reft-json/README.md
+      - results/tracing/README.md
+      - results/effects/README.md
+      - results/benchmarks/README.md

@@ -13,8 +13,7 @@ from recipes.calibration import __main__ as command, report, rule, zoo
 from recipes.calibration.networks import SITE
 from recipes.runs import select
 
-DOCS = Path(__file__).parents[2] / "docs"
-RESULTS = DOCS / "results" / "calibration"
+RESULTS = Path(__file__).parents[2] / "docs" / "results" / "calibration"
 
 
 def results(folder):
@@ -172,7 +171,7 @@ def test_the_published_rates_are_those_of_the_committed_networks():
     assert (RESULTS / "tables.md").read_text() == report.text(rows, saved) + "\n"
     assert len({row["seed"] for row in rows}) == len(rows)
     assert len(held_out := select(rows, half="held-out")) >= 100
-    page = (DOCS / "calibration.md").read_text("utf-8")
+    page = (RESULTS / "README.md").read_text("utf-8")
     assert report.by_kind(held_out) in page
     assert report.by_flag(held_out) in page
 
