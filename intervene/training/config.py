@@ -26,7 +26,7 @@ from intervene.utils.indexing import whole_number
 
 Optimizer = Callable[..., torch.optim.Optimizer]
 EPOCHS = 10  # the default, except for a Boundless
-NATURAL_WEIGHT = 0.005  # that of natural=True; docs/natural.md says how it was chosen
+NATURAL_WEIGHT = 0.005  # that of natural=True; docs/results/natural/ says how it was chosen
 # The share of the learning rate, from the share of the steps after the warm-up that have passed.
 _SCHEDULES: dict[str, Callable[[float], float]] = {
     "constant": lambda done: 1.0,

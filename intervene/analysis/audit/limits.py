@@ -1,4 +1,4 @@
-"""The limit of every flag. docs/calibration.md says how often each is right."""
+"""The limit of every flag. docs/results/calibration/README.md says how often each is right."""
 
 from dataclasses import dataclass
 
