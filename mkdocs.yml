@@ -7,6 +7,35 @@ theme:
   font: false
   features: [content.code.copy, navigation.footer, navigation.tabs]
 
+hooks: [docs/api_page.py]
+exclude_docs: |
+  *.py
+  __pycache__/
+
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          options:
+            extensions: [docs/api_page.py]
+            docstring_options:
+              returns_multiple_items: false
+              returns_named_value: false
+              warn_missing_types: false
+            docstring_section_style: list
+            filters: ["!^_", "^__call__$"]
+            inherited_members: true
+            members_order: source
+            merge_init_into_class: true
+            separate_signature: true
+            show_attribute_values: false
+            show_labels: false
+            show_root_full_path: false
+            show_root_heading: true
+            show_signature_annotations: false
+            show_source: false
+
 markdown_extensions:
   - pymdownx.highlight
   - pymdownx.superfences

@@ -13,6 +13,7 @@ from pathlib import Path
 import pytest
 
 import intervene as iv
+from docs import api_page
 from intervene.cli import arguments
 
 ROOT = Path(__file__).parents[1]
@@ -27,15 +28,13 @@ def code_of(page):
     return "\n".join(re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), flags=re.DOTALL))
 
 
+def marks_of(page):
+    return [pytest.mark.pretrained] if "gpt2" in code_of(page) else []
+
+
 @pytest.mark.parametrize(
     "page",
-    [
-        pytest.param(
-            page, id=name_of(page), marks=[pytest.mark.pretrained] * ("gpt2" in code_of(page))
-        )
-        for page in PAGES
-        if code_of(page)
-    ],
+    [pytest.param(page, id=name_of(page), marks=marks_of(page)) for page in PAGES if code_of(page)],
 )
 def test_examples_run(page, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
@@ -51,9 +50,8 @@ def test_examples_run(page, tmp_path, monkeypatch, capsys):
 
 
 def test_commands_name_real_flags_and_files():
-    lines = [
-        x for page in PAGES for x in re.findall("^intervene .*", page.read_text("utf-8"), re.M)
-    ]
+    text = "\n".join(page.read_text("utf-8") for page in PAGES)
+    lines = re.findall("^intervene .*", text, re.M)
     commands = [arguments.parse(shlex.split(line)[1:]) for line in lines]
     files = {vars(args).get("train") or vars(args).get("pairs") for args in commands} - {None}
     assert {ROOT / file for file in files} == {*(ROOT / "examples").iterdir()}
@@ -64,14 +62,17 @@ def test_commands_name_real_flags_and_files():
 @pytest.mark.parametrize("page", PAGES, ids=name_of)
 def test_links(page):
     prose = re.sub(r"```.*?```", "", page.read_text("utf-8"), flags=re.DOTALL)
-    for path, anchor in re.findall(r"\]\(([\w./-]+)(?:#([\w-]+))?\)", prose):
-        target = (page.parent / path).read_bytes().decode(errors="replace")
-        headings = re.findall(r"^#+ (.*)", target, flags=re.M)
-        assert not anchor or anchor in [*map(anchor_of, headings)]
+    for path, anchor in re.findall(r"\]\(([\w./-]*)(?:#([\w-]+))?\)", prose):
+        target = page.parent / path if path else page
+        assert target.is_file()
+        assert not anchor or anchor in anchors_of(target)
 
 
-def anchor_of(heading):
-    return re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-")
+def anchors_of(page):
+    if page.samefile(ROOT / "docs" / "api.md"):
+        return list(api_page.anchors().values())
+    headings = re.findall(r"^#+ (.*)", page.read_text("utf-8"), flags=re.M)
+    return [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
 
 
 if __name__ == "__main__":

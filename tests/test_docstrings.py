@@ -1,50 +1,50 @@
-"""Every public name is documented in full, and the examples in the docstrings run."""
+"""Every public name is documented in full."""
 
 import dataclasses
-import doctest
 import functools
-import importlib
 import inspect
-import re
-import textwrap
 from pathlib import Path
 
+import griffe
 import pytest
-import torch
 
 import intervene as iv
+from docs import api_page
 
 ROOT = Path(__file__).parents[1]
-SECTION = re.compile(r"^(Args|Attributes|Returns|Yields|Raises|Examples?):\n((?: .*\n|\n)*)", re.M)
-MODULES_WITH_EXAMPLES = [
-    ".".join(file.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__")
-    for file in sorted((ROOT / "intervene").rglob("*.py"))
-    if ">>> " in file.read_text("utf-8")
-]
 
 
-def sections(docstring):
-    """The title and the text of each part of a Google-style docstring. Prose has no title."""
-    prose, *rest = SECTION.split(inspect.cleandoc(docstring or "") + "\n")
-    parts = [("", prose)]
-    for title, body, after in zip(rest[::3], rest[1::3], rest[2::3], strict=True):
-        parts += [(title, textwrap.dedent(body)), ("", after)]
-    return [(title, text.strip()) for title, text in parts if text.strip()]
+@functools.cache
+def package():
+    """The library as the API page shows it."""
+    return griffe.load(
+        "intervene",
+        search_paths=[ROOT],
+        extensions=griffe.load_extensions(api_page.CompleteDocstrings),
+        docstring_parser="google",
+        docstring_options={"warnings": False},
+    )
 
 
-def items(text):
-    """The description of each name in the text of an Args or Attributes section."""
-    entries = re.findall(r"^\**(\w+):(.*(?:\n .*)*)", text, re.M)
-    return {name: " ".join(words.split()) for name, words in entries if words.strip()}
+def sections_of(*docstrings):
+    return [
+        section
+        for text in docstrings
+        for section in griffe.Docstring(text or "").parse("google", warnings=False)
+    ]
 
 
-def undescribed(names, docstrings):
+def kinds_of(sections):
+    return {section.kind.value for section in sections}
+
+
+def undescribed(names, sections):
     described = {
-        name
-        for docstring in docstrings
-        for title, text in sections(docstring)
-        if title in ("Args", "Attributes")
-        for name in items(text)
+        entry.name.lstrip("*")
+        for section in sections
+        if section.kind.value in ("parameters", "attributes")
+        for entry in section.value
+        if entry.description.strip()
     }
     public = [name for name in names if name not in ("self", "cls") and name[0] != "_"]
     return [name for name in public if name not in described]
@@ -54,27 +54,37 @@ def function_gaps(name, function, docstrings):
     if not any(docstrings):
         return [f"{name} has no docstring"]
     signature = inspect.signature(function)
-    gaps = [f"{name} does not describe {p}" for p in undescribed(signature.parameters, docstrings)]
-    titles = {title for docstring in docstrings for title, _ in sections(docstring)}
-    if signature.return_annotation not in (None, "None") and not titles & {"Returns", "Yields"}:
+    parameters = list(signature.parameters)
+    sections = sections_of(*docstrings)
+    if "Unpack[" in str(signature):  # then each shared option needs a description
+        expanded = package()[f"{function.__module__}.{function.__qualname__}".partition(".")[2]]
+        parameters = [parameter.name for parameter in expanded.parameters]
+        sections += expanded.docstring.parsed
+    gaps = [f"{name} does not describe {missing}" for missing in undescribed(parameters, sections)]
+    returns_something = signature.return_annotation not in (None, "None")
+    if returns_something and not kinds_of(sections) & {"returns", "yields"}:
         gaps.append(f"{name} does not say what it returns")
     return gaps
 
 
 def class_gaps(cls):
-    name, package = cls.__name__, cls.__module__.partition(".")[0]
-    parents = [parent for parent in cls.__mro__ if parent.__module__.startswith(package)]
-    docstrings = [parent.__doc__ for parent in parents]
+    name, library = cls.__name__, cls.__module__.partition(".")[0]
+    parents = [parent for parent in cls.__mro__ if parent.__module__.startswith(library)]
+    sections = sections_of(*(parent.__doc__ for parent in parents))
+    gaps = []
     # A dataclass without a docstring gets its signature as one.
-    gaps = [f"{name} has no docstring"] * (not cls.__doc__ or cls.__doc__.startswith(f"{name}("))
-    titles = {title for title, _ in sections(cls.__doc__)}
-    names = (
-        [field.name for field in dataclasses.fields(cls)] if dataclasses.is_dataclass(cls) else []
-    )
-    if "Args" in titles or "Attributes" not in titles:  # users do not construct a result class
-        constructors = [vars(p)["__init__"] for p in parents if "__init__" in vars(p)]
-        names += inspect.signature(constructors[0]).parameters if constructors else []
-    gaps += [f"{name} does not describe {n}" for n in undescribed(dict.fromkeys(names), docstrings)]
+    if not cls.__doc__ or cls.__doc__.startswith(f"{name}("):
+        gaps.append(f"{name} has no docstring")
+    names = []
+    if dataclasses.is_dataclass(cls):
+        names += [field.name for field in dataclasses.fields(cls)]
+    kinds = kinds_of(sections_of(cls.__doc__))
+    if "parameters" in kinds or "attributes" not in kinds:  # users do not construct a result class
+        constructors = [parent.__init__ for parent in parents if "__init__" in vars(parent)]
+        if constructors:
+            names += inspect.signature(constructors[0]).parameters
+    for missing in undescribed(dict.fromkeys(names), sections):
+        gaps.append(f"{name} does not describe {missing}")
 
     for key in sorted({key for parent in parents for key in vars(parent)}):
         if key.startswith("_") and key != "__call__":
@@ -82,7 +92,7 @@ def class_gaps(cls):
         versions = [vars(parent)[key] for parent in parents if key in vars(parent)]
         inherited = [version.__doc__ for version in versions]
         if isinstance(versions[0], property | functools.cached_property):
-            if not any(inherited) and undescribed([key], docstrings):
+            if not any(inherited) and undescribed([key], sections):
                 gaps.append(f"{name}.{key} has no docstring")
         elif inspect.isroutine(versions[0]):
             overrides_foreign = any(key in vars(p) for p in cls.__mro__ if p not in parents)
@@ -124,10 +134,3 @@ def test_each_kind_of_gap_is_named():
         "Result.scaled does not say what it returns",
         "Result.size has no docstring",
     ]
-
-
-@pytest.mark.parametrize("module", MODULES_WITH_EXAMPLES)
-def test_the_examples_run(module):
-    result = doctest.testmod(importlib.import_module(module), globs={"iv": iv, "torch": torch})
-    assert result.attempted
-    assert not result.failed

@@ -1,78 +1,118 @@
-"""The API and command references are made from the code. Run this module to write them again."""
+"""The API and command references are made from the code. Run this module to write the latter."""
 
 import argparse
 from pathlib import Path
 
 import griffe
+import pytest
 
-import intervene as iv
+from docs import api_page
 from intervene.cli import arguments
-from tests.test_docstrings import items, sections
 
-ROOT = Path(__file__).parents[1]
-PAGE = ROOT / "docs" / "api.md"
-COMMANDS_PAGE = ROOT / "docs" / "reference" / "commands.md"
-INTRODUCTION = """# Python API
-
-This page is generated from the docstrings. Every name is an attribute of `intervene`, which the
-examples import as `iv`. A class also has the members of the classes that are named in brackets.
-"""
+COMMANDS_PAGE = Path(__file__).parents[1] / "docs" / "reference" / "commands.md"
+PACKAGE = '''
+from dataclasses import dataclass
+from typing import TypedDict, Unpack
 
 
-def prose(definition):
-    for title, text in sections(definition.docstring and definition.docstring.value):
-        if title in ("Args", "Attributes", "Raises"):
-            yield f"{title}:"
-            yield "\n".join(f"- `{name}`: {words}" for name, words in items(text).items())
-        elif title.startswith("Example"):
-            yield f"{title}:"
-            for part in text.split("\n\n"):
-                yield f"```pycon\n{part}\n```" if ">>> " in part else part
-        else:
-            yield f"{title}: {' '.join(text.split())}" if title else text
+def fit(model, *, seed=0, **options: Unpack[TrainOptions]):
+    """Fit a model.
+
+    Args:
+        model: The model.
+        seed: The seed.
+        **options: The shared options.
+        epochs: The epochs of this fit.
+    """
 
 
-def call(name, function):
-    parts, kinds = [], griffe.ParameterKind
-    for parameter in function.parameters:
-        if parameter.kind is kinds.keyword_only and not any(part[0] == "*" for part in parts):
-            parts.append("*")
-        stars = {kinds.var_positional: "*", kinds.var_keyword: "**"}.get(parameter.kind, "")
-        default = f"={parameter.default}" * (parameter.default is not None and not stars)
-        parts += [f"{stars}{parameter.name}{default}"] * (parameter.name not in ("self", "cls"))
-    result = str(function.returns).strip("'\"")
-    return f"`{name}({', '.join(parts)})`" + f" gives `{result}`" * (result != "None")
+class RunOptions(TypedDict, total=False):
+    """Options of a run.
+
+    Attributes:
+        cache: The cache.
+    """
+
+    cache: bool
 
 
-def entry(package, name):
-    value = getattr(iv, name)
-    definition = package[f"{value.__module__.removeprefix('intervene.')}.{name}"]
-    if definition.is_function:
-        return [f"## {name}", call(name, definition), *prose(definition)]
-    parents = [c.__name__ for c in value.__mro__[1:] if c.__name__ in iv.__all__]
-    parts = [f"## {name}", *prose(definition)]
-    titles = dict(sections(value.__doc__))
-    if ("Args" in titles or "Attributes" not in titles) and "__init__" in definition.all_members:
-        parts.insert(1, call(name, definition["__init__"]))
-    if parents:
-        parts.insert(1, f"({', '.join(f'[{parent}](#{parent.lower()})' for parent in parents)})")
-    for key, member in definition.members.items():
-        if member.docstring and (key == "__call__" or not key.startswith("_")):
-            head = call(f"{name}.{key}", member) if member.is_function else f"`{name}.{key}`"
-            parts += [f"**{head}**", *prose(member)]
-    return parts
+class TrainOptions(RunOptions, total=False):
+    """Options of a fit.
+
+    Attributes:
+        epochs: The epochs.
+        warmup: The warm-up.
+    """
+
+    epochs: int
+    warmup: float
 
 
-def reference():
-    package = griffe.load("intervene", search_paths=[ROOT])
-    # Two headings that differ only in case would have one anchor.
-    anchors = [n.lower() + "-function" * (n != n.title() in iv.__all__) for n in iv.__all__]
-    index = ", ".join(map("[{}](#{})".format, iv.__all__, anchors))
-    entries = []
-    for name, anchor in zip(iv.__all__, anchors, strict=True):
-        heading, *rest = entry(package, name)
-        entries += [heading + " (function)" * anchor.endswith("-function"), *rest]
-    return "\n\n".join([INTRODUCTION.rstrip(), index, *entries]) + "\n"
+class _Result:
+    """A result.
+
+    Attributes:
+        flags: The flags.
+    """
+
+    def rows(self):
+        """The rows."""
+
+    def to_csv(self):
+        """Write the rows."""
+
+
+@dataclass
+class Score(_Result):
+    """A score.
+
+    Attributes:
+        value: The value.
+    """
+
+    value: float
+
+    def rows(self): ...
+'''
+
+
+@pytest.fixture
+def package(tmp_path):
+    (tmp_path / "toy.py").write_text(PACKAGE)
+    return griffe.load(
+        "toy",
+        search_paths=[tmp_path],
+        extensions=griffe.load_extensions(api_page.CompleteDocstrings),
+        docstring_parser="google",
+    )
+
+
+def descriptions(definition):
+    return [(entry.name, entry.description) for entry in definition.docstring.parsed[1].value]
+
+
+def test_shared_options_become_documented_parameters(package):
+    names = [parameter.name for parameter in package["fit"].parameters]
+    assert names == ["model", "seed", "epochs", "warmup", "cache"]
+    assert descriptions(package["fit"])[2:] == [
+        ("epochs", "The epochs of this fit."),
+        ("warmup", "The warm-up."),
+        ("cache", "The cache."),
+    ]
+
+
+def test_a_result_has_the_members_of_its_private_base_and_no_constructor(package):
+    score = package["Score"]
+    assert descriptions(score) == [("value", "The value."), ("flags", "The flags.")]
+    assert score["rows"].docstring.value == "The rows."
+    assert score["to_csv"].docstring.value == "Write the rows."
+    assert "__init__" not in score.all_members
+
+
+def test_each_public_name_has_an_anchor_of_its_own():
+    anchors = api_page.anchors()
+    assert len(set(anchors.values())) == len(anchors)
+    assert (anchors["Audit"], anchors["audit"]) == ("audit", "audit-function")
 
 
 def commands_reference():
@@ -82,22 +122,21 @@ def commands_reference():
         "examples.",
     ]
     actions = arguments.parser()._actions
-    (commands,) = (own for own in actions if isinstance(own, argparse._SubParsersAction))
+    (commands,) = (action for action in actions if isinstance(action, argparse._SubParsersAction))
     for name, parser in commands.choices.items():
         rows = ["| argument | meaning |", "|---|---|"]
         for action in parser._actions[1:]:
             value = action.metavar or ",".join(action.choices or ()) or action.dest.upper()
-            usage = " ".join([*action.option_strings, *[value] * (action.nargs != 0)])
+            words = action.option_strings if action.nargs == 0 else [*action.option_strings, value]
+            usage = " ".join(words)
             rows.append(f"| `{usage}` | {action.help % {}} |")
         parts += [f"## intervene {name}", parser.description.strip(), "\n".join(rows)]
     return "\n\n".join(parts) + "\n"
 
 
-def test_the_references_are_current():
-    assert PAGE.read_text("utf-8") == reference()
+def test_the_commands_page_is_current():
     assert COMMANDS_PAGE.read_text("utf-8") == commands_reference()
 
 
 if __name__ == "__main__":
-    PAGE.write_text(reference(), "utf-8")
     COMMANDS_PAGE.write_text(commands_reference(), "utf-8")
