@@ -56,7 +56,8 @@ def function_gaps(name, function, docstrings):
     signature = inspect.signature(function)
     parameters = list(signature.parameters)
     sections = sections_of(*docstrings)
-    if "Unpack[" in str(signature):  # then each shared option needs a description
+    if any(parameter.kind is parameter.VAR_KEYWORD for parameter in signature.parameters.values()):
+        # The page replaces `**options: Unpack[...]` with the options, and each needs a description.
         expanded = package()[f"{function.__module__}.{function.__qualname__}".partition(".")[2]]
         parameters = [parameter.name for parameter in expanded.parameters]
         sections += expanded.docstring.parsed
