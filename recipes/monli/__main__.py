@@ -41,8 +41,7 @@ def main(argv: list[str] | None = None) -> None:
         nargs="+",
         choices=cells.STAGES,
         metavar="STAGE",
-        help=f"with --authors, what to run, in order, of: {' '.join(cells.STAGES)} "
-        f"(default: those up to {cells.DEFAULT_STAGES[-1]})",
+        help=f"with --authors, what to run, in order, of: {' '.join(cells.STAGES)} (default: all)",
     )
     parser.add_argument(
         "--epochs",
@@ -154,7 +153,8 @@ def _as_the_authors(args: argparse.Namespace) -> None:
     # DAS draws its bases and sources with the same balance as fine-tuning.
     pool = corpus.balanced(parts["train"], 4 * len(parts["train"]))
     study = Study(run, net, tokenizer, parts | {"train": pool}, bfloat16=args.bfloat16)
-    stages, seeds = args.stages or cells.DEFAULT_STAGES, args.seeds or protocol.seeds
+    stages = args.stages or cells.STAGES
+    seeds = args.seeds or protocol.seeds
     rows: list[Row] = []
     if args.epochs:
         protocol = replace(protocol, table=replace(protocol.table, epochs=args.epochs))

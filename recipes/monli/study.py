@@ -59,9 +59,13 @@ class Study:
         self._drawn: dict[tuple[str, str, int, int], iv.Counterfactuals] = {}
         self._steps: dict[str, int] = {}  # of each fit, by its name
 
+    def layer(self, twelfths: int) -> int:
+        """The layer at that fraction of the depth, rounded down."""
+        return max(1, self.depth * twelfths // 12)
+
     def layers(self, twelfths: tuple[int, ...]) -> list[int]:
-        """The layers at these fractions of the depth, rounded down."""
-        return sorted({max(1, self.depth * part // 12) for part in twelfths})
+        """The distinct layers at these fractions of the depth."""
+        return sorted({self.layer(fraction) for fraction in twelfths})
 
     def rank(self, twelfths: int) -> int:
         """That fraction of the width, and at least enough to nest a subspace in."""
@@ -143,14 +147,18 @@ class Study:
         decide: bool = False,
     ) -> tuple[iv.Alignment, Row]:
         """Train `start`. With `decide`, half of the examples are deciding ones."""
-        options, count = (
-            {"validate": validate, "decide": decide},
-            self.count(hypothesis, layer, budget),
-        )
-        self._steps[name] = budget.epochs * math.ceil(count / budget.batch_size)
-        return self.run.fit(
-            name, lambda: self.train(start, hypothesis, layer, budget, seed, **options)
-        )
+        self._steps[name] = self.steps(hypothesis, layer, budget)
+
+        def train() -> iv.Fit:
+            return self.train(
+                start, hypothesis, layer, budget, seed, validate=validate, decide=decide
+            )
+
+        return self.run.fit(name, train)
+
+    def steps(self, hypothesis: str, layer: int, budget: Budget) -> int:
+        """The number of steps in a fit."""
+        return budget.epochs * math.ceil(self.count(hypothesis, layer, budget) / budget.batch_size)
 
     def count(self, hypothesis: str, layer: int, budget: Budget) -> int:
         """The number of training examples of a fit."""

@@ -16,7 +16,7 @@ import transformers
 import intervene as iv
 from recipes.monli import corpus, finetune, hypotheses
 from recipes.monli.__main__ import main
-from recipes.monli.authors import cells, differences, fitting
+from recipes.monli.authors import cells, fitting
 from recipes.monli.profiles import PROTOCOLS
 from recipes.monli.study import Study
 from recipes.runs import Run
@@ -227,31 +227,37 @@ def study(data, tmp_path):
 BUDGET = dataclasses.replace(PROTOCOLS["quick"].table, examples=48)  # parts of 2, 1, 2 and 1 steps
 
 
-def fit(study, name, **options):
+def fit(study, name):
     start = study.random({"lexical": "cls"}, 2, 4, 0)
-    examples = tuple(study.examples(part, "lexical", 48) for part in ("train", "test"))
-    learned, curve = fitting.fit(
-        study, PROTOCOLS["quick"], name, start, examples, BUDGET, 0, **options
-    )
+    train, test = (study.examples(part, "lexical", 48) for part in ("train", "test"))
+    learned, curve = fitting.fit(study, PROTOCOLS["quick"], name, start, train, test, BUDGET, 0)
     return learned[learned.sites[0]].matrix, curve
 
 
-def failing_once(train, at):
+def failing_once(function, failing_call):
     calls = itertools.count()
-    return lambda *args, **options: 1 / (next(calls) != at) and train(*args, **options)
+
+    def call(*args, **options):
+        if next(calls) == failing_call:
+            raise ZeroDivisionError
+        return function(*args, **options)
+
+    return call
 
 
-def test_an_interrupted_fit_in_parts_is_one_fit(study):
+def test_an_interrupted_fit_in_parts_is_one_fit(study, monkeypatch):
     seen = []
+    train_das = iv.train_das
 
     def recording(model, alignment, examples, **options):
         seen.extend(examples)
-        return iv.train_das(model, alignment, examples, **options)
+        return train_das(model, alignment, examples, **options)
 
-    train = failing_once(recording, at=2)
-    with pytest.raises(ZeroDivisionError):
-        fit(study, "parts", train=train)
-    matrix, curve = fit(study, "parts", train=train)
+    with monkeypatch.context() as patch:
+        patch.setattr(iv, "train_das", failing_once(recording, failing_call=2))
+        with pytest.raises(ZeroDivisionError):
+            fit(study, "parts")
+        matrix, curve = fit(study, "parts")
     assert (len(seen), [point["steps"] for point in curve]) == (96, [0, 2, 3, 5, 6])
 
     start = study.random({"lexical": "cls"}, 2, 4, 0)
@@ -261,48 +267,6 @@ def test_an_interrupted_fit_in_parts_is_one_fit(study):
     for part in ("train", "test"):
         examples = study.examples(part, "lexical", 48)[:16]
         assert curve[-1][part] == iv.evaluate(study.model, whole, examples, progress=False).iia
-
-
-def test_dropout_is_on_in_training_alone(study):
-    modes = set()
-    dropout = study.model.net.bert.encoder.layer[0].output.dropout
-    with dropout.register_forward_pre_hook(
-        lambda module, _: modes.add((torch.is_grad_enabled(), module.training))
-    ):
-        fit(study, "dropout", train=differences.train_with_dropout)
-    assert modes >= {(True, True), (False, False)}
-    assert (True, False) not in modes
-    assert not any(module.training for module in study.model.net.modules())
-
-
-@pytest.mark.parametrize("embeddings", [False, True])
-def test_unfrozen_weights_train_in_a_copy_and_resume(study, embeddings):
-    def trained(name, train):
-        other, weights = differences.unfrozen(study, embeddings=embeddings)
-        fit(other, name, train=train, weights=weights)
-        return other.model.net.state_dict()
-
-    whole, before = trained("whole", differences.train_with_weights), study.model.net.state_dict()
-    changed = {
-        name.removeprefix("bert.").split(".")[0]
-        for name, weight in whole.items()
-        if not torch.equal(weight, before[name])
-    }
-    assert changed == {"pooler", "classifier", *["embeddings"] * embeddings}
-    train = failing_once(differences.train_with_weights, at=2)
-    with pytest.raises(ZeroDivisionError):
-        trained("parts", train)
-    torch.testing.assert_close(trained("parts", train), whole)
-
-
-def test_the_extra_dimensions_are_the_start_of_the_second_token(study):
-    alignment = differences.with_extra_dimensions(study, 2, 4, 0)
-    read = {"h": iv.Site("block_output", layer=1)}
-    before, after = (
-        study.model("the cat sat", edits, read=read).reads["h"].flatten()
-        for edits in ([], alignment.swaps({"lexical": "a dog ran"}))
-    )
-    assert (before != after).nonzero().flatten().tolist() == list(range(zoo.WIDTH + 1))
 
 
 @pytest.mark.parametrize("family", ["bert", "distilbert", "albert", "electra"])
@@ -360,7 +324,7 @@ def test_the_quick_run_has_every_stage_and_resumes(data, encoder, tmp_path, monk
 def test_the_authors_protocol_has_every_stage_and_resumes(data, encoder, tmp_path, monkeypatch):
     run = functools.partial(run_quickly, data, encoder, out := tmp_path / "run", "--authors")
     with monkeypatch.context() as patch:
-        patch.setattr("intervene.train_das", failing_once(iv.train_das, at=3))
+        patch.setattr("intervene.train_das", failing_once(iv.train_das, failing_call=3))
         with pytest.raises(ZeroDivisionError):
             run()
     first = results(out)
@@ -374,10 +338,10 @@ def test_the_authors_protocol_has_every_stage_and_resumes(data, encoder, tmp_pat
     assert [(row["stage"], row["split"]) for row in rows] == [
         *itertools.product(cells.CELLS, ["train", "test"])
     ]
-    assert [row["steps"] for row in rows] == ["4"] * 10 + ["2"] * 2 + ["4"] * 10
+    assert [row["steps"] for row in rows] == ["4"] * 10 + ["2"] * 2 + ["4"] * 2
     text = (out / "tables.md").read_text()
-    audits = "cls-seed0-refits", "cls-seed0-same-negation", "cls-seed0", "natural-seed0"
-    assert f"| {' | '.join(audits)} | words-seed0-refits | words-seed0 |" in text
+    audits = "cls-seed0-same-negation", "cls-seed0", "natural-seed0"
+    assert f"| {' | '.join(audits)} | words-seed0 |" in text
     assert (out / "curves.png").exists()
 
     more = run("--stages", "lexical", "--seeds", "1")

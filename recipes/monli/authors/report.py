@@ -8,7 +8,7 @@ from matplotlib.ticker import MaxNLocator
 
 import intervene as iv
 from recipes import tables
-from recipes.monli.authors.cells import CELLS, DIFFERENCES
+from recipes.monli.authors.cells import CELLS
 from recipes.monli.report import PAPER
 from recipes.runs import Row, select
 
@@ -99,5 +99,5 @@ def _answered(rows: list[Row]) -> list[Row]:
 
 
 def _title(row: Row) -> str:
-    difference = f", {row['stage']}" * (row["stage"] in ("natural", *DIFFERENCES))
-    return "{hypothesis} at {site}, layer {layer}".format(**row) + difference
+    title = f"{row['hypothesis']} at {row['site']}, layer {row['layer']}"
+    return f"{title}, natural" if row["stage"] == "natural" else title
