@@ -84,13 +84,18 @@ def ace(
             rows = torch.as_tensor(data).to(rows.device)
 
         flat = rows.flatten(1)
-        grids = [_plan_grid(flat, labels, t, values, bounds, t[0] in groups) for t in targets]
+        grids = [
+            _plan_grid(flat, labels, target, values, bounds, target[0] in groups)
+            for target in targets
+        ]
         expectation = Expectation(f, rows, method, memory)
         curves = [
-            grid.curve(partial(_expect, expectation, target), expectation.dtype)
+            grid.curve(partial(_mean_outputs, expectation, target), expectation.dtype)
             for target, grid in zip(targets, grids, strict=True)
         ]
-    return CausalEffect(curves if feature is None or _is_list(feature) else curves[0])
+    if feature is None or _is_list(feature):
+        return CausalEffect(curves)
+    return CausalEffect(curves[0])
 
 
 def individual_effect(f: Function, row: Any, feature: int, values: Any) -> Tensor:
@@ -123,7 +128,7 @@ def individual_effect(f: Function, row: Any, feature: int, values: Any) -> Tenso
 
 
 def _takes_integers(f: Function, data: Any) -> bool:
-    """Whether `data` is of integers, and should reach `f` so."""
+    """Whether `data` holds integers that must reach `f` as integers."""
     if not isinstance(data, Tensor | np.ndarray) or "int" not in str(data.dtype):
         return False
     if isinstance(f, nn.Module):
@@ -155,12 +160,15 @@ def _plan_grid(
     rows: Tensor, names: list[str], columns: _Columns, values: Any, bounds: Any, categorical: bool
 ) -> ValueGrid:
     """The values at which to hold one feature: a single column, or a one-hot group."""
-    observed, labels = rows[:, columns], [names[c] for c in columns]
+    observed = rows[:, columns]
+    labels = [names[column] for column in columns]
     if len(labels) == 1:
         return plan_grid(labels[0], observed, values, bounds, categorical=categorical or None)
-    if len(bad := (((observed != 0) & (observed != 1)).any(1) | (observed.sum(1) != 1)).nonzero()):
+    is_binary = ((observed == 0) | (observed == 1)).all(1)
+    bad_rows = (~is_binary | (observed.sum(1) != 1)).nonzero()
+    if len(bad_rows):
         raise InputError(
-            f"{labels} is not one-hot in row {int(bad[0])}: it needs exactly one 1. "
+            f"{labels} is not one-hot in row {int(bad_rows[0])}: it needs exactly one 1. "
             "If a category was dropped, add its column back and drop it inside f."
         )
     return plan_grid(
@@ -168,7 +176,7 @@ def _plan_grid(
     )
 
 
-def _expect(expectation: Expectation, columns: _Columns, values: Tensor) -> Tensor:
+def _mean_outputs(expectation: Expectation, columns: _Columns, values: Tensor) -> Tensor:
     """The mean output at each value. A value of a one-hot group is a category number."""
     settings = torch.eye(len(columns))[values.long()] if len(columns) > 1 else values[:, None]
     return expectation(columns, settings)

@@ -63,9 +63,7 @@ def credo_penalty(
         warnings.warn("reference= has no effect: only effect='natural' uses it.", stacklevel=2)
     if not margin >= 0:
         raise InputError(f"margin must not be negative, but is {margin}.")
-    if not (isinstance(priors, Mapping) and priors) or not all(
-        isinstance(key, tuple) and len(key) == 2 for key in priors
-    ):
+    if not _maps_pairs(priors):
         raise InputError("priors must map (output, feature) pairs to priors, as {(0, 2): 1.5}.")
     rows = as_table(x, f, "x")
     names = feature_names(x, None, rows.shape[1])
@@ -79,3 +77,10 @@ def credo_penalty(
     if not penalty.isfinite():
         raise InputError(f"The penalty is too large for {penalty.dtype}. Use a wider dtype.")
     return penalty
+
+
+def _maps_pairs(priors: object) -> bool:
+    """Whether `priors` is a mapping that is not empty, and whose keys are all pairs."""
+    if not isinstance(priors, Mapping) or not priors:
+        return False
+    return all(isinstance(key, tuple) and len(key) == 2 for key in priors)

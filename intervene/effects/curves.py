@@ -72,7 +72,7 @@ class CausalEffect:
     @property
     def strength(self) -> Tensor:
         """`[outputs]`: the highest expectation less the lowest, for ranking features."""
-        return self._stack([c.effect.amax(0) - c.effect.amin(0) for c in self._curves])
+        return self._stack([curve.effect.amax(0) - curve.effect.amin(0) for curve in self._curves])
 
     def __getitem__(self, feature: int | str) -> "CausalEffect":
         return CausalEffect(self._curves[column_index(feature, len(self._curves), self.names)])

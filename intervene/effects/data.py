@@ -28,22 +28,27 @@ def as_rows(data: Any, f: object, what: str = "data") -> Tensor:
     if rows.ndim < 2 or not rows.numel():
         raise InputError(f"{what} must be [rows, features] and not empty, not {list(rows.shape)}.")
     if not rows.isfinite().all():
-        bad = (~rows.isfinite()).flatten(1).nonzero()
+        not_finite = (~rows.isfinite()).flatten(1).nonzero()
+        count = len(not_finite[:, 0].unique())
+        row, feature = not_finite[0].tolist()
         raise InputError(
-            f"{what} holds NaN or infinite values in {len(bad[:, 0].unique())} rows, first in row "
-            f"{int(bad[0, 0])}, feature {int(bad[0, 1])}. Drop or fill those rows."
+            f"{what} holds NaN or infinite values in {count} rows, first in row {row}, feature "
+            f"{feature}. Drop or fill those rows."
         )
     device, dtype = rows.device, rows.dtype
     if not isinstance(data, Tensor) or not rows.is_floating_point():
         dtype = torch.get_default_dtype()
     weights = f.parameters() if isinstance(f, nn.Module) else ()
-    if (weight := next((w for w in weights if w.is_floating_point()), None)) is not None:
-        device, dtype = weight.device, weight.dtype
+    for weight in weights:
+        if weight.is_floating_point():
+            device, dtype = weight.device, weight.dtype
+            break
     cast = checked_cast(rows, dtype, what)
     if dtype != rows.dtype and len(rows) > 1:
         spread = (rows.amax(0) - rows.amin(0)).flatten()
         rounding_error = (cast.to(rows.dtype) - rows).abs().amax(0).flatten()
-        if len(imprecise := ((rounding_error > spread / 100) & (spread > 0)).nonzero()):
+        imprecise = ((rounding_error > spread / 100) & (spread > 0)).nonzero()
+        if len(imprecise):
             warnings.warn(
                 f"Feature {int(imprecise[0])} of {what} varies too little for its size to survive "
                 f"{dtype}. Centre it, or use a float64 tensor and model.",
@@ -52,19 +57,19 @@ def as_rows(data: Any, f: object, what: str = "data") -> Tensor:
     return cast.to(device)
 
 
-def checked_cast(x: Tensor, dtype: torch.dtype, what: str) -> Tensor:
-    """Finite `x` in `dtype`, raising if a number overflows."""
-    cast = x.to(dtype)
-    if dtype != x.dtype and not cast.isfinite().all():
+def checked_cast(tensor: Tensor, dtype: torch.dtype, what: str) -> Tensor:
+    """A finite `tensor` in `dtype`, raising if a number overflows."""
+    cast = tensor.to(dtype)
+    if dtype != tensor.dtype and not cast.isfinite().all():
         raise InputError(
             f"{what} holds numbers too large for {dtype}. Rescale them, or use a wider dtype."
         )
     return cast
 
 
-def for_float64(x: Tensor) -> Tensor:
-    """`x` on a device that has float64: its own, or the host in place of Apple's MPS."""
-    return x.cpu() if x.device.type == "mps" else x
+def for_float64(tensor: Tensor) -> Tensor:
+    """`tensor` on a device that has float64. Apple's MPS has none, so it gives way to the CPU."""
+    return tensor.cpu() if tensor.device.type == "mps" else tensor
 
 
 def as_values(values: Any) -> Tensor:
@@ -78,7 +83,9 @@ def as_values(values: Any) -> Tensor:
 def feature_names(data: Any, names: Sequence[str] | None, width: int) -> list[str]:
     """The given names, or a data frame's, or `x0`, `x1` and so on."""
     names = getattr(data, "columns", None) if names is None else names
-    labels = [f"x{index}" for index in range(width)] if names is None else list(map(str, names))
+    if names is None:
+        return [f"x{index}" for index in range(width)]
+    labels = [str(name) for name in names]
     if len(labels) != width:
         raise InputError(f"There are {len(labels)} names for {width} features.")
     return labels

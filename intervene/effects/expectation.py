@@ -30,12 +30,11 @@ _MEMORY_FACTOR = {"exact": 2, "taylor": 16, "hessian_free": 8}
 # The finite-difference step, in standard deviations. It keeps rounding and truncation errors
 # below about 1e-7.
 _STEP = 1e-3
-_NONSMOOTH_OPS = {
-    *("relu", "relu6", "leaky_relu", "prelu", "rrelu", "rnn_relu", "hardtanh", "hardsigmoid"),
-    *("hardswish", "threshold", "max_pool1d", "max_pool2d", "max_pool3d", "maximum", "minimum"),
-    *("abs", "clamp", "clamp_min", "clamp_max", "clip", "round", "floor", "ceil", "sign", "argmax"),
-    *("gt", "ge", "lt", "le"),
-}
+_NONSMOOTH_OPS = set(
+    "relu relu6 leaky_relu prelu rrelu rnn_relu hardtanh hardsigmoid hardswish threshold "
+    "max_pool1d max_pool2d max_pool3d maximum minimum abs clamp clamp_min clamp_max clip "
+    "round floor ceil sign argmax gt ge lt le".split()
+)
 
 
 class Expectation:
@@ -54,7 +53,8 @@ class Expectation:
         measured = profile(f, rows)
         if method != "exact" and not rows.is_floating_point():
             raise not_differentiable(f"its input is {rows.dtype}")
-        if method != "exact" and (kinks := measured.operations & _NONSMOOTH_OPS):
+        kinks = measured.operations & _NONSMOOTH_OPS
+        if method != "exact" and kinks:
             warnings.warn(
                 f"f uses {', '.join(sorted(kinks))}, whose kinks a second-order expansion cannot "
                 f"see: method={method!r} can be off by more than 1 on a probability. "
@@ -62,46 +62,61 @@ class Expectation:
                 stacklevel=3,
             )
         self.dtype = torch.promote_types(measured.dtype, torch.float32)
-        self._f, self._method = f, method
-        self._shape, self._rows = rows.shape[1:], rows.flatten(1)
+        self._f = f
+        self._method = method
+        self._shape = rows.shape[1:]
+        self._rows = rows.flatten(1)
         budget = whole_number(memory, "memory", minimum=1)
-        self._batch = max(1, budget // (_MEMORY_FACTOR[method] * measured.row_bytes))
-        self._batch = min(self._batch, batch_size or self._batch)
+        self._batch_size = max(1, budget // (_MEMORY_FACTOR[method] * measured.row_bytes))
+        if batch_size:
+            self._batch_size = min(self._batch_size, batch_size)
         if method == "hessian_free":
             self._require_smooth_code()
 
     def __call__(self, columns: Sequence[int], settings: Tensor) -> Tensor:
         """`[settings, outputs]` in float64 on the host, for `settings` `[settings, columns]`."""
-        index, rows = list(columns), self._rows
         if self._method == "exact":
-            settings = checked_cast(settings, rows.dtype, "values").to(rows.device)
+            return self._exact(list(columns), settings)
+        return self._second_order(list(columns), settings)
 
-            def intervened(setting: Tensor, row: Tensor) -> Tensor:
-                x = rows[row]
-                x[:, index] = settings[setting]
-                return self._outputs(x)
+    def _exact(self, columns: list[int], settings: Tensor) -> Tensor:
+        """The mean over the rows, with `columns` overwritten by each setting."""
+        rows = self._rows
+        settings = checked_cast(settings, rows.dtype, "values").to(rows.device)
 
-            return self._batched_sum(intervened, len(settings), len(rows)) / len(rows)
+        def intervened(setting: Tensor, row: Tensor) -> Tensor:
+            inputs = rows[row]
+            inputs[:, columns] = settings[setting]
+            return self._outputs(inputs)
 
-        # f(mu) + tr(H Sigma) / 2, where tr(H Sigma) is the sum of v'Hv over any directions whose
-        # outer products add up to Sigma. Zeroing their columns zeroes Sigma's row and column.
+        return self._batched_sum(intervened, len(settings), len(rows)) / len(rows)
+
+    def _second_order(self, columns: list[int], settings: Tensor) -> Tensor:
+        """The expansion f(mu) + tr(H Sigma) / 2 about the mean row mu, whose covariance is Sigma.
+
+        tr(H Sigma) is the sum of v'Hv over any directions v whose outer products add up to Sigma.
+        Zeroing `columns` in the directions zeroes those rows and columns of Sigma.
+        """
+        rows = self._rows
         by_differences = self._method == "hessian_free"
         dtype = torch.float64 if by_differences else rows.dtype
         centres = self._mean.repeat(len(settings), 1)
-        centres[:, index] = settings.to(centres)
+        centres[:, columns] = settings.to(centres)
         directions = self._directions.clone()
-        directions[:, index] = 0
+        directions[:, columns] = 0
         centres = checked_cast(centres, dtype, "values").to(rows.device)
         directions = directions.to(dtype).to(rows.device)
         evaluate = self._outputs64 if by_differences else self._outputs
         at_mean = self._batched_sum(lambda setting, _: evaluate(centres[setting]), len(centres), 1)
 
         def curvature(setting: Tensor, direction: Tensor) -> Tensor:
-            x, v = centres[setting], directions[direction]
+            points = centres[setting]
+            vectors = directions[direction]
             if not by_differences:
-                return self._second_derivative(x, v)
-            middle = at_mean.to(x.device)[setting]
-            ahead, behind = (evaluate(x.add(v, alpha=step)) for step in (_STEP, -_STEP))
+                return self._second_derivative(points, vectors)
+            middle = at_mean.to(points.device)[setting]
+            ahead = evaluate(points.add(vectors, alpha=_STEP))
+            behind = evaluate(points.add(vectors, alpha=-_STEP))
             return ((ahead - middle) + (behind - middle)) / _STEP**2
 
         return at_mean + self._batched_sum(curvature, len(centres), len(directions)) / 2
@@ -119,7 +134,7 @@ class Expectation:
         """
         width = self._rows.shape[1]
         covariance = self._mean.new_zeros(width, width)
-        for chunk in self._rows.split(self._batch):
+        for chunk in self._rows.split(self._batch_size):
             centred = for_float64(chunk) - self._mean
             covariance += centred.T @ centred / len(self._rows)
         scale = covariance.diagonal().sqrt()
@@ -135,28 +150,28 @@ class Expectation:
     ) -> Tensor:
         """For each `i < outer`, the sum of `term(i, j)` over `j < inner`, in batches of pairs."""
         sums = []
-        inner_step = min(inner, self._batch)
+        inner_step = min(inner, self._batch_size)
         device = self._rows.device
-        for i in torch.arange(outer, device=device).split(self._batch // inner_step):
+        for i in torch.arange(outer, device=device).split(self._batch_size // inner_step):
             total = torch.zeros((), dtype=torch.float64)
             for j in torch.arange(inner, device=device).split(inner_step):
-                y = for_float64(term(i.repeat_interleave(len(j)), j.repeat(len(i))))
-                total = total + y.reshape(len(i), len(j), -1).sum(1, dtype=torch.float64)
+                terms = for_float64(term(i.repeat_interleave(len(j)), j.repeat(len(i))))
+                total = total + terms.reshape(len(i), len(j), -1).sum(1, dtype=torch.float64)
             sums.append(total)
         return torch.cat(sums).cpu()
 
-    def _outputs(self, x: Tensor) -> Tensor:
-        return outputs(self._f, x.reshape(-1, *self._shape))
+    def _outputs(self, rows: Tensor) -> Tensor:
+        return outputs(self._f, rows.reshape(-1, *self._shape))
 
-    def _outputs64(self, x: Tensor) -> Tensor:
+    def _outputs64(self, rows: Tensor) -> Tensor:
         with Float64Mode():
-            return self._outputs(x)
+            return self._outputs(rows)
 
     def _require_smooth_code(self) -> None:
-        """Raise for step functions and non-torch code, which may round: differences fail there."""
+        """Refuse step functions and code outside torch, since rounding ruins finite differences."""
         with differentiating():
-            x = self._rows[:2].clone().requires_grad_()
-            required_gradient(self._outputs(x.clone()), x)
+            rows = self._rows[:2].clone().requires_grad_()
+            required_gradient(self._outputs(rows.clone()), rows)
 
     def _second_derivative(self, x: Tensor, v: Tensor) -> Tensor:
         """d2/dt2 of f(x + t v) for every row and output at once.

@@ -31,28 +31,31 @@ def require_function(f: object) -> None:
 def measuring(f: Function) -> Iterator[None]:
     """Turn gradients off, and put `f` in evaluation mode if it is a module."""
     require_function(f)
-    with frozen(f) if isinstance(f, nn.Module) else contextlib.nullcontext(), torch.no_grad():
+    freezing = frozen(f) if isinstance(f, nn.Module) else contextlib.nullcontext()
+    with freezing, torch.no_grad():
         yield
 
 
-def raw_outputs(f: Function, x: Tensor) -> Tensor:
-    """`f(x)` as a floating-point tensor with a row for each row of `x`."""
-    result = f(x)
+def raw_outputs(f: Function, rows: Tensor) -> Tensor:
+    """`f(rows)` as a floating-point tensor, with one row for each input row."""
+    result = f(rows)
     result = getattr(result, "logits", result)
     if not isinstance(result, Tensor) and not hasattr(result, "__array__"):
         raise InputError(
             f"f must return a tensor or an array, not {type(result).__name__}. "
             "Wrap it in a function that picks the output."
         )
-    y = torch.as_tensor(result)
-    if y.shape[:1] != x.shape[:1]:
-        raise InputError(f"f must give a row for each of {len(x)} rows, not {list(y.shape)}.")
-    return y if y.is_floating_point() else y.to(torch.get_default_dtype())
+    output = torch.as_tensor(result)
+    if output.shape[:1] != rows.shape[:1]:
+        raise InputError(
+            f"f must give a row for each of {len(rows)} rows, not {list(output.shape)}."
+        )
+    return output if output.is_floating_point() else output.to(torch.get_default_dtype())
 
 
-def outputs(f: Function, x: Tensor) -> Tensor:
-    """`f(x)` as `[rows, outputs]`."""
-    return raw_outputs(f, x).reshape(len(x), -1)
+def outputs(f: Function, rows: Tensor) -> Tensor:
+    """`f(rows)` as `[rows, outputs]`."""
+    return raw_outputs(f, rows).reshape(len(rows), -1)
 
 
 @dataclass(frozen=True)
@@ -99,7 +102,8 @@ def not_differentiable(cause: str, what: str = "f") -> InputError:
 def differentiating(what: str = "f") -> Iterator[None]:
     """Turn gradients on, and turn autograd's errors into one that names the fix."""
     # cuDNN's recurrent kernels have no derivative in evaluation mode, and no second one at all.
-    enabled, torch.backends.cudnn.enabled = torch.backends.cudnn.enabled, False
+    was_enabled = torch.backends.cudnn.enabled
+    torch.backends.cudnn.enabled = False
     try:
         with torch.inference_mode(False), torch.enable_grad():
             yield
@@ -110,7 +114,7 @@ def differentiating(what: str = "f") -> Iterator[None]:
             raise not_differentiable(str(error).split(". ")[0].rstrip("."), what) from error
         raise
     finally:
-        torch.backends.cudnn.enabled = enabled
+        torch.backends.cudnn.enabled = was_enabled
 
 
 def gradient(y: Tensor, x: Tensor, *, create_graph: bool = False) -> Tensor | None:
@@ -123,7 +127,8 @@ def gradient(y: Tensor, x: Tensor, *, create_graph: bool = False) -> Tensor | No
 
 
 def required_gradient(y: Tensor, x: Tensor, *, create_graph: bool = False) -> Tensor:
-    """As `gradient`, where no path is an error."""
-    if (result := gradient(y, x, create_graph=create_graph)) is None:
+    """The same as `gradient`, but it raises if autograd sees no path from `x`."""
+    result = gradient(y, x, create_graph=create_graph)
+    if result is None:
         raise not_differentiable("no gradient reaches its input")
     return result

@@ -88,9 +88,14 @@ class MediatedEffects:
         learned = learned[:, column_index(output, learned.shape[1], what="output")]
         sign = SIGNS.get(prior) if isinstance(prior, str) else None
         curve = None if prior is None or sign else self._integral(prior, effect)
-        titles = self.name, f"{effect} effect"
         return plots.against_prior(
-            ax, (self.values, learned), label, curve, sign, self.reference, titles
+            ax,
+            learned=(self.values, learned),
+            label=label,
+            prior=curve,
+            sign=sign,
+            reference=self.reference,
+            titles=(self.name, f"{effect} effect"),
         )
 
     def _integral(self, prior: Prior, effect: EffectKind) -> tuple[Tensor, Tensor]:
@@ -98,8 +103,11 @@ class MediatedEffects:
         grid = torch.linspace(self.values.min(), self.values.max(), 200, dtype=torch.float64)
         grid = torch.cat([grid, grid.new_tensor([self.reference])]).unique()
         intervened = self._graph.do if effect == "total" else partial(with_column, self._rows)
-        tables = (intervened(self._feature, value) for value in grid.tolist())
-        slopes = torch.tensor([prior_slopes(prior, x, self._feature).mean().item() for x in tables])
+        mean_slopes = []
+        for value in grid.tolist():
+            rows = intervened(self._feature, value)
+            mean_slopes.append(prior_slopes(prior, rows, self._feature).mean().item())
+        slopes = torch.tensor(mean_slopes)
         area = torch.cat([grid.new_zeros(1), torch.cumulative_trapezoid(slopes.double(), grid)])
         return grid, area - area[grid == self.reference]
 
@@ -143,25 +151,26 @@ def measure_effects(
         grid = plan_grid(labels[index], rows[:, index], values, None).values
         points = torch.cat([grid.new_tensor([untreated]), grid])[:, None]
 
-        def means(x: Tensor, settings: Tensor) -> Tensor:
-            return Expectation(f, x, "exact", DEFAULT_MEMORY, batch_size)([index], settings)
+        def means(inputs: Tensor, settings: Tensor) -> Tensor:
+            return Expectation(f, inputs, "exact", DEFAULT_MEMORY, batch_size)([index], settings)
 
         graph = Mediators(mediators, rows, smooth=True)
         mean_outputs: dict[EffectKind, Tensor] = {"controlled": means(rows, points)}
         if mediators is not None:
             mean_outputs["natural"] = means(graph.do(index, untreated), points)
             mean_outputs["total"] = torch.cat(
-                [means(graph.do(index, p.item()), p[None]) for p in points]
+                [means(graph.do(index, point.item()), point[None]) for point in points]
             )
         if not all(part.isfinite().all() for part in mean_outputs.values()):
             raise InputError(f"The output is NaN or infinite at some values of {labels[index]}.")
         pairs = [(output, index) for output in range(mean_outputs["controlled"].shape[1])]
         slopes: dict[str, Tensor] = {}
         for kind in mean_outputs:
-            batches = (
-                row_slopes(f, x, pairs, kind, mediators, untreated) for x in rows.split(batch_size)
-            )
-            slopes[kind] = torch.cat([torch.stack(batch, dim=1) for batch in batches]).cpu()
+            parts = []
+            for batch in rows.split(batch_size):
+                by_output = row_slopes(f, batch, pairs, kind, mediators, untreated)
+                parts.append(torch.stack(by_output, dim=1))
+            slopes[kind] = torch.cat(parts).cpu()
     dtype = torch.promote_types(rows.dtype, torch.float32)
     return MediatedEffects(
         name=labels[index],

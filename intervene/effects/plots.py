@@ -25,10 +25,9 @@ def effect_curves(
 ) -> "Figure":
     """A panel for each curve."""
     count = len(curves[0].baseline)
-    drawn = [
-        column_index(o, count, what="output")
-        for o in (range(count) if outputs is None else outputs)
-    ]
+    if outputs is None:
+        outputs = range(count)
+    drawn = [column_index(output, count, what="output") for output in outputs]
     if len(curves) > _MOST_PANELS or not 0 < len(drawn) <= _MOST_LINES:
         raise InputError(
             f"{len(curves)} features and {len(drawn)} outputs will not fit: a plot holds up to "
@@ -45,19 +44,19 @@ def effect_curves(
         ax.remove()
     for place, (ax, curve) in enumerate(zip(axes, curves, strict=False)):
         order = curve.values.argsort()
-        x = curve.values[order].numpy()
+        values = curve.values[order].numpy()
         ax.axhline(0, color="0.8", linewidth=0.8)
         lines = []
         for index in drawn:
             effect, fitted, std = (
                 part[order, index].numpy() for part in (curve.effect, curve.fitted, curve.std)
             )
-            lines += ax.plot(x, effect, "o" if curve.is_discrete or len(x) == 1 else "-")
+            lines += ax.plot(values, effect, "o" if curve.is_discrete or len(values) == 1 else "-")
             if not curve.is_discrete:
                 band = fitted - 1.96 * std, fitted + 1.96 * std
-                ax.fill_between(x, *band, color=lines[-1].get_color(), alpha=0.25, linewidth=0)
+                ax.fill_between(values, *band, color=lines[-1].get_color(), alpha=0.25, linewidth=0)
         if curve.is_discrete:
-            ax.set_xticks(x)
+            ax.set_xticks(values)
         ax.set_xlabel(textwrap.fill(curve.name, 32), parse_math=False)
         if place % columns == 0:
             ax.set_ylabel("average causal effect")
@@ -92,17 +91,23 @@ def against_prior(
     """A learned curve, with a prior's curve or the quadrants that a monotone prior allows."""
     figure, ax = panel(ax, (5, 3.6))
     order = learned[0].argsort()
-    x, y = (part[order].numpy() for part in learned)
-    ax.plot(x, y, label=label, gid="intervene")
+    values, effect = (part[order].numpy() for part in learned)
+    ax.plot(values, effect, label=label, gid="intervene")
     if prior is not None:
         ax.plot(prior[0].numpy(), prior[1].numpy(), "k--", label="prior", gid="intervene")
     if sign is not None:
-        ends = np.array([min(x[0], reference), reference, reference, max(x[-1], reference)])
+        ends = np.array(
+            [min(values[0], reference), reference, reference, max(values[-1], reference)]
+        )
         reach = 1.1 * max(np.abs(line.get_ydata()).max() for line in ax.lines) * sign
         heights = [-reach, -reach, reach, reach]
         ax.fill_between(ends, heights, color="0.9", label="prior allows", gid="intervene")
     ax.set_xlabel(titles[0], parse_math=False)
     ax.set_ylabel(titles[1], parse_math=False)
-    ours = {str(a.get_label()): a for a in ax.get_children() if a.get_gid() == "intervene"}
-    legend(ax, list(ours.values()), list(ours), fontsize="x-small")
+    artists = {
+        str(artist.get_label()): artist
+        for artist in ax.get_children()
+        if artist.get_gid() == "intervene"
+    }
+    legend(ax, list(artists.values()), list(artists), fontsize="x-small")
     return figure

@@ -32,21 +32,21 @@ Prior: TypeAlias = (
 )
 
 
-def prior_slopes(prior: Prior, x: Tensor, feature: int) -> Tensor:
+def prior_slopes(prior: Prior, rows: Tensor, feature: int) -> Tensor:
     """`[rows]`: the slope that a prior other than a monotone one asks for."""
     what = f"The prior for feature {feature}"
     if isinstance(prior, PriorCurve):
         with differentiating(what):
-            values = x[:, feature].clone().requires_grad_()
+            values = rows[:, feature].clone().requires_grad_()
             slopes = gradient(per_row(prior.function, values, what), values)
         if slopes is None:
             raise not_differentiable("it has no gradient", what)
     elif callable(prior):
-        slopes = per_row(prior, x, f"{what}, which gives slopes unless it is an iv.PriorCurve,")
-    elif isinstance(prior, Tensor) and prior.shape in ((), (len(x),)):
-        slopes = prior.to(x).expand(len(x))
+        slopes = per_row(prior, rows, f"{what}, which gives slopes unless it is an iv.PriorCurve,")
+    elif isinstance(prior, Tensor) and prior.shape in ((), (len(rows),)):
+        slopes = prior.to(rows).expand(len(rows))
     elif isinstance(prior, Real) and math.isfinite(prior):
-        return torch.full_like(x[:, 0], float(prior))
+        return torch.full_like(rows[:, 0], float(prior))
     else:
         raise InputError(
             f"{what} must be a slope, a function from the rows to slopes, an iv.PriorCurve, "
@@ -57,8 +57,8 @@ def prior_slopes(prior: Prior, x: Tensor, feature: int) -> Tensor:
     return slopes
 
 
-def violation(prior: Prior, slopes: Tensor, x: Tensor, feature: int) -> Tensor:
+def violation(prior: Prior, slopes: Tensor, rows: Tensor, feature: int) -> Tensor:
     """`[rows]`: how far `slopes` are from what `prior` allows."""
     if isinstance(prior, str) and prior in SIGNS:
         return (-SIGNS[prior] * slopes).relu()
-    return (slopes - prior_slopes(prior, x, feature)).abs()
+    return (slopes - prior_slopes(prior, rows, feature)).abs()

@@ -44,7 +44,7 @@ def regress(curve: Floats, points: Floats, eps: float) -> tuple[NDArray[Any], ..
     level = curve.mean(0)
     size = np.abs(curve).max(0)
     size[size == 0] = 1
-    y = (curve - level) / size
+    scaled = (curve - level) / size
     floor = (4 * eps) ** 2
     # Beyond this, polynomials swing between the points of an even grid.
     degrees = range(min(24, int(2.5 * count**0.5)) + 1)
@@ -52,15 +52,16 @@ def regress(curve: Floats, points: Floats, eps: float) -> tuple[NDArray[Any], ..
     scores, ratios = [], []
     for degree in degrees:
         _, left, singular, _ = _design(count, degree)
-        projection = left.T @ y
-        residual = ((y - left @ projection) ** 2).sum(0)
+        projection = left.T @ scaled
+        residual = ((scaled - left @ projection) ** 2).sum(0)
         misfit = residual + _RATIOS / (_RATIOS + singular**2) @ projection**2
         noise = np.maximum(misfit / (count - 1), floor)
         volume = np.log1p(singular**2 / _RATIOS).sum(1, keepdims=True)
         evidence = -(count - 1) * np.log(noise) - misfit / noise - volume
-        pick = evidence.argmax(0), np.arange(y.shape[1])
-        scores.append(evidence[pick])
-        ratios.append((_RATIOS[pick[0], 0], noise[pick]))
+        best_ratio = evidence.argmax(0)
+        outputs = np.arange(scaled.shape[1])
+        scores.append(evidence[best_ratio, outputs])
+        ratios.append((_RATIOS[best_ratio, 0], noise[best_ratio, outputs]))
     # A higher degree has to do better by more than rounding.
     best = (np.array(scores) - 1e-6 * np.array(degrees)[:, None]).argmax(0)
 
@@ -71,8 +72,9 @@ def regress(curve: Floats, points: Floats, eps: float) -> tuple[NDArray[Any], ..
         centre, left, singular, right = _design(count, degree)
         ratio, noise = (values[has_degree] for values in ratios[degree])
         inverse = 1 / (singular[:, None] ** 2 + ratio)
-        weights = right.T @ (inverse * singular[:, None] * (left.T @ y[:, has_degree]))
+        weights = right.T @ (inverse * singular[:, None] * (left.T @ scaled[:, has_degree]))
         design = _basis(points, degree) - centre
-        baseline[has_degree], mean[:, has_degree] = -centre @ weights, design @ weights
+        baseline[has_degree] = -centre @ weights
+        mean[:, has_degree] = design @ weights
         std[:, has_degree] = np.sqrt(noise * (1 + 1 / count + (design @ right.T) ** 2 @ inverse))
     return best, level + size * baseline, level + size * mean, size * std

@@ -107,15 +107,18 @@ def sequence_ace(
             ]
             if step == 0 or feedback is not None:  # otherwise every step has the same function
                 unrolled = partial(_unroll, f, feedback, step)
-                by_length = {g.shape[1]: Expectation(unrolled, g, method, memory) for g in eligible}
-            parts = [(len(g) / len(observed), by_length[g.shape[1]]) for g in eligible]
-            curves = [
-                grid.curve(partial(_pooled_mean, parts, step * width + index), parts[0][1].dtype)
-                for index, grid in enumerate(grids)
-            ]
-            steps.append(
-                CausalEffect([replace(c, name=n) for c, n in zip(curves, labels, strict=True)])
-            )
+                by_length = {
+                    group.shape[1]: Expectation(unrolled, group, method, memory)
+                    for group in eligible
+                }
+            parts = [(len(group) / len(observed), by_length[group.shape[1]]) for group in eligible]
+            dtype = by_length[eligible[0].shape[1]].dtype
+            curves = []
+            for index, (label, grid) in enumerate(zip(labels, grids, strict=True)):
+                column = step * width + index
+                curve = grid.curve(partial(_pooled_mean, parts, column), dtype)
+                curves.append(replace(curve, name=label))
+            steps.append(CausalEffect(curves))
     return SequenceEffect(steps=steps, counts=counts)
 
 
@@ -147,15 +150,17 @@ def lookback(
         groups = _by_length(data, f)
         profile(partial(_unroll, f, feedback, 0), groups[-1])
         totals, counts = torch.zeros(2, groups[-1].shape[1], dtype=torch.float64)
-        for batch in (batch for group in groups for batch in group.split(batch_size)):
+        batches = [batch for group in groups for batch in group.split(batch_size)]
+        for batch in batches:
             length = batch.shape[1]
             if feedback is None:
                 norms = _jacobian_norms(partial(_unroll, f, None, 0), batch)
             else:  # the inputs that are recomputed differ from step to step
-                each = [
-                    _jacobian_norms(partial(_unroll, f, feedback, s), batch) for s in range(length)
+                by_step = [
+                    _jacobian_norms(partial(_unroll, f, feedback, step), batch)
+                    for step in range(length)
                 ]
-                norms = torch.stack(each).diagonal()
+                norms = torch.stack(by_step).diagonal()
             totals[:length] += norms.flip(0)
             counts[:length] += len(batch)
     influence = totals / counts
@@ -184,17 +189,17 @@ def _by_length(data: Any, f: Function) -> list[Tensor]:
     return groups
 
 
-def _last_output(f: Function, x: Tensor) -> Tensor:
-    y = raw_outputs(f, x)
-    return y[:, -1] if y.ndim == 3 else y.reshape(len(x), -1)
+def _last_output(f: Function, sequences: Tensor) -> Tensor:
+    output = raw_outputs(f, sequences)
+    return output[:, -1] if output.ndim == 3 else output.reshape(len(sequences), -1)
 
 
-def _unroll(f: Function, feedback: Feedback | None, step: int, x: Tensor) -> Tensor:
+def _unroll(f: Function, feedback: Feedback | None, step: int, sequences: Tensor) -> Tensor:
     """The last output, with the inputs after `step` recomputed if outputs feed back."""
     if feedback is None:
-        return _last_output(f, x)
-    inputs = x[:, : step + 1]
-    for recorded in x.unbind(1)[step + 1 :]:
+        return _last_output(f, sequences)
+    inputs = sequences[:, : step + 1]
+    for recorded in sequences.unbind(1)[step + 1 :]:
         new: object = feedback(_last_output(f, inputs), recorded.clone())
         if not isinstance(new, Tensor) or new.shape != recorded.shape:
             raise InputError(f"feedback must return the next inputs, {list(recorded.shape)}.")
@@ -214,9 +219,10 @@ def _pooled_mean(parts: list[tuple[float, Expectation]], column: int, values: Te
 def _jacobian_norms(f: Function, batch: Tensor) -> Tensor:
     """For each step, the norm of the outputs' Jacobian there, summed over the rows."""
     with differentiating():
-        x = batch.clone().requires_grad_()
-        if not (y := f(x.clone())).isfinite().all():
+        inputs = batch.clone().requires_grad_()
+        output = f(inputs.clone())
+        if not output.isfinite().all():
             raise InputError("The output is NaN or infinite for some sequences of this data.")
-        slopes = (for_float64(required_gradient(part, x)) for part in y.unbind(1))
+        slopes = (for_float64(required_gradient(part, inputs)) for part in output.unbind(1))
         squares = [part.double().square().sum(2) for part in slopes]
     return torch.stack(squares).sum(0).sqrt().sum(0).cpu()

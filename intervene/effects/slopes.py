@@ -40,14 +40,15 @@ def reference_of(reference: Reference, feature: int) -> float:
         if feature not in reference:
             raise InputError(f"reference has no value for feature {feature}.")
         reference = reference[feature]
-    if len(values := as_values(reference)) != 1:
+    values = as_values(reference)
+    if len(values) != 1:
         raise InputError("reference must be a number, or map features to numbers.")
     return values.item()
 
 
 def row_slopes(
     f: Function,
-    x: Tensor,
+    rows: Tensor,
     pairs: Iterable[tuple[int, int]],
     effect: EffectKind,
     mediators: Mapping[int, Equation] | None,
@@ -57,9 +58,9 @@ def row_slopes(
     create_graph = torch.is_grad_enabled()
     results = []
     with differentiating():
-        x = x.clone()
+        rows = rows.clone()
         graph = Mediators(
-            None if effect == "controlled" else mediators, x, smooth=effect == "total"
+            None if effect == "controlled" else mediators, rows, smooth=effect == "total"
         )
         # Controlled effects share one forward pass, and the others one for each feature.
         passes: dict[int | None, tuple[Tensor, Tensor]] = {}
@@ -67,34 +68,38 @@ def row_slopes(
         for output, feature in pairs:
             key = None if effect == "controlled" else feature
             if key not in passes:
-                leaf = x
+                leaf = rows
                 if effect == "natural":
                     untreated = graph.do(feature, reference_of(reference, feature)).detach()
-                    leaf = with_column(untreated, feature, x[:, feature])
+                    leaf = with_column(untreated, feature, rows[:, feature])
                 leaf = leaf.clone().requires_grad_()
-                rows = graph.do(feature, leaf[:, feature]) if effect == "total" else leaf.clone()
+                inputs = graph.do(feature, leaf[:, feature]) if effect == "total" else leaf.clone()
                 with RunningStatsMode():
-                    passes[key] = leaf, outputs(f, rows)
+                    passes[key] = leaf, outputs(f, inputs)
                 if len(passes) == 1:
                     _require_independent_rows(*passes[key])
-            leaf, y = passes[key]
-            output = column_index(output, y.shape[1], what="output")
+            leaf, predictions = passes[key]
+            output = column_index(output, predictions.shape[1], what="output")
             if (key, output) not in gradients:
                 gradients[key, output] = required_gradient(
-                    y[:, output], leaf, create_graph=create_graph
+                    predictions[:, output], leaf, create_graph=create_graph
                 )
-            results.append(slopes := gradients[key, output][:, feature])
-            if not (is_finite := slopes.isfinite() & y[:, output].isfinite()).all():
+            slopes = gradients[key, output][:, feature]
+            results.append(slopes)
+            is_finite = slopes.isfinite() & predictions[:, output].isfinite()
+            if not is_finite.all():
                 raise InputError(
                     f"Output {output} or its slope in feature {feature} is NaN or infinite in "
-                    f"{int((~is_finite).sum())} of {len(x)} rows. Check the model's weights, and "
-                    "that f has a derivative at those rows."
+                    f"{int((~is_finite).sum())} of {len(rows)} rows. Check the model's weights, "
+                    "and that f has a derivative at those rows."
                 )
     return results
 
 
-def _require_independent_rows(x: Tensor, y: Tensor) -> None:
+def _require_independent_rows(rows: Tensor, predictions: Tensor) -> None:
     """Raise if an output depends on other rows, since slopes come from the sum over rows."""
-    # Squares, because the plain sum of a softmax over outputs has no gradient at all.
-    if required_gradient(y[::2].square(), x)[1::2].abs().gt(0).any():
+    # The even rows' outputs must not depend on the odd rows. They are squared because the plain
+    # sum of a softmax over outputs has no gradient at all.
+    gradient = required_gradient(predictions[::2].square(), rows)
+    if (gradient[1::2].abs() > 0).any():
         raise mixed_rows_error()

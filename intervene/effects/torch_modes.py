@@ -22,9 +22,9 @@ class CallRecorder(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is functional.batch_norm and kwargs["training"]:  # raise before it updates them
             raise InputError("f normalises by the batch's statistics. Call net.eval() first.")
-        result = func(*args, **kwargs or {})
+        result = func(*args, **(kwargs or {}))
         self.names.add(getattr(func, "__name__", "").strip("_"))
-        self.nbytes += sum(x.nbytes for x in tree_leaves(result) if isinstance(x, Tensor))
+        self.nbytes += sum(leaf.nbytes for leaf in tree_leaves(result) if isinstance(leaf, Tensor))
         return result
 
 
@@ -47,7 +47,9 @@ class Float64Mode(TorchFunctionMode):
 def _to_float64(value: Any) -> Any:
     if isinstance(value, Tensor) and value.is_floating_point():
         return value.double()
-    return torch.float64 if isinstance(value, torch.dtype) and value.is_floating_point else value
+    if isinstance(value, torch.dtype) and value.is_floating_point:
+        return torch.float64
+    return value
 
 
 class RunningStatsMode(TorchFunctionMode):
@@ -59,11 +61,12 @@ class RunningStatsMode(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is functional.batch_norm and kwargs["training"]:
-            x, mean, variance = args
+            inputs, mean, variance = args
             if mean is None:
                 raise InputError(
                     "f has batch normalisation without running statistics, so a row has no slope "
                     "of its own. Use track_running_stats=True, or layer normalisation."
                 )
-            args, kwargs = (x, mean.clone(), variance.clone()), kwargs | {"training": False}
-        return func(*args, **kwargs or {})
+            args = (inputs, mean.clone(), variance.clone())
+            kwargs = kwargs | {"training": False}
+        return func(*args, **(kwargs or {}))

@@ -48,20 +48,28 @@ class ValueGrid:
         if not means.isfinite().all():
             value = points[(~means.isfinite()).any(1)][0]
             raise InputError(f"The output is NaN or infinite with {self.name} set to {value:.6g}.")
-        expectation, on_grid = means[: len(self.values)], means[-len(self.grid) :]
+        expectation = means[: len(self.values)]
+        on_grid = means[-len(self.grid) :]
         if self.is_discrete:
             baseline = on_grid[0] if len(on_grid) == 2 else on_grid.mean(0)
-            mean, std = expectation, torch.zeros_like(expectation)
+            mean = expectation
+            std = torch.zeros_like(expectation)
             degree = torch.zeros(len(baseline), dtype=torch.int64)
         else:
             low, high = self.grid[0], self.grid[-1]
             scaled = 2 * (self.values - low) / (high - low) - 1
             fit = regress(on_grid.numpy(), scaled.numpy(), torch.finfo(dtype).eps)
             degree, baseline, mean, std = map(torch.from_numpy, fit)
-        parts = self.values, expectation, baseline, expectation - baseline, mean - baseline, std
-        values, expectation, baseline, effect, fitted, std = (part.to(dtype) for part in parts)
         return Curve(
-            self.name, self.is_discrete, values, expectation, baseline, effect, fitted, std, degree
+            name=self.name,
+            is_discrete=self.is_discrete,
+            values=self.values.to(dtype),
+            expectation=expectation.to(dtype),
+            baseline=baseline.to(dtype),
+            effect=(expectation - baseline).to(dtype),
+            fitted=(mean - baseline).to(dtype),
+            std=std.to(dtype),
+            degree=degree,
         )
 
 
@@ -87,7 +95,8 @@ def plan_grid(
     if categorical:
         if not is_seen:
             raise InputError(f"values must be among the categories of {name}: {distinct.tolist()}.")
-        return ValueGrid(name, True, distinct if asked is None else asked, distinct)
+        reported = distinct if asked is None else asked
+        return ValueGrid(name, is_discrete=True, values=reported, grid=distinct)
 
     ends = distinct if asked is None or len(asked.unique()) == 1 else asked
     if bounds is not None:
@@ -99,6 +108,6 @@ def plan_grid(
         even = torch.linspace(low, high, len(asked), dtype=torch.float64)
         # Values built in float32 are even only to that precision, which the regressor would see.
         if torch.allclose(asked, even, rtol=0, atol=1e-6 * (high - low)):
-            return ValueGrid(name, False, even, even)
+            return ValueGrid(name, is_discrete=False, values=even, grid=even)
     grid = torch.linspace(low, high, _GRID_POINTS, dtype=torch.float64)
-    return ValueGrid(name, False, grid if asked is None else asked, grid)
+    return ValueGrid(name, is_discrete=False, values=grid if asked is None else asked, grid=grid)

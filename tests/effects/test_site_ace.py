@@ -44,7 +44,9 @@ def test_a_direction_matches_hooks(family, replay):
         with zoo.hooked(*where, hold), torch.no_grad():
             logits = [zoo.call(model.net, x)[0] for x in inputs]
         chances = [(y[-1] if y.ndim == 2 else y).softmax(0) for y in logits]
-        expected = torch.stack([y[own] for y, own in zip(chances, labels, strict=True)]).mean(0)
+        expected = torch.stack(
+            [y[row_labels] for y, row_labels in zip(chances, labels, strict=True)]
+        ).mean(0)
         assert_close(result.expectation[index], expected)
     assert result.strength.max() > 1e-5
 
