@@ -15,26 +15,34 @@ from recipes.fitting import fit, mlp, split
 def iris(seed: int) -> tuple[iv.CausalEffect, float]:
     """Each measurement's effect on each species' probability, and the test accuracy."""
     data = load_iris()
-    x, y = torch.tensor(data.data, dtype=torch.float32), torch.tensor(data.target)
-    train, test = split(len(x), seed)
-    mean, scale = x[train].mean(0), x[train].std(0)
+    measurements = torch.tensor(data.data, dtype=torch.float32)
+    species = torch.tensor(data.target)
+    train, test = split(len(measurements), seed)
+    mean, scale = measurements[train].mean(0), measurements[train].std(0)
     net = mlp(4, 3, seed)
 
     def logits(rows: Tensor) -> Tensor:  # in centimetres, so that the curves are too
         scores: Tensor = net((rows - mean) / scale)
         return scores
 
-    fit(net, lambda: cross_entropy(logits(x[train]), y[train]), 300, weight_decay=1e-2)
-    accuracy = (logits(x[test]).argmax(1) == y[test]).float().mean().item()
-    return iv.ace(lambda rows: logits(rows).softmax(1), x, names=data.feature_names), accuracy
+    fit(
+        net,
+        lambda: cross_entropy(logits(measurements[train]), species[train]),
+        300,
+        weight_decay=1e-2,
+    )
+    accuracy = (logits(measurements[test]).argmax(1) == species[test]).float().mean().item()
+    effects = iv.ace(lambda rows: logits(rows).softmax(1), measurements, names=data.feature_names)
+    return effects, accuracy
 
 
-class Reader(nn.Module):
+class SequenceClassifier(nn.Module):
     """A GRU that gives the logits of two classes after every step."""
 
     def __init__(self) -> None:
         super().__init__()
-        self.gru, self.head = nn.GRU(1, 8, batch_first=True), nn.Linear(8, 2)
+        self.gru = nn.GRU(1, 8, batch_first=True)
+        self.head = nn.Linear(8, 2)
 
     def forward(self, x: Tensor) -> Tensor:
         logits: Tensor = self.head(self.gru(x)[0])
@@ -43,31 +51,41 @@ class Reader(nn.Module):
 
 def make_sequences(count: int, generator: torch.Generator) -> tuple[Tensor, Tensor, Tensor]:
     """Padded noise, its lengths from 10 to 14, and labels that shift the first three steps by 1."""
-    x = 0.2 * torch.randn(count, 14, 1, generator=generator)
+    inputs = 0.2 * torch.randn(count, 14, 1, generator=generator)
     labels = torch.randint(2, (count,), generator=generator)
-    x[:, :3] += 2 * labels[:, None, None] - 1
-    return x, torch.randint(10, 15, (count,), generator=generator), labels
+    inputs[:, :3] += 2 * labels[:, None, None] - 1
+    return inputs, torch.randint(10, 15, (count,), generator=generator), labels
 
 
 def sequences(seed: int) -> tuple[iv.SequenceEffect, float, int]:
     """Each step's effect on the probability of class 1, the test accuracy, and the look-back."""
     generator = torch.Generator().manual_seed(seed)
-    train, test = make_sequences(500, generator), make_sequences(300, generator)
+    train_inputs, train_lengths, train_labels = make_sequences(500, generator)
+    test_inputs, test_lengths, test_labels = make_sequences(300, generator)
     torch.manual_seed(seed)
-    net = Reader()
+    net = SequenceClassifier()
 
-    def at_end(x: Tensor, lengths: Tensor) -> Tensor:
-        logits: Tensor = net(x)[torch.arange(len(x)), lengths - 1]
+    def last_logits(inputs: Tensor, lengths: Tensor) -> Tensor:
+        logits: Tensor = net(inputs)[torch.arange(len(inputs)), lengths - 1]
         return logits
 
-    def chance(x: Tensor) -> Tensor:
-        logits: Tensor = net(x)
+    def probability(inputs: Tensor) -> Tensor:
+        logits: Tensor = net(inputs)
         return logits.softmax(2)[:, :, 1:]
 
-    fit(net, lambda: cross_entropy(at_end(*train[:2]), train[2]), 300, weight_decay=1e-3)
-    accuracy = (at_end(*test[:2]).argmax(1) == test[2]).float().mean().item()
-    rows = [x[:length] for x, length in zip(*test[:2], strict=True)]
-    return iv.sequence_ace(chance, rows, names=["input"]), accuracy, iv.lookback(chance, rows)
+    def loss() -> Tensor:
+        return cross_entropy(last_logits(train_inputs, train_lengths), train_labels)
+
+    fit(net, loss, 300, weight_decay=1e-3)
+    accuracy = (
+        (last_logits(test_inputs, test_lengths).argmax(1) == test_labels).float().mean().item()
+    )
+    rows = [padded[:length] for padded, length in zip(test_inputs, test_lengths, strict=True)]
+    return (
+        iv.sequence_ace(probability, rows, names=["input"]),
+        accuracy,
+        iv.lookback(probability, rows),
+    )
 
 
 def main(argv: list[str] | None = None) -> None:

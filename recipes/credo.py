@@ -44,46 +44,56 @@ def synthetic(effect: str, seed: int) -> Study:
 
     def draw(count: int) -> Table:
         t = 3 * torch.rand(count, generator=generator) - 1.5
-        u, w, e = torch.randn(3, count, generator=generator)
-        z = 2 * t + 0.2 * u
-        return torch.stack([t, z, w], dim=1), torch.sin(2 * t) + z + w + 0.3 * e
+        z_noise, w, y_noise = torch.randn(3, count, generator=generator)
+        z = 2 * t + 0.2 * z_noise
+        return torch.stack([t, z, w], dim=1), torch.sin(2 * t) + z + w + 0.3 * y_noise
 
     def truth(t: Tensor) -> Tensor:
         return torch.sin(2 * t) + (2 * t if effect == "total" else 0)
 
-    def error(found: iv.MediatedEffects) -> float:
-        gap: Tensor = getattr(found, effect)[:, 0] - truth(found.values)
+    def error(effects: iv.MediatedEffects) -> float:
+        gap: Tensor = getattr(effects, effect)[:, 0] - truth(effects.values)
         return gap.square().mean().sqrt().item()
 
     train, test = draw(300), draw(2000)
     mediators = iv.fit_mediators(train[0], {1: [0]})
     return Study(
-        train,
-        test,
-        ["t", "z", "w"],
-        {0: iv.PriorCurve(truth)},
-        effect,
-        mediators,
-        error,
-        1000,
-        1e-4,
+        train=train,
+        test=test,
+        names=["t", "z", "w"],
+        priors={0: iv.PriorCurve(truth)},
+        effect=effect,
+        mediators=mediators,
+        error=error,
+        steps=1000,
+        weight_decay=1e-4,
     )
 
 
 def diabetes(seed: int) -> Study:
     """Progression is taken to rise with body mass index, blood pressure and blood sugar (s6)."""
     data = load_diabetes()
-    x, y = (torch.tensor(part, dtype=torch.float32) for part in (data.data, data.target))
-    train, test = split(len(x), seed)
-    x, y = ((part - part[train].mean(0)) / part[train].std(0) for part in (x, y))
+    inputs, targets = (torch.tensor(part, dtype=torch.float32) for part in (data.data, data.target))
+    train, test = split(len(inputs), seed)
+    inputs, targets = (
+        (part - part[train].mean(0)) / part[train].std(0) for part in (inputs, targets)
+    )
     names = list(data.feature_names)
     priors = {names.index(name): "increasing" for name in ("bmi", "bp", "s6")}
 
-    def error(found: iv.MediatedEffects) -> float:
-        return (found.slopes["controlled"] < 0).float().mean().item()
+    def error(effects: iv.MediatedEffects) -> float:
+        return (effects.slopes["controlled"] < 0).float().mean().item()
 
     return Study(
-        (x[train], y[train]), (x[test], y[test]), names, priors, "controlled", {}, error, 300, 2e-2
+        train=(inputs[train], targets[train]),
+        test=(inputs[test], targets[test]),
+        names=names,
+        priors=priors,
+        effect="controlled",
+        mediators={},
+        error=error,
+        steps=300,
+        weight_decay=2e-2,
     )
 
 
@@ -103,14 +113,17 @@ def run(study: Study, weight: float, seed: int, shuffle: bool = False) -> Outcom
     The controlled effect pairs every t with every row's z, which the data never do, and the penalty
     shapes slopes only where it is taken. `shuffle` takes it at such pairs.
     """
-    x, y = study.train
-    net = mlp(x.shape[1], 1, seed)
+    inputs, targets = study.train
+    net = mlp(inputs.shape[1], 1, seed)
     priors = {(0, feature): prior for feature, prior in study.priors.items()}
 
     def loss() -> Tensor:
-        total = nn.functional.mse_loss(net(x)[:, 0], y)
+        total = nn.functional.mse_loss(net(inputs)[:, 0], targets)
         if weight:
-            rows = torch.cat([x[torch.randperm(len(x)), :1], x[:, 1:]], dim=1) if shuffle else x
+            rows = inputs
+            if shuffle:
+                shuffled_t = inputs[torch.randperm(len(inputs)), :1]
+                rows = torch.cat([shuffled_t, inputs[:, 1:]], dim=1)
             total += weight * iv.credo_penalty(
                 net,
                 rows,
@@ -143,21 +156,21 @@ def compare(
     arms = [("no prior", 0.0, False), ("CREDO", weight, False)]
     if studies[0].effect == "controlled" and studies[0].mediators:
         arms.append(("CREDO, t shuffled", weight, True))
+    last_arm = arms[-1][0]
     for arm, strength, shuffle in arms:
         outcomes = [
             run(study, strength, seed, shuffle) for study, seed in zip(studies, seeds, strict=True)
         ]
         cells = []
         for name, digits in (("error", 3), ("score", 1), ("seconds", 1)):
-            found = [getattr(outcome, name) for outcome in outcomes]
-            numbers = (f"{n:.{digits}f}" for n in (statistics.mean(found), min(found), max(found)))
-            cells.append("{} ({} to {})".format(*numbers))
+            values = [getattr(outcome, name) for outcome in outcomes]
+            mean, low, high = statistics.mean(values), min(values), max(values)
+            cells.append(f"{mean:.{digits}f} ({low:.{digits}f} to {high:.{digits}f})")
         print(f"| {title} | {arm} | {' | '.join(cells)} |", flush=True)
         for ax, (feature, prior) in zip(axes, studies[0].priors.items(), strict=True):
             effects = outcomes[0].effects[feature]
-            effects.plot(
-                prior if arm == arms[-1][0] else None, effect=studies[0].effect, label=arm, ax=ax
-            )
+            shown_prior = prior if arm == last_arm else None
+            effects.plot(shown_prior, effect=studies[0].effect, label=arm, ax=ax)
 
 
 def main(argv: list[str] | None = None) -> None:
@@ -174,7 +187,9 @@ def main(argv: list[str] | None = None) -> None:
     figure, (top, bottom) = pyplot.subplots(2, 3, figsize=(10, 6), layout="constrained")
     top[0].set_title("synthetic graph", loc="left")
     bottom[0].set_title("diabetes, in standard deviations", loc="left")
-    fit(net := mlp(1, 1, 0), lambda: net(torch.ones(1)).sum(), 1)  # torch's first step is slow
+    # torch's first step is slow, so take it before anything is timed.
+    net = mlp(1, 1, 0)
+    fit(net, lambda: net(torch.ones(1)).sum(), 1)
     print("| data | training | error | test R², % | seconds |\n|---|---|---|---|---|")
     for ax, effect in zip(top, ("controlled", "natural", "total"), strict=True):
         compare(f"synthetic, {effect}", partial(synthetic, effect), args.seeds, args.weight, [ax])

@@ -48,17 +48,18 @@ class Files:
 
     def read(self, folder: Path, name: str) -> bytes:
         """The content of one file in `folder`, once its checksum is known to be right."""
-        if not (path := folder / name).is_file():
+        path = folder / name
+        if not path.is_file():
             raise SystemExit(f"{folder} has no {name}. It needs {', '.join(self.sha256)}.")
         return self._checked(name, path.read_bytes(), path)
 
     def _checked(self, name: str, content: bytes, origin: object) -> bytes:
-        found = hashlib.sha256(content).hexdigest()
+        checksum = hashlib.sha256(content).hexdigest()
         # Git on Windows may have rewritten a local copy's line ends.
-        restored = hashlib.sha256(content.replace(b"\r\n", b"\n")).hexdigest()
-        if self.sha256[name] not in (found, restored):
+        with_unix_line_ends = hashlib.sha256(content.replace(b"\r\n", b"\n")).hexdigest()
+        if self.sha256[name] not in (checksum, with_unix_line_ends):
             raise SystemExit(
-                f"{origin} has SHA-256 {found}, not {self.sha256[name]}. It is not the {name} of "
-                f"{self.title}."
+                f"{origin} has SHA-256 {checksum}, not {self.sha256[name]}. It is not the "
+                f"{name} of {self.title}."
             )
         return content

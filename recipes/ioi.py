@@ -49,7 +49,7 @@ class Prompt:
     slot: int  # which of the names is the answer
 
 
-def write(opening: str, names: list[str], slot: int, place: str, thing: str) -> Prompt:
+def make_prompt(opening: str, names: list[str], slot: int, place: str, thing: str) -> Prompt:
     """The prompt whose answer is `names[slot]`."""
     text = f"{opening.format(*names, place)} {names[1 - slot]} handed a {thing} to"
     return Prompt(text, names, slot)
@@ -65,11 +65,11 @@ def make_examples(names: list[str], count: int, flips: int, seed: int) -> list[i
     examples = []
     for index in range(count):
         opening, place, thing = rng.choice(OPENINGS), rng.choice(PLACES), rng.choice(THINGS)
-        base = write(opening, rng.sample(names, 2), rng.randrange(2), place, thing)
+        base = make_prompt(opening, rng.sample(names, 2), rng.randrange(2), place, thing)
         if index < flips:
-            source = write(opening, base.names[::-1], 1 - base.slot, place, thing)
+            source = make_prompt(opening, base.names[::-1], 1 - base.slot, place, thing)
         else:  # the answer changes and its slot does not, so the swap should change nothing
-            source = write(opening, base.names[::-1], base.slot, place, thing)
+            source = make_prompt(opening, base.names[::-1], base.slot, place, thing)
         examples.append(
             iv.Example(
                 base.text,
@@ -87,15 +87,16 @@ def show_flip(model: iv.IntervenableModel, alignment: iv.Alignment, example: iv.
     print(f"\nbase:    {example.base}\nsource:  {example.sources['slot']}")
     for name, edits in (("before", []), ("after", alignment.swaps(example.sources))):
         with torch.no_grad():
-            chance, token = model(example.base, edits).output.logits[0, -1].softmax(-1).max(-1)
+            logits = model(example.base, edits).output.logits[0, -1]
+        chance, token = logits.softmax(-1).max(-1)
         print(f"{name + ':':8} {model.tokenizer.decode(token)!r} with probability {chance:.2f}")
 
 
 def side_by_side(reports: dict[str, iv.Audit]) -> str:
     """How often each direction flips the answer, and how far from natural its swaps lie."""
     rows = [
-        [name, f"{own.controls['cause'].iia:.2f}", f"{max(own.divergence.values()):.1f}"]
-        for name, own in reports.items()
+        [name, f"{report.controls['cause'].iia:.2f}", f"{max(report.divergence.values()):.1f}"]
+        for name, report in reports.items()
     ]
     return markdown(["", "IIA on flips", "divergence"], rows)
 
@@ -104,8 +105,11 @@ def between_means(
     model: iv.IntervenableModel, site: iv.Site, train: list[iv.Example]
 ) -> iv.Alignment:
     """The direction from the mean activation of one slot to that of the other."""
-    activations = iv.collect(model, [example.base for example in train], {"x": site})["x"]
-    slots = [e.base.index(e.base_label) > e.base.index(" and ") for e in train]
+    bases = [example.base for example in train]
+    activations = iv.collect(model, bases, {"site": site})["site"]
+    slots = [
+        example.base.index(example.base_label) > example.base.index(" and ") for example in train
+    ]
     return iv.Alignment({site: iv.Rotation.from_means(activations[:, 0], {"slot": slots})})
 
 
@@ -155,7 +159,7 @@ def main(argv: list[str] | None = None) -> None:
 
     site = iv.Site(args.component, layer=args.layer, token=-1)
     with torch.no_grad():
-        width = model(train[0].base, read={"x": site}).reads["x"].shape[-1]
+        width = model(train[0].base, read={"site": site}).reads["site"].shape[-1]
     rotation = iv.Rotation(width, {"slot": args.rank}, seed=args.seed)
     start = iv.Alignment({site: rotation})
     options: dict[str, Any] = {
@@ -180,9 +184,9 @@ def main(argv: list[str] | None = None) -> None:
         natural = iv.train_das(model, start, train, natural=True, **options)
         print(f"\nTrained again with natural=True, in {time.perf_counter() - began:.0f} s")
         natural.alignment.save_pretrained(args.out / "natural")
-        second = iv.audit(model, natural, test, refit=False, seed=args.seed)
-        second.to_json(args.out / "natural" / "audit.json")
-        print(side_by_side({"plain DAS": report, "natural=True": second}))
+        natural_report = iv.audit(model, natural, test, refit=False, seed=args.seed)
+        natural_report.to_json(args.out / "natural" / "audit.json")
+        print(side_by_side({"plain DAS": report, "natural=True": natural_report}))
     if args.compare:
         compare(model, fit, train, test)
 

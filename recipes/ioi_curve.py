@@ -33,7 +33,9 @@ def main(argv: list[str] | None = None) -> None:
     examples = ioi.make_examples(ioi.TEST_NAMES, count=args.prompts, flips=args.prompts, seed=0)
     prompts = [example.base for example in examples]
     # A flip's two labels are the prompt's two names. Put them in the order in which they appear.
-    names = [sorted((e.label, e.base_label), key=e.base.index) for e in examples]
+    names = [
+        sorted((example.label, example.base_label), key=example.base.index) for example in examples
+    ]
 
     def curve(basis: iv.Basis, values: object = None) -> iv.CausalEffect:
         return iv.site_ace(
@@ -49,10 +51,13 @@ def main(argv: list[str] | None = None) -> None:
     learned = curve(rotation)
     control = curve(iv.Rotation(rotation.width, {"slot": 1}, seed=0), learned.values)
     print("\nMean probability of the first and the second name\n  value    learned      random")
-    for value, ours, other in list(
-        zip(learned.values, learned.expectation, control.expectation, strict=True)
-    )[::4]:
-        print(f"{value:7.1f}  {ours[0]:.2f} {ours[1]:.2f}   {other[0]:.2f} {other[1]:.2f}")
+    for index in range(0, len(learned.values), 4):
+        first, second = learned.expectation[index]
+        control_first, control_second = control.expectation[index]
+        print(
+            f"{learned.values[index]:7.1f}  {first:.2f} {second:.2f}   "
+            f"{control_first:.2f} {control_second:.2f}"
+        )
     args.out.mkdir(parents=True, exist_ok=True)
     learned.plot(labels=["first name", "second name"]).savefig(args.out / "ioi-curve.png")
     print(f"The figure is in {args.out}.")

@@ -2,7 +2,7 @@
 
 Each head's output at the last token is taken from a prompt with three unrelated names, while all
 later heads are held at their clean values. What is left is the head's path to the logits, directly
-and through MLPs. The measure is the logit of the indirect object minus that of the repeated name.
+and through MLPs. The metric is the logit of the indirect object minus that of the repeated name.
 """
 
 import argparse
@@ -24,17 +24,18 @@ from recipes import ioi
 @torch.no_grad()
 def effects(model: iv.IntervenableModel, layers: Sequence[int], count: int, seed: int) -> Tensor:
     """The share of the logit difference that is lost with each head: `[layers, heads]`."""
-    rng, prompts, others, answers = random.Random(seed), [], [], []
+    rng = random.Random(seed)
+    opening = ioi.OPENINGS[0]
+    prompts, corrupted, answers = [], [], []
     for index in range(count):
-        names, place, thing = (
-            rng.sample(ioi.TRAIN_NAMES, 5),
-            rng.choice(ioi.PLACES),
-            rng.choice(ioi.THINGS),
-        )
-        opening, slot = ioi.OPENINGS[0], index % 2
-        prompts.append(ioi.write(opening, names[:2], slot, place, thing).text)
-        others.append(f"{opening.format(*names[2:4], place)} {names[4]} handed a {thing} to")
-        answers.append([model.tokenizer.encode(f" {names[i]}")[0] for i in (slot, 1 - slot)])
+        names = rng.sample(ioi.TRAIN_NAMES, 5)
+        place = rng.choice(ioi.PLACES)
+        thing = rng.choice(ioi.THINGS)
+        slot = index % 2
+        prompts.append(ioi.make_prompt(opening, names[:2], slot, place, thing).text)
+        corrupted.append(f"{opening.format(*names[2:4], place)} {names[4]} handed a {thing} to")
+        right_and_wrong = names[slot], names[1 - slot]
+        answers.append([model.tokenizer.encode(f" {name}")[0] for name in right_and_wrong])
 
     def difference(edits: list[iv.Edit]) -> float:
         # The prompts are of one length, so the last column is each one's last token.
@@ -43,10 +44,14 @@ def effects(model: iv.IntervenableModel, layers: Sequence[int], count: int, seed
         return float((right - wrong).mean())
 
     config: Any = model.net.config
-    sites = [iv.Site("head_output", layer=n, token=-1) for n in range(config.num_hidden_layers)]
+    sites = [
+        iv.Site("head_output", layer=layer, token=-1) for layer in range(config.num_hidden_layers)
+    ]
     read = {str(site.layer): site for site in sites}
-    clean, corrupt = (model(texts, read=read).reads for texts in (prompts, others))
-    whole, heads = difference([]), model.heads(sites[0])
+    clean = model(prompts, read=read).reads
+    corrupt = model(corrupted, read=read).reads
+    whole = difference([])
+    heads = model.heads(sites[0])
     print(f"The clean logit difference is {whole:.2f} on {count} prompts.")
     grid = torch.empty(len(layers), heads)
     for row, layer in enumerate(tqdm(layers, unit="layer")):
@@ -76,10 +81,9 @@ def main(argv: list[str] | None = None) -> None:
         for layer, row in zip(args.layers, grid, strict=True)
         for head, effect in enumerate(row)
     )
-    for title, heads in (("help", ranked[:-6:-1]), ("hinder", ranked[:3])):
-        print(
-            f"Heads that {title}:", ", ".join(f"{name} ({effect:+.0%})" for effect, name in heads)
-        )
+    for title, heads in (("help", ranked[::-1][:5]), ("hinder", ranked[:3])):
+        listed = ", ".join(f"{head} ({effect:+.0%})" for effect, head in heads)
+        print(f"Heads that {title}: {listed}")
 
     figure, ax = pyplot.subplots(figsize=(5.4, 1.2 + 0.27 * len(grid)), layout="constrained")
     reach = float(grid.abs().max())

@@ -34,7 +34,8 @@ CONTROLS = ("none", "task", "random_model")
 def network(seed: int, *, is_trained: bool) -> nn.Module:
     """An MLP as PyTorch initialises it, or the same one after it has learned the task."""
     torch.manual_seed(seed)
-    net, seeds = task.network(WIDTH), itertools.count(1_000_000 * (seed + 1))
+    net = task.network(WIDTH)
+    seeds = itertools.count(1_000_000 * (seed + 1))
 
     def loss() -> Tensor:
         objects = task.sample(512, next(seeds))
@@ -50,8 +51,9 @@ def audited(
     net: nn.Module, basis: iv.Basis, examples: Sequence[iv.Counterfactuals], seed: int
 ) -> iv.Audit:
     """Train `basis` in `net`, and audit it on held-out examples."""
-    model, (train, validation, test) = iv.IntervenableModel(net), examples
-    found = iv.train_das(
+    model = iv.IntervenableModel(net)
+    train, validation, test = examples
+    trained = iv.train_das(
         model,
         iv.Alignment({task.site(1): basis}),
         train,
@@ -64,7 +66,7 @@ def audited(
         seed=seed,
         progress=False,
     )
-    return iv.audit(model, found, test, refit=["random_model"], seed=seed, progress=False)
+    return iv.audit(model, trained, test, refit=["random_model"], seed=seed, progress=False)
 
 
 def main(argv: list[str] | None = None) -> None:

@@ -19,13 +19,14 @@ class Run:
 
     def __init__(self, folder: Path, settings: Mapping[str, Any]) -> None:
         self.folder = folder
-        file, wanted = folder / "settings.json", json.loads(json.dumps(settings))
+        file = folder / "settings.json"
+        wanted = json.loads(json.dumps(settings))  # with lists for tuples, as in the file
         if file.exists():
-            found = json.loads(file.read_text())
+            saved = json.loads(file.read_text())
             for name in wanted:
-                if found.get(name) != wanted[name]:
+                if saved.get(name) != wanted[name]:
                     raise SystemExit(
-                        f"{folder} holds a run whose {name} is {found.get(name)}, not "
+                        f"{folder} holds a run whose {name} is {saved.get(name)}, not "
                         f"{wanted[name]}. Choose another --out."
                     )
         elif folder.is_file() or (folder / "results.csv").exists():
@@ -35,7 +36,8 @@ class Run:
 
     def step(self, name: str, compute: Callable[[], Row]) -> Row:
         """The result of `compute`, with the `seconds` it took. It runs only if not yet done."""
-        if not (file := self.folder / "steps" / f"{name}.json").exists():
+        file = self.folder / "steps" / f"{name}.json"
+        if not file.exists():
             began = time.perf_counter()
             result = compute()
             write(file, json.dumps({**result, "seconds": round(time.perf_counter() - began, 2)}))
@@ -79,7 +81,7 @@ class Run:
         )
         writer.writeheader()
         for row in rows:
-            writer.writerow({k: round(v, 4) if isinstance(v, float) else v for k, v in row.items()})
+            writer.writerow({column: rounded(value) for column, value in row.items()})
         write(self.folder / "results.csv", text.getvalue())
 
 
@@ -88,6 +90,11 @@ def write(file: Path, text: str) -> None:
     partial = file.with_name(f"{file.name}.partial")
     partial.write_text(text, encoding="utf-8", newline="")
     partial.replace(file)
+
+
+def rounded(value: Any) -> Any:
+    """A float to four decimals, or any other value as it is."""
+    return round(value, 4) if isinstance(value, float) else value
 
 
 def select(rows: Iterable[Row], **wanted: Any) -> list[Row]:

@@ -47,18 +47,14 @@ def main(argv: list[str] | None = None) -> None:
     onward = iv.Site("block_output", layer=args.layer, token=slice(-1, None))
     steering = iv.steer(model, contrast_pairs(), onward, progress=False)
     topic = next(steering.parameters()).detach().cpu()
-    chance = torch.randn(len(topic), generator=torch.Generator().manual_seed(args.seed))
-    control = iv.Intervention([iv.Add(onward, chance * topic.norm() / chance.norm())])
+    noise = torch.randn(len(topic), generator=torch.Generator().manual_seed(args.seed))
+    control = iv.Intervention([iv.Add(onward, noise * topic.norm() / noise.norm())])
     chats = [[{"role": "user", "content": question}] for question in QUESTIONS]
-    for name, own in (
-        ("no edit", iv.Intervention()),
-        ("random direction", control),
-        ("steered", steering),
-    ):
-        edits = own.scaled(args.scale)
-        texts = (
-            model.generate(chats, edits, max_new_tokens=args.tokens, do_sample=False).texts or []
-        )
+    arms = {"no edit": iv.Intervention(), "random direction": control, "steered": steering}
+    for name, intervention in arms.items():
+        edits = intervention.scaled(args.scale)
+        generation = model.generate(chats, edits, max_new_tokens=args.tokens, do_sample=False)
+        texts = generation.texts or []
         hits = sum(TOPIC.search(text) is not None for text in texts)
         print(f"\n{name}: {hits} of {len(texts)} answers mention the sea")
         print(*(f"  {' '.join(text.split())}" for text in texts), sep="\n")

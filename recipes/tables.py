@@ -10,8 +10,11 @@ KEY = "A cell is: best seed (worst to best) / the paper's figure."
 def markdown(header: Sequence[str], body: Sequence[Sequence[str]]) -> str:
     """A table with its columns lined up."""
     widths = [max(map(len, column)) for column in zip(header, *body, strict=True)]
-    lines = [header, ["-" * width for width in widths], *body]
-    return "\n".join(f"| {' | '.join(map(str.ljust, line, widths))} |" for line in lines)
+    lines = []
+    for row in [header, ["-" * width for width in widths], *body]:
+        padded = [text.ljust(width) for text, width in zip(row, widths, strict=True)]
+        lines.append(f"| {' | '.join(padded)} |")
+    return "\n".join(lines)
 
 
 def cell(rows: Sequence[Row], paper: float | None) -> str:

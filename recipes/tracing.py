@@ -24,7 +24,8 @@ def trace(
     """The answer's chance `[tokens, layers]`, the answer, and its chance when clean and noisy."""
     net: Any = model.net
     layers = range(net.config.num_hidden_layers)
-    clean = model(prompt, read={str(n): iv.Site("block_output", layer=n) for n in layers})
+    sites = {str(layer): iv.Site("block_output", layer=layer) for layer in layers}
+    clean = model(prompt, read=sites)
     best, answer = clean.output.logits[0, -1].softmax(-1).max(-1)
     batch = iv.Batch([prompt] * samples, spans={"subject": subject})
     spread = 3 * net.get_input_embeddings().weight.std().item()

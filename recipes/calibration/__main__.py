@@ -8,7 +8,7 @@ from tqdm.auto import tqdm
 
 import intervene as iv
 from recipes.calibration import report, rule
-from recipes.calibration.zoo import KINDS, SOUND, Design, Subject, design
+from recipes.calibration.zoo import KINDS, SOUND, Design, NetworkWithFit, design
 from recipes.runs import COLUMNS, Row, Run, write
 
 # In each half: the networks of each sound kind, and those of each other kind.
@@ -31,59 +31,68 @@ def main(argv: list[str] | None = None) -> None:
     args = parser.parse_args(argv)
 
     counts = COUNTS["quick" if args.quick else "full"]
-    folder = args.out or Path("runs/calibration" + "-quick" * args.quick)
+    folder = args.out or Path("runs/calibration-quick" if args.quick else "runs/calibration")
     run = Run(folder, {"recipe": "calibration", "counts": counts, "seed": args.seed})
 
     halves = {"calibration": audited(run, f"{args.seed}-calibration", *counts["calibration"])}
-    # As a finished step, the limits cannot change once any held-out network exists.
-    chosen = run.step(
-        "limits", lambda: rule.calibrate([(own.kind, x) for own, x in halves["calibration"]])
-    )
+    kinds_and_audits = [(network.kind, audit) for network, audit in halves["calibration"]]
+    # The limits are kept as a finished step, so they cannot change once held-out networks exist.
+    chosen = run.step("limits", lambda: rule.calibrate(kinds_and_audits))
     lines = [f" {json.dumps(key)}: {json.dumps(chosen[key])}" for key in ("limits", "trials")]
     write(folder / "limits.json", "{\n" + ",\n".join(lines) + "\n}\n")
     if not args.limits_only:
         halves["held-out"] = audited(run, f"{args.seed}-held-out", *counts["held-out"])
 
-    rows = [row(half, *own, chosen["limits"]) for half in halves for own in halves[half]]
+    rows = [
+        row(half, network, audit, chosen["limits"])
+        for half, audits in halves.items()
+        for network, audit in audits
+    ]
     run.write_results(rows, [name for name in rows[0] if name not in COLUMNS])
-    write(folder / "tables.md", (text := report.text(rows, chosen)) + "\n")
+    text = report.text(rows, chosen)
+    write(folder / "tables.md", text + "\n")
     report.draw(rows, chosen["limits"], folder / "limits.png")
     print(f"\n{text}\n\nThe steps took {run.minutes:.1f} minutes. The results are in {folder}.")
 
 
-def audited(run: Run, half: str, sound: int, other: int) -> list[tuple[Design, iv.Audit]]:
+def audited(
+    run: Run, half: str, sound_count: int, other_count: int
+) -> list[tuple[Design, iv.Audit]]:
     """Each network of one half, with its audit. The audits are saved in the run's folder."""
-    counts = {kind: sound if kind in SOUND else other for kind in KINDS}
-    order = sorted((n / count, kind, n) for kind, count in counts.items() for n in range(count))
-    designs = [design(kind, f"{half}-{kind}-{n}") for _, kind, n in order]
-    return [(own, _audit(run, own)) for own in tqdm(designs, half, unit="network")]
+    counts = {kind: sound_count if kind in SOUND else other_count for kind in KINDS}
+    # The kinds take turns, in proportion to their counts.
+    order = sorted(
+        (number / count, kind, number) for kind, count in counts.items() for number in range(count)
+    )
+    designs = [design(kind, f"{half}-{kind}-{number}") for _, kind, number in order]
+    return [(network, _audit(run, network)) for network in tqdm(designs, half, unit="network")]
 
 
-def _audit(run: Run, own: Design) -> iv.Audit:
-    file = run.folder / "audits" / f"{own.seed}.json"
+def _audit(run: Run, network: Design) -> iv.Audit:
+    file = run.folder / "audits" / f"{network.seed}.json"
 
     def save() -> Row:
-        Subject(own).audit().to_json(file)
+        NetworkWithFit(network).audit().to_json(file)
         return {}
 
-    run.step(own.seed, save)
+    run.step(network.seed, save)
     return iv.Audit.from_json(file)
 
 
-def row(half: str, own: Design, audit: iv.Audit, limits: dict[str, float]) -> Row:
+def row(half: str, network: Design, audit: iv.Audit, limits: dict[str, float]) -> Row:
     """A line of `results.csv`."""
     (divergence,) = audit.divergence.values()
     return {
-        "hypothesis": own.task.rule,
+        "hypothesis": network.task.rule,
         "method": "das",
         "iia": audit.iia,
         "half": half,
-        **{name: getattr(own, name) for name in _DESIGN},
-        "classes": own.task.classes,
-        "noise": own.task.noise,
+        **{name: getattr(network, name) for name in _DESIGN},
+        "classes": network.task.classes,
+        "noise": network.task.noise,
         **{name: audit.controls[name].iia for name in ("none", "task", "full")},
         "divergence": divergence,
-        "excess": audit.excess and audit.excess.value,
+        "excess": audit.excess.value if audit.excess else None,
         "flags": " ".join(sorted(rule.flags_of(audit, limits))),
         "flags_by_convention": " ".join(sorted(rule.flags_of(audit, rule.CONVENTIONS))),
     }

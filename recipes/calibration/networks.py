@@ -60,35 +60,45 @@ class Planted(nn.Module):
 
     def __init__(self, task: Task, wiring: Wiring, depth: int) -> None:
         super().__init__()
-        size, width = task.size, task.distractors
-        x, y, spare = (slice(n * size, (n + 1) * size) for n in range(3))
-        rest, eye = slice(3 * size, None), torch.eye(size)
+        size = task.size
+        width = task.distractors
+        x, y, spare = (slice(slot * size, (slot + 1) * size) for slot in range(3))
+        rest = slice(3 * size, None)
+        eye = torch.eye(size)
 
         scales = torch.zeros(width)
-        scales[x], scales[spare] = (1 - wiring.x_held**2) ** 0.5, wiring.spare_scale
+        scales[x] = (1 - wiring.x_held**2) ** 0.5
+        scales[spare] = wiring.spare_scale
         scales[rest] = wiring.scale / torch.arange(1, width - 3 * size + 1) ** wiring.decay
         write = torch.cat([torch.zeros(width, 2 * size), scales.diag()], 1)
-        read, around = torch.zeros(2 * size, width), torch.zeros(2 * size, write.shape[1])
-        write[x, x], write[spare, x] = wiring.x_held * eye, wiring.spare_is_copy * eye
-        read[x, x], read[x, spare] = wiring.x_read * eye, wiring.spare_read * eye
+        write[x, x] = wiring.x_held * eye
+        if wiring.spare_is_copy:
+            write[spare, x] = eye
+        read = torch.zeros(2 * size, width)
+        read[x, x] = wiring.x_read * eye
+        read[x, spare] = wiring.spare_read * eye
         read[:, rest] = wiring.leak * torch.randn_like(read[:, rest]) / width**0.5
+        around = torch.zeros(2 * size, write.shape[1])
         around[x, x] = wiring.x_around * eye
         if wiring.y_merged:
             write[x, y] = task.y_weight * eye
         elif wiring.y_at_site:
-            write[y, y], read[y, y] = eye, eye
+            write[y, y] = eye
+            read[y, y] = eye
         else:
             around[y, y] = eye
 
         self.slots: Tensor = torch.linalg.qr(torch.randn(width, width)).Q
-        self.site, self.around = _linear(self.slots @ write), _linear(around)
+        self.site = _linear(self.slots @ write)
+        self.around = _linear(around)
         layers = [read @ self.slots.T] if wiring.has_null_space else [self.slots.T, read]
         self.read = nn.Sequential(*map(_linear, layers))
         self.head = _mlp(2 * size, _HIDDEN, depth, task.classes)
 
         data = task.sample(512)
-        given, labels = self.variables(data["shown"]).detach(), task.answer(data["x"], data["y"])
-        fitting.fit(self.head, lambda: nn.functional.cross_entropy(self.head(given), labels), 150)
+        inputs = self.variables(data["shown"]).detach()
+        labels = task.answer(data["x"], data["y"])
+        fitting.fit(self.head, lambda: nn.functional.cross_entropy(self.head(inputs), labels), 150)
 
     def variables(self, shown: Tensor) -> Tensor:
         """x and y, as the MLP gets them."""
@@ -149,6 +159,9 @@ def _linear(weight: Tensor) -> nn.Linear:
 
 
 def _mlp(inputs: int, width: int, depth: int, outputs: int | None = None) -> nn.Sequential:
-    sizes = [inputs] + [width] * (depth - 1)
-    layers = [layer for size in sizes for layer in (nn.Linear(size, width), nn.ReLU())]
-    return nn.Sequential(*layers, *([nn.Linear(width, outputs)] if outputs else []))
+    layers: list[nn.Module] = []
+    for size in [inputs] + [width] * (depth - 1):
+        layers += [nn.Linear(size, width), nn.ReLU()]
+    if outputs:
+        layers.append(nn.Linear(width, outputs))
+    return nn.Sequential(*layers)

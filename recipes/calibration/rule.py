@@ -55,7 +55,8 @@ def flags_of(audit: iv.Audit, limits: Mapping[str, float]) -> set[str]:
 
 def calibrate(audits: Sequence[tuple[str, iv.Audit]]) -> Row:
     """From each network's kind and audit, the chosen `limits`, and the `trials` behind each."""
-    limits, trials = dict(CONVENTIONS), {}
+    limits = dict(CONVENTIONS)
+    trials = {}
     sound = [audit for kind, audit in audits if kind in SOUND]
     for name, limit in LIMITS.items():
         faulty = [(kind, audit) for kind, audit in audits if limit.flag in FAULTS.get(kind, ())]
@@ -63,7 +64,9 @@ def calibrate(audits: Sequence[tuple[str, iv.Audit]]) -> Row:
         for value in limit.candidates:
             tried = limits | {name: value}
             false_alarms.append(sum(limit.flag in flags_of(audit, tried) for audit in sound))
-            caught.append(sum(bool(flags_of(x, tried) & {*FAULTS[kind]}) for kind, x in faulty))
+            caught.append(
+                sum(1 for kind, audit in faulty if flags_of(audit, tried) & set(FAULTS[kind]))
+            )
         trials[name] = {
             "candidates": list(limit.candidates),
             "sound": len(sound),
@@ -80,7 +83,7 @@ def choose(trial: Row, convention: float) -> float:
     candidates, false_alarms = trial["candidates"], trial["false_alarms"]
     allowed = max(MOST_FALSE_ALARMS * trial["sound"], min(false_alarms))
     best = max(
-        (at for at, count in enumerate(false_alarms) if count <= allowed),
-        key=lambda at: (trial["caught"][at], -abs(at - candidates.index(convention))),
+        (index for index, count in enumerate(false_alarms) if count <= allowed),
+        key=lambda index: (trial["caught"][index], -abs(index - candidates.index(convention))),
     )
     return float(candidates[best])

@@ -41,10 +41,12 @@ class Task:
 
     def answer(self, x: Tensor, y: Tensor) -> Tensor:
         """The label of each row."""
-        of_x, of_y = x @ self.corners.T, y @ self.corners.T
+        x_scores, y_scores = x @ self.corners.T, y @ self.corners.T
         if self.rule == "modular":
-            return (of_x.argmax(1) + of_y.argmax(1)) % self.classes
-        return (of_x + self.y_weight * of_y if self.rule == "sum" else of_x).argmax(1)
+            return (x_scores.argmax(1) + y_scores.argmax(1)) % self.classes
+        if self.rule == "sum":
+            return (x_scores + self.y_weight * y_scores).argmax(1)
+        return x_scores.argmax(1)
 
     def sample(self, count: int) -> dict[str, Tensor]:
         """`x`, `y`, and the network's input `shown`: both with noise, then the distractors."""
@@ -60,7 +62,7 @@ class Task:
         }
 
     def examples(self, count: int, inputs: int | None = None) -> iv.Counterfactuals:
-        """Swaps of x. Each has two new inputs, unless all are to share so many `inputs`."""
+        """Swaps of x. Each has two new inputs, or else two from a pool of that many `inputs`."""
         model = iv.CausalModel(["x", "y"], {"answer": self.answer}, batched=True)
         rows = torch.arange(2 * count) if inputs is None else torch.randint(inputs, (2 * count,))
         pool = self.sample(inputs or 2 * count)

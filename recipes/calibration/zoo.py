@@ -62,27 +62,28 @@ class Design:
 
 def design(kind: str, seed: str) -> Design:
     """A sound network of random sizes, with the fault of that `kind` then put in."""
-    draw = random.Random(seed)
-    strength, width = draw.random(), draw.choice([16, 32, 64, 128])
+    rng = random.Random(seed)
+    strength = rng.random()
+    width = rng.choice([16, 32, 64, 128])
 
     def between(mildest: float, worst: float) -> float:
         return mildest + strength * (worst - mildest)
 
     task = Task(
-        rule=draw.choice(_RULES.get(kind, ["copy", "modular", "sum"])),
-        classes=draw.randint(2, 4),
-        y_weight=draw.uniform(0.3, 1),
-        noise=draw.uniform(0, 0.15),
+        rule=rng.choice(_RULES.get(kind, ["copy", "modular", "sum"])),
+        classes=rng.randint(2, 4),
+        y_weight=rng.uniform(0.3, 1),
+        noise=rng.uniform(0, 0.15),
         distractors=width,
     )
     if task.rule != "sum":  # classes lie far apart
         task = replace(task, noise=3 * task.noise)
     wiring = Wiring(
-        y_at_site=draw.random() < 0.5,
-        scale=draw.uniform(0.5, 2),
-        decay=draw.random(),
-        leak=draw.uniform(0, 0.1),
-        has_null_space=draw.random() < 0.5,
+        y_at_site=rng.random() < 0.5,
+        scale=rng.uniform(0.5, 2),
+        decay=rng.random(),
+        leak=rng.uniform(0, 0.1),
+        has_null_space=rng.random() < 0.5,
     )
     sound = Design(
         kind=kind,
@@ -91,23 +92,23 @@ def design(kind: str, seed: str) -> Design:
         task=task,
         wiring=wiring,
         width=width,
-        depth=draw.randint(1, 3),
-        margin=draw.uniform(2, 5),
+        depth=rng.randint(1, 3),
+        margin=rng.uniform(2, 5),
         rank=task.size,
-        train=draw.choice([256, 512, 1024, 2048]),
-        test=draw.choice([100, 200, 400]),
+        train=rng.choice([256, 512, 1024, 2048]),
+        test=rng.choice([100, 200, 400]),
     )
     # A direction that the later layers weigh heavily, but that adds little, as it hardly varies.
-    gain = 2 * 5 ** (strength if kind == "off_distribution" else draw.random())
-    idle = replace(wiring, spare_read=gain, spare_scale=draw.uniform(0.01, 0.15) / gain)
+    gain = 2 * 5 ** (strength if kind == "off_distribution" else rng.random())
+    idle = replace(wiring, spare_read=gain, spare_scale=rng.uniform(0.01, 0.15) / gain)
 
     match kind:
         case "planted":
             return sound
         case "oversized":
-            return replace(sound, rank=task.size + draw.randint(1, 2))
+            return replace(sound, rank=task.size + rng.randint(1, 2))
         case "trained":
-            return replace(sound, wiring=None, task=replace(task, distractors=draw.randint(0, 16)))
+            return replace(sound, wiring=None, task=replace(task, distractors=rng.randint(0, 16)))
         case "dormant":
             used = between(0.2, 0)
             wiring = replace(idle, x_read=used, x_around=1 - used, has_null_space=True)
@@ -130,18 +131,19 @@ def design(kind: str, seed: str) -> Design:
             sound = replace(sound, task=replace(task, y_weight=between(1, 2)))
             wiring = replace(wiring, y_merged=True)
         case "memorising_fit":
-            width = draw.choice([64, 128])
+            width = rng.choice([64, 128])
             sound = replace(sound, width=width, task=replace(task, distractors=width))
-            sound, wiring = replace(sound, train=round(between(24, 8))), replace(wiring, decay=0)
+            sound = replace(sound, train=round(between(24, 8)))
+            wiring = replace(wiring, decay=0)
         case "memorising_network":
             task = replace(task, noise=between(1.5, 3), distractors=32)
-            return replace(sound, task=task, wiring=None, train=1024, inputs=draw.randint(32, 96))
+            return replace(sound, task=task, wiring=None, train=1024, inputs=rng.randint(32, 96))
         case _:
             raise ValueError(f"{kind!r} is not one of {KINDS}.")
     return replace(sound, wiring=wiring)
 
 
-class Subject:
+class NetworkWithFit:
     """The network of a design, with its examples and a fit of DAS from a random start."""
 
     def __init__(self, design: Design) -> None:

@@ -40,7 +40,7 @@ def main(argv: list[str] | None = None) -> None:
 
     records = tasks.read(tasks.FILES.locate(args.data, args.out))
     names = args.tasks or (["filler_gap_obj"] if args.quick else list(report.PUBLISHED))
-    names = list(records if names == ["all"] else dict.fromkeys(names))
+    names = list(records) if names == ["all"] else list(dict.fromkeys(names))
     if unknown := [name for name in names if name not in records]:
         raise SystemExit(f"There is no task {unknown[0]!r}. The tasks are {', '.join(records)}.")
     try:

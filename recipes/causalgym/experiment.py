@@ -25,7 +25,10 @@ class Experiment:
     def __init__(
         self, run: Run, model: iv.IntervenableModel, depth: int, task: Task, sizes: Sizes, seed: int
     ) -> None:
-        self.run, self.model, self.task, self.seed = run, model, task, seed
+        self.run = run
+        self.model = model
+        self.task = task
+        self.seed = seed
         self.train, self.test = task.split(sizes.train, sizes.test)
         # The last block's output reaches the prediction from the last token alone.
         self.sites = [
@@ -40,12 +43,12 @@ class Experiment:
 
     def results(self) -> Row:
         """The task's `accuracy`, its `seen` count, and the `cells` of each finished sweep."""
-        found = self.run.step(f"{self.task.name}-accuracy", self._accuracy)
+        accuracy = self.run.step(f"{self.task.name}-accuracy", self._accuracy)
         cells = []
         for name in (f"{self.task.name}-task", f"{self.task.name}-control"):
             if (self.run.folder / "steps" / f"{name}.json").exists():
                 cells += self.run.step(name, dict)["cells"]
-        return found | {"task": self.task.name, "cells": cells}
+        return accuracy | {"task": self.task.name, "cells": cells}
 
     def _accuracy(self) -> Row:
         unedited = iv.evaluate(self.model, None, self.test, metric="logit_difference")
@@ -61,7 +64,11 @@ class Experiment:
         """The odds of each method at each site, from one sweep."""
         train, test = self.train, self.test
         if labels == "control":
-            train, test = [*map(self.task.control, train)], [*map(self.task.control, test)]
+            train = [self.task.control(example) for example in train]
+            test = [self.task.control(example) for example in test]
+        name = f"{self.task.name}-{labels}"
+        if natural:
+            name += "-natural"
         sweep = iv.sweep_das(
             self.model,
             train,
@@ -77,7 +84,7 @@ class Experiment:
             lr=5e-3,
             schedule="linear",
             warmup=0.1,
-            out=self.run.folder / "sweeps" / f"{self.task.name}-{labels}{'-natural' * natural}",
+            out=self.run.folder / "sweeps" / name,
         )
         return [
             {
@@ -93,8 +100,8 @@ class Experiment:
 
 def grid(cells: Sequence[Row], method: str, labels: str = "task") -> dict[tuple[int, str], float]:
     """The odds of a method in each layer and region. It is empty if that sweep has not run."""
-    found = select(cells, method=method, labels=labels)
-    return {(cell["layer"], cell["region"]): cell["odds"] for cell in found}
+    selected = select(cells, method=method, labels=labels)
+    return {(cell["layer"], cell["region"]): cell["odds"] for cell in selected}
 
 
 def selectivity(cells: Sequence[Row], method: str) -> dict[tuple[int, str], float]:
@@ -105,10 +112,10 @@ def selectivity(cells: Sequence[Row], method: str) -> dict[tuple[int, str], floa
 
 def by_layer(values: dict[tuple[int, str], float]) -> list[float]:
     """Each layer's best region. The sites that are not run, in the last layer, have odds of 0."""
-    layers, regions = ({place[axis] for place in values} for axis in (0, 1))
+    layers = {layer for layer, _ in values}
+    regions = {region for _, region in values}
     return [
-        max(values.get((layer, str(region)), 0.0) for region in regions)
-        for layer in range(len(layers))
+        max(values.get((layer, region), 0.0) for region in regions) for layer in range(len(layers))
     ]
 
 

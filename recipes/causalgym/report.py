@@ -26,7 +26,7 @@ _FIGURES = {
     "filler_gap_pp": (0.59, 5.49, 1.66, 1.65, 1.66, 2.08),
     "filler_gap_subj": (0.64, 5.98, 1.93, 1.93, 1.94, 1.60),
 }
-PUBLISHED = {task: dict(zip(_COLUMNS, own, strict=True)) for task, own in _FIGURES.items()}
+PUBLISHED = {task: dict(zip(_COLUMNS, figures, strict=True)) for task, figures in _FIGURES.items()}
 
 
 def text(results: Sequence[Row], model: str) -> str:
@@ -36,17 +36,14 @@ def text(results: Sequence[Row], model: str) -> str:
     for result in results:
         task, cells = result["task"], result["cells"]
         paper = published.get(task, {})
-        odds.append(
-            [task, _cell(result["accuracy"], paper.get("accuracy"))]
-            + [_cell(overall(grid(cells, method)), paper.get(method)) for method in METHODS]
-        )
-        selective.append(
-            [task]
-            + [
-                _cell(overall(selectivity(cells, m)), paper.get(f"{m} selectivity"))
-                for m in METHODS
-            ]
-        )
+        odds_row = [task, _cell(result["accuracy"], paper.get("accuracy"))]
+        selectivity_row = [task]
+        for method in METHODS:
+            odds_row.append(_cell(overall(grid(cells, method)), paper.get(method)))
+            score = overall(selectivity(cells, method))
+            selectivity_row.append(_cell(score, paper.get(f"{method} selectivity")))
+        odds.append(odds_row)
+        selective.append(selectivity_row)
         if result["seen"]:
             notes.append(
                 f"{task} has so few prompts that {result['seen']} of its test examples have a base "
@@ -83,8 +80,8 @@ def write_cells(results: Sequence[Row], file: Path) -> None:
         for method in METHODS:
             control = grid(result["cells"], method, "control")
             for place, odds in grid(result["cells"], method).items():
-                other = f"{control[place]:z.3f}" if control else ""
-                writer.writerow([result["task"], method, *place, f"{odds:z.3f}", other])
+                control_odds = f"{control[place]:z.3f}" if control else ""
+                writer.writerow([result["task"], method, *place, f"{odds:z.3f}", control_odds])
     write(file, lines.getvalue())
 
 

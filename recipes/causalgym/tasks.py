@@ -41,27 +41,36 @@ class Task:
     """
 
     def __init__(self, name: str, record: Mapping[str, Any], start: str = "") -> None:
-        self.name, self._words = name, record["variables"]
-        space, label = " " * record["result_prepend_space"], record["label"]
-        self._labels = {kind: [space + x for x in own] for kind, own in record["labels"].items()}
+        self.name = name
+        self._words = record["variables"]
+        space = " " if record["result_prepend_space"] else ""
+        self._labels = {
+            kind: [space + word for word in words] for kind, words in record["labels"].items()
+        }
+        label = record["label"]
         self._label_slots = [label] if isinstance(label, str) else label
         self._slots: dict[str, str] = {}  # the slot of each region that is one
         self._fixed: dict[str, str] = {}  # the text of each other region
         self.regions: list[str] = []
 
         (source,) = record["templates"]
-        text, has_differed = start, False
+        text = start
+        has_differed = False
         for piece in re.split(r"(\{.+?\})", source):
             if not piece.strip():
                 text += piece
                 continue
             region = f"{len(self._slots) + len(self._fixed) + 1} {piece.strip('{ }')}"
-            text, can_be_empty = f"{text}{{{region}}}", False
-            if not piece.startswith("{"):
+            text += "{" + region + "}"
+            can_be_empty = False
+            if piece.startswith("{"):
+                slot = piece[1:-1]
+                self._slots[region] = slot
+                if slot in self._label_slots:
+                    has_differed = True
+                    can_be_empty = any("" in words for words in self._words[slot].values())
+            else:
                 self._fixed[region] = piece
-            elif self._slots.setdefault(region, piece[1:-1]) in self._label_slots:
-                has_differed = True
-                can_be_empty = any("" in own for own in self._words[piece[1:-1]].values())
             if has_differed and not can_be_empty:
                 self.regions.append(region)
         self._template = iv.Template(text)
@@ -72,9 +81,11 @@ class Task:
         Test prompts are new wherever the task has enough of them.
         """
         rng = random.Random(_TRAIN_SEED)
-        first = [example for _ in range(train // 2) for example in self._pair(rng)]
-        seen, rng = {example.base.inputs for example in first}, random.Random(_TEST_SEED)
-        return first, [example for _ in range(test // 2) for example in self._new_pair(rng, seen)]
+        training = [example for _ in range(train // 2) for example in self._pair(rng)]
+        seen = {example.base.inputs for example in training}
+        rng = random.Random(_TEST_SEED)
+        held_out = [example for _ in range(test // 2) for example in self._new_pair(rng, seen)]
+        return training, held_out
 
     def control(self, example: iv.Example) -> iv.Example:
         """`example` with arbitrary labels, which the model has no reason to predict."""
@@ -101,19 +112,22 @@ class Task:
         """
         kinds: list[str] = []
         while len(kinds) < 2:
-            if (kind := rng.choice(list(self._labels))) not in kinds:
+            kind = rng.choice(list(self._labels))
+            if kind not in kinds:
                 kinds.append(kind)
-        values, indices = {kind: dict(self._fixed) for kind in kinds}, dict[str, int]()
+        values = {kind: dict(self._fixed) for kind in kinds}
+        indices: dict[str, int] = {}
         for region, slot in self._slots.items():
             # "clause.verb" and "clause.obj" take the same index.
-            words, group = self._words[slot], slot.split(".")[0]
+            group = slot.split(".")[0]
+            words = self._words[slot]
             if slot not in self._label_slots and group not in indices:
                 indices[group] = rng.randrange(len(words))
             for kind in kinds:
-                is_shared = group in indices
-                values[kind][region] = (
-                    words[indices[group]] if is_shared else rng.choice(words[kind])
-                )
+                if group in indices:
+                    values[kind][region] = words[indices[group]]
+                else:
+                    values[kind][region] = rng.choice(words[kind])
         prompts = {kind: self._template(**values[kind]) for kind in kinds}
         labels = {kind: rng.choice(self._labels[kind]) for kind in kinds}
         return [

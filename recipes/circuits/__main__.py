@@ -28,7 +28,7 @@ def main(argv: list[str] | None = None) -> None:
     add("--device", default="cpu")
     args = parser.parse_args(argv)
     out = args.out or Path("runs/circuits-quick" if args.quick else "runs/circuits")
-    settings = {name: vars(args)[name] for name in ("model", "quick", "layer", "seed")}
+    settings = {name: getattr(args, name) for name in ("model", "quick", "layer", "seed")}
     tokenizer = AutoTokenizer.from_pretrained(args.model)
     run = Run(out, {"recipe": "circuits", **settings})
     net = AutoModelForCausalLM.from_pretrained(args.model)
@@ -36,16 +36,18 @@ def main(argv: list[str] | None = None) -> None:
 
     sections = [f"# Circuits of {args.model}"]
     if "ioi" in args.only:
-        folder, counts = mib.FILES.locate(args.ioi_data, out), (4, 4) if args.quick else (100, 64)
-        found_on, test = tasks.indirect_objects(folder, tokenizer, counts, args.seed)
-        sections.append(studies.indirect_objects(run, model, found_on, test))
+        folder = mib.FILES.locate(args.ioi_data, out)
+        counts = (4, 4) if args.quick else (100, 64)
+        train, test = tasks.indirect_objects(folder, tokenizer, counts, args.seed)
+        sections.append(studies.indirect_objects(run, model, train, test))
     if "greater-than" in args.only:
         years = tasks.greater_than(tasks.YEARS.locate(args.years_data, out), tokenizer)
         sections.append(studies.greater_than(run, model, years[:4] if args.quick else years))
     if "direction" in args.only:
         count = 4 if args.quick else 100
         sections.append(studies.direction(run, model, args.layer, count, args.seed))
-    write(out / "tables.md", text := "\n\n".join(sections) + "\n")
+    text = "\n\n".join(sections) + "\n"
+    write(out / "tables.md", text)
     print(f"\n{text}\nThe steps took {run.minutes:.1f} minutes. The results are in {out}.")
 
 

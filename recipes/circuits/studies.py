@@ -33,7 +33,8 @@ _ROLE_OF = {
 
 def greater_than(run: Run, model: iv.IntervenableModel, examples: list[iv.Example]) -> str:
     """The top 200 edges, found and scored on the same pairs, as in the authors' notebook."""
-    metric, body = tasks.later_years(model.tokenizer), []
+    metric = tasks.later_years(model.tokenizer)
+    body = []
     for method, title in METHODS.items():
         edges = _edges(run, f"greater-than-{method}", model, examples, method, metric)
         circuit = edges.top(200)
@@ -48,10 +49,12 @@ def greater_than(run: Run, model: iv.IntervenableModel, examples: list[iv.Exampl
             f"{GREATER_THAN[method]:.4f}",
             f"{row['faithfulness']:.3f}",
         ]
-        body.append([f"{title}, 200 edges", *scores, str(len(circuit.pruned())), _error(edges)])
+        body.append(
+            [f"{title}, 200 edges", *scores, str(len(circuit.pruned())), _check_error(edges)]
+        )
     whole = ["whole model", f"{edges.base:.4f}", f"{GREATER_THAN['whole']:.4f}", "1", "", ""]
     body = [whole, *body, ["no edges", f"{edges.source:.4f}", "", "0", "", ""]]
-    _save(circuit.pruned().plot(edges=40), run.folder / "greater-than.png")
+    _save_figure(circuit.pruned().plot(edges=40), run.folder / "greater-than.png")
     header = ["", "ours", "published", "faithfulness", "edges on a path", "error of the check"]
     text = (
         f"The probability of later years less that of the others, on {len(examples):,} pairs. "
@@ -61,36 +64,38 @@ def greater_than(run: Run, model: iv.IntervenableModel, examples: list[iv.Exampl
 
 
 def indirect_objects(
-    run: Run, model: iv.IntervenableModel, found_on: list[iv.Example], test: list[iv.Example]
+    run: Run, model: iv.IntervenableModel, train: list[iv.Example], test: list[iv.Example]
 ) -> str:
     """MIB's two areas for each method, and the largest edges."""
     figure, axes = pyplot.subplots(1, 2, figsize=(9, 3.4), sharey=True, layout="constrained")
-    body, scored = [], {}
+    body = []
+    scored = {}
     for ax, (method, title) in zip(axes, METHODS.items(), strict=True):
-        scored[method] = edges = _edges(run, f"ioi-{method}", model, found_on, method, None)
+        edges = _edges(run, f"ioi-{method}", model, train, method, None)
+        scored[method] = edges
 
-        def measure(edges: iv.Circuit = edges) -> Row:
+        def curve_rows(edges: iv.Circuit = edges) -> Row:
             return {"rows": edges.curve(model, test).rows}
 
-        rows = run.step(f"ioi-{method}-curve", measure)["rows"]
+        rows = run.step(f"ioi-{method}-curve", curve_rows)["rows"]
         curve = iv.FaithfulnessCurve(rows=rows, count=len(test), left_out=0, flags=[])
         curve.plot(ax=ax)
         ax.set_title(f"{title}: {ax.get_title()}", size=10)
-        body.append([title, *_areas(method, curve.cmd, curve.cpr), _error(edges)])
+        body.append([title, *_areas(method, curve.cmd, curve.cpr), _check_error(edges)])
     body.append(["random", *_areas("random", curve.random_cmd, curve.random_cpr), ""])
-    _save(figure, run.folder / "ioi-curves.png")
-    _save(edges.plot(edges=40), run.folder / "ioi.png")
+    _save_figure(figure, run.folder / "ioi-curves.png")
+    _save_figure(edges.plot(edges=40), run.folder / "ioi.png")
 
     top = edges.top(8)
 
     def patch() -> Row:
-        return {"scores": iv.patch_edges(model, found_on, method="exact", edges=top).scores}
+        return {"scores": iv.patch_edges(model, train, method="exact", edges=top).scores}
 
     exact = run.step("ioi-exact", patch)["scores"]
     columns = [edges.scores, scored["eap"].scores, exact]
-    largest = [[f"`{name}`", *(f"{own[name]:+.2f}" for own in columns)] for name in top]
+    largest = [[f"`{name}`", *(f"{scores[name]:+.2f}" for scores in columns)] for name in top]
     text = (
-        f"The model has {len(edges):,} edges. They are scored on {len(found_on)} pairs, and the "
+        f"The model has {len(edges):,} edges. They are scored on {len(train)} pairs, and the "
         f"circuits are tested on {len(test)} pairs with other names."
     )
     key = (
@@ -98,8 +103,9 @@ def indirect_objects(
         f"{edges.base:.2f} on the bases and {edges.source:.2f} on the sources."
     )
     header = ["", "CMD", "published", "CPR", "published", "error of the check"]
-    tables = markdown(header, body), markdown(["edge", "EAP-IG", "EAP", "exact"], largest)
-    return "\n\n".join(["## Indirect objects", text, tables[0], key, tables[1]])
+    areas_table = markdown(header, body)
+    edges_table = markdown(["edge", "EAP-IG", "EAP", "exact"], largest)
+    return "\n\n".join(["## Indirect objects", text, areas_table, key, edges_table])
 
 
 def direction(run: Run, model: iv.IntervenableModel, layer: int, count: int, seed: int) -> str:
@@ -115,25 +121,18 @@ def direction(run: Run, model: iv.IntervenableModel, layer: int, count: int, see
 
     def explain() -> Row:
         flips = ioi.make_examples(ioi.TEST_NAMES, count=count, flips=count, seed=seed)
-        found = iv.explain(model, run.fit("slot", train)[0], flips, seed=seed)
-        _save(found.plot(), run.folder / "direction.png")
-        scores = {"writers": found.writers["slot"], "readers": found.readers["slot"]}
-        return scores | {"text": repr(found)}
+        explanation = iv.explain(model, run.fit("slot", train)[0], flips, seed=seed)
+        _save_figure(explanation.plot(), run.folder / "direction.png")
+        scores = {"writers": explanation.writers["slot"], "readers": explanation.readers["slot"]}
+        return scores | {"text": repr(explanation)}
 
     row = run.step("direction", explain)
-    body = [
-        [
-            f"`{writer}`",
-            f"{share:+.0%}",
-            _role(writer),
-            f"`{reader}`",
-            f"{score:+.2f}",
-            _role(reader),
-        ]
-        for (writer, share), (reader, score) in zip(
-            [*row["writers"].items()][:8], row["readers"].items(), strict=False
-        )
-    ]
+    top_writers = list(row["writers"].items())[:8]
+    body = []
+    for (writer, share), (reader, score) in zip(top_writers, row["readers"].items(), strict=False):
+        writer_cells = [f"`{writer}`", f"{share:+.0%}", _role(writer)]
+        reader_cells = [f"`{reader}`", f"{score:+.2f}", _role(reader)]
+        body.append(writer_cells + reader_cells)
     table = markdown(["writer", "share", "known as", "reader", "effect", "known as"], body)
     text = f"`iv.explain` for the direction at {site}, on {count} flips with unseen names."
     return "\n\n".join(["## A DAS direction", text, table, f"```\n{row['text']}\n```"])
@@ -161,7 +160,7 @@ def _areas(method: str, cmd: float, cpr: float) -> list[str]:
     return [f"{cmd:.3f}", f"{MIB[method][0]:.2f}", f"{cpr:.2f}", f"{MIB[method][1]:.2f}"]
 
 
-def _error(edges: iv.Circuit) -> str:
+def _check_error(edges: iv.Circuit) -> str:
     return f"{edges.agreement.error:.0%}" if edges.agreement else ""
 
 
@@ -169,6 +168,6 @@ def _role(name: str) -> str:
     return _ROLE_OF.get(name.partition("<")[0], "")
 
 
-def _save(figure: Any, file: Path) -> None:
+def _save_figure(figure: Any, file: Path) -> None:
     figure.savefig(file, dpi=100)
     pyplot.close(figure)

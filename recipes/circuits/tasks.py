@@ -25,7 +25,8 @@ def greater_than(folder: Path, tokenizer: Any) -> list[iv.Example]:
 
     The label is the token of the base's two last digits.
     """
-    start, (name,) = tokenizer.bos_token, YEARS.sha256
+    start = tokenizer.bos_token
+    (name,) = YEARS.sha256
     return [
         iv.Example(
             start + row["clean"],
@@ -57,15 +58,14 @@ def indirect_objects(
     A source repeats the other name, so that its answer is the name that the base repeats.
     """
     start = tokenizer.bos_token
-    return [
-        [
-            iv.Example(
-                start + base.text,
-                {"repeated": start + base.source("repeat").text},
-                f" {base.repeated}",
-                base_label=f" {base.answer}",
-            )
-            for base in bases
-        ]
-        for bases in mib.draw(folder, tokenizer, counts, seed)
-    ]
+
+    def example(base: mib.Prompt) -> iv.Example:
+        return iv.Example(
+            start + base.text,
+            {"repeated": start + base.source("repeat").text},
+            f" {base.repeated}",
+            base_label=f" {base.answer}",
+        )
+
+    splits = mib.draw(folder, tokenizer, counts, seed)
+    return [[example(base) for base in bases] for bases in splits]

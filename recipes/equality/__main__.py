@@ -8,7 +8,7 @@ from pathlib import Path
 from tqdm.auto import tqdm
 
 from recipes.equality import report, task
-from recipes.equality.experiment import BUDGETS, RANKS, Subject
+from recipes.equality.experiment import BUDGETS, RANKS, TrainedNetwork
 from recipes.runs import Run, select, write
 
 
@@ -32,9 +32,11 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--seeds", type=int, nargs="+", help="default: 0 1 2; quick: 0")
     args = parser.parse_args(argv)
 
-    budget, chosen = BUDGETS[args.profile], args.training or ("decay" if args.quick else "both")
+    budget = BUDGETS[args.profile]
+    chosen = args.training or ("decay" if args.quick else "both")
     trainings = list(task.TRAININGS) if chosen == "both" else [chosen]
-    ranks, layers = ({16: (8,), 32: (16,)}, (1,)) if args.quick else (RANKS, report.LAYERS)
+    ranks = {16: (8,), 32: (16,)} if args.quick else RANKS
+    layers = (1,) if args.quick else report.LAYERS
     seeds = list(dict.fromkeys(args.seeds or ([0] if args.quick else [0, 1, 2])))
     # The other options choose among the steps, so a full run can go on from a quick one.
     settings = {name: asdict(training) for name, training in task.TRAININGS.items()}
@@ -45,21 +47,21 @@ def main(argv: list[str] | None = None) -> None:
     with tqdm(total=total, unit="cell") as bar:
         for seed, training, width in itertools.product(seeds, trainings, ranks):
             bar.set_description(f"seed {seed}, {training} training, width {width}")
-            subject = Subject(run, training, width, seed, args.device)
+            network = TrainedNetwork(run, training, width, seed, args.device)
             for rank, layer in itertools.product(ranks[width], layers):
-                rows += subject.cells(rank, layer, budget)
+                rows += network.cells(rank, layer, budget)
                 bar.update()
 
     text = report.table_1(rows)
     if not args.quick:
-        timings = Subject(run, trainings[0], 32, seeds[0], args.device).timings()
+        timings = TrainedNetwork(run, trainings[0], 32, seeds[0], args.device).timings()
         text += "\n\n" + report.table_4(timings)
     best = max(
         select(rows, hypothesis="both", method="das"),
         key=lambda row: max(epoch["val_iia"] for epoch in row["history"]),
     )
-    subject = Subject(run, best["training"], best["width"], best["seed"], args.device)
-    text += "\n\n" + subject.audit(best["rank"], best["layer"], budget)
+    network = TrainedNetwork(run, best["training"], best["width"], best["seed"], args.device)
+    text += "\n\n" + network.audit(best["rank"], best["layer"], budget)
     run.write_results(rows, ["training", "no_intervention", "accuracy"])
     write(args.out / "tables.md", text + "\n")
     report.draw(rows, args.out)

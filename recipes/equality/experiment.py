@@ -35,11 +35,14 @@ def _examples(hypothesis: str, count: int, seed: int) -> tuple[iv.Counterfactual
     return task.examples(hypothesis, [count, VALIDATION, TEST], seed)
 
 
-class Subject:
+class TrainedNetwork:
     """One trained network. Its seed also fixes its examples and the start of its rotations."""
 
     def __init__(self, run: Run, training: str, width: int, seed: int, device: str) -> None:
-        self.run, self.training, self.width, self.seed = run, training, width, seed
+        self.run = run
+        self.training = training
+        self.width = width
+        self.seed = seed
         self.name = f"{training}-width{width}-seed{seed}"
         file = run.folder / "networks" / f"{self.name}.safetensors"
 
@@ -56,7 +59,8 @@ class Subject:
 
     def cells(self, rank: int, layer: int, budget: Budget) -> list[Row]:
         """Every hypothesis and method for one size of subspace at one layer."""
-        rows, site = [], task.site(layer)
+        site = task.site(layer)
+        rows = []
         for hypothesis, variables in task.VARIABLES.items():
             name = f"{self.name}-{hypothesis}-layer{layer}-rank{rank}"
             cell = {"hypothesis": hypothesis, "rank": rank, "layer": layer}
@@ -68,7 +72,8 @@ class Subject:
             if (hypothesis, layer) == ("left", 1):
                 name = f"{self.name}-identity_in_left-layer1-rank{rank}"
                 inner = iv.Nested(learned[site], {"w": math.ceil(rank / 2)}, seed=self.seed)
-                nested, record = iv.Alignment({site: inner}), {}
+                nested = iv.Alignment({site: inner})
+                record = {}
                 if rank > 1:  # one direction has no room to turn in
                     nested, record = self._fit(name, nested, "identity", budget)
                 score = self._score(name, "das", nested, "identity", budget)
@@ -80,7 +85,9 @@ class Subject:
 
     def timings(self) -> Row:
         """The seconds for one fit of the paper's size, and for one window for each neuron."""
-        site, half, budget = task.site(1), self.width // 2, BUDGETS["paper"]
+        site = task.site(1)
+        half = self.width // 2
+        budget = BUDGETS["paper"]
         start = iv.Rotation(self.width, {"left": half, "right": half}, seed=self.seed)
         name = f"{self.name}-timed"
         _examples("both", budget.examples, self.seed)  # drawn outside the timed step
@@ -91,8 +98,8 @@ class Subject:
         shape = iv.Alignment({site: iv.Neurons(self.width, {"left": 1})})
 
         def search() -> Row:
-            found = iv.brute_force(self.model, shape, examples, batch_size=6400, progress=False)
-            return {"tried": len(found.rows)}
+            result = iv.brute_force(self.model, shape, examples, batch_size=6400, progress=False)
+            return {"tried": len(result.rows)}
 
         return {"das": record["seconds"], "iia": iia, **self.run.step(f"search-{name}", search)}
 
@@ -137,7 +144,7 @@ class Subject:
                 alignment = iv.brute_force(
                     self.model, learned, validation, batch_size=6400, progress=False
                 ).alignment
-            found = iv.evaluate(self.model, alignment, test, batch_size=6400, progress=False)
-            return {"iia": found.iia, "no_intervention": found.no_intervention.iia}
+            result = iv.evaluate(self.model, alignment, test, batch_size=6400, progress=False)
+            return {"iia": result.iia, "no_intervention": result.no_intervention.iia}
 
         return self.run.step(f"{method}-{name}", score) | {"method": method}

@@ -33,24 +33,36 @@ def table_1(rows: list[Row]) -> str:
         f"IIA on test inputs. {tables.KEY} A baseline's row has its best width and rank.",
     ]
     for training in dict.fromkeys(row["training"] for row in rows):
-        own = select(rows, training=training)
-        low, high = (pick(row["accuracy"] for row in own) for pick in (min, max))
-        parts += [f"## Training: {training}", f"Task accuracy is {low:.3f} to {high:.3f}."]
-        for index, hypothesis in enumerate(HYPOTHESES):
-            mine = select(own, hypothesis=hypothesis)
-            layers = sorted({row["layer"] for row in mine})
-            body = []
-            for key, paper in PAPER.items():
-                if isinstance(key, str):
-                    name, found = key, select(mine, method=key)
-                else:
-                    name = "das, width {}, rank {}".format(*key)
-                    found = select(mine, method="das", width=key[0], rank=key[1])
-                if found:
-                    cells = [(select(found, layer=n), paper[3 * index + n - 1]) for n in layers]
-                    body.append([name, *(tables.cell(*pair) for pair in cells)])
-            parts.append(tables.markdown([hypothesis, *(f"layer {n}" for n in layers)], body))
+        training_rows = select(rows, training=training)
+        accuracies = [row["accuracy"] for row in training_rows]
+        parts += [
+            f"## Training: {training}",
+            f"Task accuracy is {min(accuracies):.3f} to {max(accuracies):.3f}.",
+        ]
+        parts += [_hypothesis_table(training_rows, hypothesis) for hypothesis in HYPOTHESES]
     return "\n\n".join(parts)
+
+
+def _hypothesis_table(rows: list[Row], hypothesis: str) -> str:
+    rows = select(rows, hypothesis=hypothesis)
+    layers = sorted({row["layer"] for row in rows})
+    first_column = len(LAYERS) * HYPOTHESES.index(hypothesis)
+    body = []
+    for key, paper in PAPER.items():
+        if isinstance(key, str):
+            name = key
+            method_rows = select(rows, method=key)
+        else:
+            width, rank = key
+            name = f"das, width {width}, rank {rank}"
+            method_rows = select(rows, method="das", width=width, rank=rank)
+        if method_rows:
+            cells = [
+                tables.cell(select(method_rows, layer=layer), paper[first_column + layer - 1])
+                for layer in layers
+            ]
+            body.append([name, *cells])
+    return tables.markdown([hypothesis, *(f"layer {layer}" for layer in layers)], body)
 
 
 def table_4(timings: Row) -> str:
@@ -80,9 +92,10 @@ def draw(rows: list[Row], folder: Path) -> None:
     )
     for training, axes, panel in zip(trainings, grid, panels, strict=True):
         for hypothesis, ax in zip(task.VARIABLES, axes, strict=True):
-            found = select(shown, training=training, hypothesis=hypothesis)
-            iv.plot_training({f"layer {row['layer']}": row["history"] for row in found}, ax=ax)
-            ax.axhline(found[0]["accuracy"], color="0.6", linestyle=":", zorder=0)
+            fits = select(shown, training=training, hypothesis=hypothesis)
+            histories = {f"layer {row['layer']}": row["history"] for row in fits}
+            iv.plot_training(histories, ax=ax)
+            ax.axhline(fits[0]["accuracy"], color="0.6", linestyle=":", zorder=0)
             ax.set_title(f"{hypothesis} ({training} training)")
         (best,) = select(shown, training=training, hypothesis="both", layer=1)
         iv.plot_angles(best["alignment"][task.site(1)], ax=panel)

@@ -73,7 +73,9 @@ def examples(hypothesis: str, sizes: Sequence[int], seed: int) -> tuple[iv.Count
 
 def network(width: int) -> nn.Sequential:
     """Three hidden layers with ReLU."""
-    hidden = [m for size in (16, width, width) for m in (nn.Linear(size, width), nn.ReLU())]
+    hidden: list[nn.Module] = []
+    for size in (16, width, width):
+        hidden += [nn.Linear(size, width), nn.ReLU()]
     return nn.Sequential(*hidden, nn.Linear(width, 2))
 
 
@@ -88,7 +90,8 @@ def trained(width: int, training: Training, seed: int, device: str) -> tuple[nn.
     net = network(width).to(device)
     # The examples for DAS are drawn with the seed itself, and so are new to the network.
     objects = sample(TASK_INPUTS + 19_200, seed + 1_000_000)
-    x, y = joined(**objects).to(device), MODEL.run(objects)["same"].long().to(device)
+    inputs = joined(**objects).to(device)
+    labels = MODEL.run(objects)["same"].long().to(device)
     optimizer = torch.optim.AdamW(
         net.parameters(), lr=training.lr, weight_decay=training.weight_decay, fused=True
     )
@@ -96,7 +99,8 @@ def trained(width: int, training: Training, seed: int, device: str) -> tuple[nn.
         start = step * training.batch_size % TASK_INPUTS
         batch = slice(start, start + training.batch_size)
         optimizer.zero_grad()
-        torch.autograd.backward(nn.functional.cross_entropy(net(x[batch]), y[batch]))
+        torch.autograd.backward(nn.functional.cross_entropy(net(inputs[batch]), labels[batch]))
         optimizer.step()
     with torch.no_grad():
-        return net, float((net(x[TASK_INPUTS:]).argmax(-1) == y[TASK_INPUTS:]).double().mean())
+        is_right = net(inputs[TASK_INPUTS:]).argmax(-1) == labels[TASK_INPUTS:]
+    return net, float(is_right.double().mean())

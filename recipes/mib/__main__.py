@@ -34,7 +34,8 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
         if not re.fullmatch(r"(0|[1-9]\d*)\.(0|[1-9]\d*)", name) or args.heads.count(name) > 1:
             parser.error(f"--heads takes distinct heads such as 7.3 8.10, not {name!r}")
     for name in ("rank", "train", "test", "epochs"):
-        if vars(args)[name] is not None and vars(args)[name] < 1:
+        value = getattr(args, name)
+        if value is not None and value < 1:
             parser.error(f"--{name} must be at least 1")
     args.out = args.out or Path("runs/mib-quick" if args.quick else "runs/mib")
     return args
@@ -43,15 +44,17 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
 def main(argv: list[str] | None = None) -> None:
     """Run what the output folder lacks, and write the tables and the figure."""
     args = parse(argv)
-    given = {name: vars(args)[name] for name in ("train", "test", "epochs") if vars(args)[name]}
-    sizes = replace(QUICK if args.quick else Sizes(), **given)
-    settings = {name: vars(args)[name] for name in ("model", "heads", "rank", "keep_wrong", "seed")}
+    overrides = {
+        name: getattr(args, name) for name in ("train", "test", "epochs") if getattr(args, name)
+    }
+    sizes = replace(QUICK if args.quick else Sizes(), **overrides)
+    settings = {
+        name: getattr(args, name) for name in ("model", "heads", "rank", "keep_wrong", "seed")
+    }
     run = Run(args.out, {"recipe": "mib", **settings, **asdict(sizes)})
 
-    folder, tokenizer = (
-        task.FILES.locate(args.data, args.out),
-        AutoTokenizer.from_pretrained(args.model),
-    )
+    folder = task.FILES.locate(args.data, args.out)
+    tokenizer = AutoTokenizer.from_pretrained(args.model)
     train_bases, test_bases = task.draw(folder, tokenizer, (sizes.train, sizes.test), args.seed)
     net = AutoModelForCausalLM.from_pretrained(args.model)
     model = iv.IntervenableModel(net.to(args.device), tokenizer=tokenizer)
@@ -73,7 +76,8 @@ def main(argv: list[str] | None = None) -> None:
         for method in ("mask", "das"):
             alignments[method] = study.train(method, variable, examples, args.rank, args.seed)
         held_out = task.examples(test, variable, coefficients)
-        rows += [study.score(method, variable, own, held_out) for method, own in alignments.items()]
+        for method, alignment in alignments.items():
+            rows.append(study.score(method, variable, alignment, held_out))
 
     sections = [
         f"{args.model}, seed {args.seed}: {len(train)} of {3 * sizes.train} training pairs and "
@@ -81,7 +85,8 @@ def main(argv: list[str] | None = None) -> None:
         report.coefficients(coefficients, unspaced),
         *(report.errors(rows, variable, test) for variable in task.VARIABLES),
     ]
-    write(args.out / "tables.md", text := "\n\n".join(sections) + "\n")
+    text = "\n\n".join(sections) + "\n"
+    write(args.out / "tables.md", text)
     report.write_results(rows, args.out / "results.csv")
     report.draw(rows, args.out / "mib.png")
     print(f"\n{text}\nThe steps took {run.minutes:.1f} minutes. The results are in {args.out}.")

@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 from recipes import tables
 from recipes.mib import task
 from recipes.mib.task import Pair
-from recipes.runs import Row, select, write
+from recipes.runs import Row, rounded, select, write
 
 # MIB's figures for GPT-2. The errors are from a second-hand transcription of the paper's table.
 COEFFICIENTS = {"bias": 0.048, "position": 2.005, "token": 0.768}
@@ -72,7 +72,8 @@ def errors(rows: Sequence[Row], variable: str, test: Sequence[Pair]) -> str:
 def paired(gaps: np.ndarray, bases: Sequence[str]) -> tuple[float, float, float]:
     """The mean of `gaps`, and a normal 95% interval that allows for pairs that share a base."""
     mean = float(gaps.mean())
-    sums = np.bincount(np.unique(bases, return_inverse=True)[1], gaps - mean)
+    _, base_numbers = np.unique(bases, return_inverse=True)
+    sums = np.bincount(base_numbers, gaps - mean)
     half = 1.96 * float(np.sqrt(len(sums) * sums.var(ddof=1))) / len(gaps)
     return mean, mean - half, mean + half
 
@@ -89,7 +90,7 @@ def write_results(rows: Sequence[Row], file: Path) -> None:
     writer = csv.writer(text, lineterminator="\n")
     writer.writerow(columns)
     for row in rows:
-        writer.writerow(round(x, 4) if isinstance(x, float) else x for x in map(row.get, columns))
+        writer.writerow(rounded(row.get(column)) for column in columns)
     write(file, text.getvalue())
 
 
@@ -97,12 +98,15 @@ def draw(rows: Sequence[Row], file: Path) -> None:
     """Plot each method's error with its interval, a panel for each variable."""
     figure = Figure(figsize=(9, 2.8), layout="constrained")
     for number, variable in enumerate(task.VARIABLES):
-        ax, own = figure.add_subplot(1, 2, number + 1), select(rows, variable=variable)
-        means, lows, highs = np.array([[x["squared_error"], x["low"], x["high"]] for x in own]).T
-        titles = [TITLES[row["method"]] for row in own]
+        ax = figure.add_subplot(1, 2, number + 1)
+        variable_rows = select(rows, variable=variable)
+        means = np.array([row["squared_error"] for row in variable_rows])
+        lows = np.array([row["low"] for row in variable_rows])
+        highs = np.array([row["high"] for row in variable_rows])
+        titles = [TITLES[row["method"]] for row in variable_rows]
         spans = [means - lows, highs - means]
         ax.barh(titles, means, xerr=spans, color="#9ecae1", label="here, with 95% interval")
-        published = [ERRORS.get(row["method"], {}).get(variable, np.nan) for row in own]
+        published = [ERRORS.get(row["method"], {}).get(variable, np.nan) for row in variable_rows]
         ax.plot(published, titles, "D", color="#d95f02", label="MIB, on GPT-2")
         ax.set(title=variable, xlabel="squared error (lower is better)")
         ax.tick_params(labelleft=number == 0)

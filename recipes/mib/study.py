@@ -38,12 +38,16 @@ class Study:
     def __init__(
         self, run: Run, model: iv.IntervenableModel, heads: Sequence[str], sizes: Sizes, probe: str
     ) -> None:
-        self.run, self.model, self.sizes, self.cache = run, model, sizes, iv.Cache()
+        self.run = run
+        self.model = model
+        self.sizes = sizes
+        self.cache = iv.Cache()
         self.sites = {}
         for name in heads:
             layer, head = map(int, name.split("."))
             self.sites[name] = iv.Site("head_output", layer=layer, head=head)
-        self.width = iv.collect(model, [probe], self.sites, progress=False)[heads[0]].shape[-1]
+        activations = iv.collect(model, [probe], self.sites, progress=False)
+        self.width = activations[heads[0]].shape[-1]
 
     def pairs(self, split: str, bases: Sequence[Prompt], keep_wrong: bool) -> list[Pair]:
         """The pairs whose base and source the model both answers rightly, or else all."""
@@ -72,13 +76,17 @@ class Study:
                 and the key `"one_token"` holds the fit to those whose names are still one token.
         """
         unswapped = [(base, "same") for base, kind in train if kind == task.KINDS[0]]
-        examples = [task.example(pair, [*self.sites]) for pair in (*unswapped, *train)]
+        examples = [task.example(pair, list(self.sites)) for pair in (*unswapped, *train)]
         if not spaced:
-            examples = [own for own in map(self._without_spaces, examples) if own]
+            unspaced = [self._without_spaces(example) for example in examples]
+            examples = [example for example in unspaced if example is not None]
 
         def compute() -> Row:
             differences = self._logit_differences(examples)
-            rows = [{**x.info, "value": y} for x, y in zip(examples, differences, strict=True)]
+            rows = [
+                {**example.info, "value": difference}
+                for example, difference in zip(examples, differences, strict=True)
+            ]
             halves = {name: regress(select(rows, repeats=name)) for name in ("first", "second")}
             return regress(rows) | halves | {"one_token": regress(select(rows, one_token=True))}
 
@@ -88,8 +96,10 @@ class Study:
         self, train: Sequence[Pair], variable: str, coefficients: Mapping[str, float]
     ) -> list[str]:
         """The subset of the heads that, swapped whole, has the least error on training pairs."""
-        pairs, counts = train[: self.sizes.search], range(1, len(self.sites) + 1)
-        subsets = [own for count in counts for own in itertools.combinations(self.sites, count)]
+        pairs = train[: self.sizes.search]
+        subsets: list[tuple[str, ...]] = []
+        for count in range(1, len(self.sites) + 1):
+            subsets += itertools.combinations(self.sites, count)
 
         def compute() -> Row:
             examples = [task.example(pair, subset) for subset in subsets for pair in pairs]
@@ -97,7 +107,8 @@ class Study:
 
         differences = np.reshape(self.run.step("subsets", compute)["differences"], (-1, len(pairs)))
         targets = np.array([task.target(coefficients, variable, kind) for _, kind in pairs])
-        return list(subsets[((differences - targets) ** 2).mean(1).argmin()])
+        errors = ((differences - targets) ** 2).mean(1)
+        return list(subsets[errors.argmin()])
 
     def whole(self, heads: Sequence[str], variable: str) -> iv.Alignment:
         """Gives the variable every dimension of these heads."""
@@ -115,9 +126,10 @@ class Study:
             return iv.Rotation(self.width, {variable: rank}, seed=seed * len(self.sites) + number)
 
         def compute() -> iv.Fit:
+            bases = {site: basis(number) for number, site in enumerate(self.sites.values())}
             return iv.train_das(
                 self.model,
-                iv.Alignment({site: basis(n) for n, site in enumerate(self.sites.values())}),
+                iv.Alignment(bases),
                 train,
                 epochs=self.sizes.epochs,
                 batch_size=self.sizes.batch_size,
@@ -146,7 +158,8 @@ class Study:
                 "heads": " ".join(f"{site.layer}.{site.head}" for site in alignment),
                 "dimensions": sum(basis.sizes[variable] for _, basis in alignment.items()),
                 "squared_error": result.value,
-                **dict(zip(("low", "high"), result.interval, strict=True)),
+                "low": result.interval[0],
+                "high": result.interval[1],
                 **{kind: score.value for kind, score in result.by("kind").items()},
                 "no_intervention": result.no_intervention.value,
                 "errors": result.scores.tolist(),
@@ -165,7 +178,8 @@ class Study:
         return result.scores.tolist()
 
     def _without_spaces(self, example: iv.Example) -> iv.Example | None:
-        encode, names = self.model.tokenizer.encode, example.choices or ()
+        encode = self.model.tokenizer.encode
+        names = example.choices or ()
         answer, repeated = (encode(name.strip(), add_special_tokens=False) for name in names)
         if answer[0] == repeated[0]:
             return None
@@ -181,8 +195,8 @@ def regress(rows: Sequence[Row]) -> Row:
     if len({row["kind"] for row in rows}) < 3:
         return {}
     signals = [task.SIGNALS[row["kind"]] for row in rows]
-    design = np.array([[1, *(own[name] for name in task.VARIABLES)] for own in signals])
+    design = np.array([[1, signal["position"], signal["token"]] for signal in signals])
     values = np.array([row["value"] for row in rows])
     solution = np.linalg.lstsq(design, values, rcond=None)[0]
-    coefficients = dict(zip(("bias", *task.VARIABLES), solution.tolist(), strict=True))
+    coefficients = dict(zip(("bias", "position", "token"), solution.tolist(), strict=True))
     return coefficients | {"residual": float(((design @ solution - values) ** 2).mean())}

@@ -61,7 +61,9 @@ class Prompt:
         source = self
         if kind in ("order", "both"):
             source = replace(source, first=self.second, second=self.first)
-        return replace(source, repeated=self.answer) if kind in ("repeat", "both") else source
+        if kind in ("repeat", "both"):
+            source = replace(source, repeated=self.answer)
+        return source
 
 
 Pair = tuple[Prompt, str]  # a base, and the kind of its source
@@ -69,7 +71,9 @@ Pair = tuple[Prompt, str]  # a base, and the kind of its source
 
 def draw(folder: Path, tokenizer: Any, counts: Sequence[int], seed: int) -> list[list[Prompt]]:
     """Distinct bases for training and for testing. A third of the names are kept for testing."""
-    names, things, places, templates = (json.loads(FILES.read(folder, x)) for x in FILES.sha256)
+    names, things, places, templates = (
+        json.loads(FILES.read(folder, file)) for file in FILES.sha256
+    )
 
     def length(text: str) -> int:
         return len(tokenizer.encode(text, add_special_tokens=False))
@@ -79,12 +83,13 @@ def draw(folder: Path, tokenizer: Any, counts: Sequence[int], seed: int) -> list
     if len(names) < 6:
         raise SystemExit(f"Only {len(names)} of the names are one token each, and 6 are needed.")
     rng.shuffle(names)
-    splits, cut = [], len(names) // 3
-    for own, count in zip((names[cut:], names[:cut]), counts, strict=True):
+    cut = len(names) // 3
+    splits = []
+    for split_names, count in zip((names[cut:], names[:cut]), counts, strict=True):
         bases: dict[str, Prompt] = {}
         for _ in range(100 * count):
-            first, second = rng.sample(own, 2)
-            repeated = (first, second)[len(bases) % 2]
+            first, second = rng.sample(split_names, 2)
+            repeated = first if len(bases) % 2 == 0 else second
             place, thing = rng.choice(places), rng.choice(things)
             base = Prompt(rng.choice(templates), first, second, repeated, place, thing)
             wrong_article = " a {object}" if thing[0] in "aeiou" else " an {object}"
@@ -123,7 +128,7 @@ def target(coefficients: Mapping[str, float], variable: str, kind: str) -> float
 
 
 def example(pair: Pair, variables: Sequence[str], label: float = 0.0) -> iv.Example:
-    """Swaps `variables`. The label is for the base's answer's logit minus its repeated name's."""
+    """A swap of `variables`. Its label is the logit of the answer less that of the other name."""
     base, kind = pair
     sources = dict.fromkeys(variables, base.source(kind).text)
     choices = [f" {base.answer}", f" {base.repeated}"]

@@ -68,24 +68,27 @@ def main(argv: list[str] | None = None) -> None:
     if args.data is None:
         args.data = args.out / "data"
         corpus.download(args.data)
-    (_as_the_authors if args.authors else _table_and_search)(args)
+    if args.authors:
+        _run_authors_protocol(args)
+    else:
+        _run_table_and_search(args)
     print(f"The results are in {args.out}.")
 
 
-def _claim(args: argparse.Namespace, settings: dict[str, Any]) -> Run:
+def _open_run(args: argparse.Namespace, settings: dict[str, Any]) -> Run:
     if not (args.out / "settings.json").exists():
         require_model(args.model)  # so that a mistyped name does not claim the folder
-    # A flag that is off is recorded as null, which is what a folder that lacks it reads as.
+    # A flag that is off is saved as null, so that it matches a `settings.json` that lacks the flag.
     flags = {"authors": args.authors or None, "bfloat16": args.bfloat16 or None}
     return Run(args.out, {"recipe": "monli", "model": args.model, **flags, **settings})
 
 
-def _table_and_search(args: argparse.Namespace) -> None:
+def _run_table_and_search(args: argparse.Namespace) -> None:
     name = "quick" if args.quick else args.profile or "default"
     profile = PROFILES[name]
     seeds = list(dict.fromkeys(args.seeds or profile.seeds))
     parts = corpus.split(corpus.read(args.data))
-    run = _claim(args, {"profile": name, **asdict(profile)})
+    run = _open_run(args, {"profile": name, **asdict(profile)})
     print(report.sizes(profile), end="\n\n")
     net, tokenizer, training = fine_tuned(
         args.model, parts, profile.tuning, args.out / "model", args.device, bfloat16=args.bfloat16
@@ -98,7 +101,8 @@ def _table_and_search(args: argparse.Namespace) -> None:
         search(study, profile, seeds),
     )
     rows = []
-    for row in (bar := tqdm(stages, unit="row")):
+    bar = tqdm(stages, unit="row")
+    for row in bar:
         bar.set_description("{stage}: {hypothesis} at {site}, layer {layer}".format(**row))
         rows.append({"width": study.width, "seed": None, **row})
 
@@ -124,12 +128,13 @@ def _table_and_search(args: argparse.Namespace) -> None:
     print(f"\n{text}\n\nFine-tuning took {tuning:.1f} minutes, and the rest {run.minutes:.1f}.")
 
 
-def _as_the_authors(args: argparse.Namespace) -> None:
+def _run_authors_protocol(args: argparse.Namespace) -> None:
     name = "quick" if args.quick else "paper"
-    protocol, parts = PROTOCOLS[name], corpus.authors_split(args.data)
+    protocol = PROTOCOLS[name]
+    parts = corpus.authors_split(args.data)
     if args.tuning_epochs:
         protocol = replace(protocol, tuning=replace(protocol.tuning, epochs=args.tuning_epochs))
-    run = _claim(args, {"profile": name, **asdict(protocol)})
+    run = _open_run(args, {"profile": name, **asdict(protocol)})
     net, tokenizer, training = fine_tuned(
         args.model, parts, protocol.tuning, args.out / "model", args.device, bfloat16=args.bfloat16
     )
@@ -138,14 +143,18 @@ def _as_the_authors(args: argparse.Namespace) -> None:
         "held-out negated pairs": [pair for pair in parts["test"] if pair.negated],
         'held-out pairs with "not" removed': [pair for pair in parts["test"] if not pair.negated],
     }
-    found = run.step(
-        "accuracy", lambda: {kind: accuracy(net, tokenizer, own) for kind, own in groups.items()}
+    accuracies = run.step(
+        "accuracy",
+        lambda: {kind: accuracy(net, tokenizer, pairs) for kind, pairs in groups.items()},
     )
-    scores = ", ".join(f"{found[kind]:.3f} on {len(own):,} {kind}" for kind, own in groups.items())
+    scores = ", ".join(
+        f"{accuracies[kind]:.3f} on {len(pairs):,} {kind}" for kind, pairs in groups.items()
+    )
     minutes = sum(epoch["seconds"] for epoch in training["history"]) / 60
+    precision = " in bfloat16" if args.bfloat16 else ""
     opening = [
         f"# MoNLI by the authors' protocol: {args.model}",
-        f"Fine-tuning took {minutes:.1f} minutes{' in bfloat16' * args.bfloat16}: "
+        f"Fine-tuning took {minutes:.1f} minutes{precision}: "
         f"{protocol.tuning}. Accuracy is {scores}.",
     ]
     print(opening[-1], flush=True)
@@ -159,8 +168,10 @@ def _as_the_authors(args: argparse.Namespace) -> None:
     if args.epochs:
         protocol = replace(protocol, table=replace(protocol.table, epochs=args.epochs))
     for _ in cells.run(study, protocol, list(stages), list(seeds)):
-        if (ended := cells.finished(study)) != rows:
-            report.write_results(run, rows := ended)
+        finished = cells.finished(study)
+        if finished != rows:
+            rows = finished
+            report.write_results(run, rows)
             authors_report.draw(rows, args.out)
         table_2 = [authors_report.table_2(rows)] if rows else []
         text = "\n\n".join(opening + table_2 + authors_report.audits(args.out))

@@ -47,7 +47,9 @@ class Pair:
         """Where a character of one sentence is in `text`: which string, and where in that."""
         if not self.joined:
             return side, character
-        return 0, character + side * (len(self.text) - len(self.sentences[1]))
+        if side == 0:
+            return 0, character
+        return 0, len(self.text) - len(self.sentences[1]) + character
 
     @property
     def negated(self) -> bool:
@@ -103,7 +105,8 @@ def authors_split(folder: Path) -> dict[str, list[Pair]]:
     train = read(folder, ["pmonli.jsonl", "nmonli_train.jsonl"])
     negated = read(folder, ["nmonli_test.jsonl"])
     seen = {_wording(pair) for pair in train}
-    test = [pair for pair in (*negated, *map(_without_not, negated)) if _wording(pair) not in seen]
+    candidates = negated + [_without_not(pair) for pair in negated]
+    test = [pair for pair in candidates if _wording(pair) not in seen]
     parts = {"train": train, "test": test}
     return {name: [replace(pair, joined=True) for pair in part] for name, part in parts.items()}
 
@@ -133,12 +136,13 @@ def _parse(record: dict[str, Any]) -> Pair:
     sentences = record["sentence1"], record["sentence2"]
     words = record["sentence1_lex"], record["sentence2_lex"]
     # A word may occur twice. The replaced one is that after which the sentences are the same.
-    first, second = (
-        {
-            sentence[match.end() :]: match.start()
-            for match in re.finditer(rf"\b{re.escape(word)}\b", sentence, re.IGNORECASE)
-        }
-        for sentence, word in zip(sentences, words, strict=True)
-    )
+    first = _starts_by_rest(sentences[0], words[0])
+    second = _starts_by_rest(sentences[1], words[1])
     rest = max(first.keys() & second.keys(), key=len)
     return Pair(sentences, words, (first[rest], second[rest]), record["gold_label"])
+
+
+def _starts_by_rest(sentence: str, word: str) -> dict[str, int]:
+    """Where each occurrence of `word` starts, by the text that follows it."""
+    matches = re.finditer(rf"\b{re.escape(word)}\b", sentence, re.IGNORECASE)
+    return {sentence[match.end() :]: match.start() for match in matches}

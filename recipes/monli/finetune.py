@@ -14,6 +14,7 @@ from tqdm.auto import tqdm
 from transformers import AutoConfig, AutoModelForSequenceClassification, AutoTokenizer
 
 from recipes.monli.corpus import Pair, balanced
+from recipes.runs import write
 
 CLASSES = ("entailment", "neutral")
 WARMUP_STEPS = 20
@@ -52,11 +53,14 @@ class Tuning:
     def rate(self, epoch: int, step: int, steps: int, is_last: bool) -> float:
         """The learning rate at one of an epoch's `steps`."""
         warm = min(1, (step + 1) / WARMUP_STEPS) if epoch == 1 else 1
-        return self.lr * warm * (1 - is_last * step / steps)
+        decay = 1 - step / steps if is_last else 1
+        return self.lr * warm * decay
 
     def __str__(self) -> str:
         count = f"{self.examples:,} drawn pairs" if self.examples else "the training pairs"
-        stop = f", ending an epoch after validation reaches {self.enough}" * (self.enough <= 1)
+        stop = ""
+        if self.enough <= 1:
+            stop = f", ending an epoch after validation reaches {self.enough}"
         return (
             f"{self.epochs} x {count}{stop}; batches of {self.batch_size}, rate "
             f"{self.lr:g}, embeddings {'trained' if self.train_embeddings else 'frozen'}"
@@ -66,12 +70,18 @@ class Tuning:
 class AuthorsTuning(Tuning):
     """A new head, plain Adam at a constant rate, and random batches of one balanced draw."""
 
-    keeps_head, weight_decay, largest_gradient, passes = False, 0.0, None, 3
+    keeps_head = False
+    weight_decay = 0.0
+    largest_gradient = None
+    passes = 3
 
     def batches(self, tokenizer: Any, pairs: list[Pair], epoch: int) -> list[list[Pair]]:
         order = balanced(pairs, self.examples or len(pairs))
         random.Random(epoch).shuffle(order)
-        return [order[at : at + self.batch_size] for at in range(0, len(order), self.batch_size)]
+        return [
+            order[start : start + self.batch_size]
+            for start in range(0, len(order), self.batch_size)
+        ]
 
     def rate(self, epoch: int, step: int, steps: int, is_last: bool) -> float:
         return self.lr
@@ -98,7 +108,8 @@ def fine_tuned(
     bfloat16: bool = False,
 ) -> tuple[Any, Any, dict[str, Any]]:
     """The model, its tokenizer and the record of its training, from `folder` if they are there."""
-    if not (record := folder / "training.json").exists():
+    record = folder / "training.json"
+    if not record.exists():
         _train(name, parts, tuning, folder, device, bfloat16)
     net = AutoModelForSequenceClassification.from_pretrained(folder).to(device)
     return net, AutoTokenizer.from_pretrained(folder), json.loads(record.read_text())
@@ -106,7 +117,8 @@ def fine_tuned(
 
 def save(state: dict[str, Any], file: Path) -> None:
     """Replace `file` at once, so that an interruption never leaves half of it."""
-    torch.save(state, partial := file.with_name(f"{file.name}.partial"))
+    partial = file.with_name(f"{file.name}.partial")
+    torch.save(state, partial)
     partial.replace(file)
 
 
@@ -135,7 +147,8 @@ def _train(
     device: str,
     bfloat16: bool,
 ) -> None:
-    net, tokenizer = _load(name, tuning.keeps_head).to(device), AutoTokenizer.from_pretrained(name)
+    net = _load(name, tuning.keeps_head).to(device)
+    tokenizer = AutoTokenizer.from_pretrained(name)
     for module in net.modules():
         if isinstance(module, torch.nn.Embedding):
             module.requires_grad_(tuning.train_embeddings)
@@ -144,7 +157,8 @@ def _train(
     history: list[dict[str, float]] = []
     under_way: dict[str, Any] | None = None  # the epoch that a checkpoint is in the middle of
     folder.mkdir(parents=True, exist_ok=True)
-    if (checkpoint := folder / "checkpoint.pt").exists():
+    checkpoint = folder / "checkpoint.pt"
+    if checkpoint.exists():
         saved = torch.load(checkpoint, map_location="cpu", weights_only=True)
         net.load_state_dict(saved.pop("net"))
         optimizer.load_state_dict(saved.pop("optimizer"))
@@ -155,14 +169,17 @@ def _train(
         save(state | {"history": history, "under_way": under_way}, checkpoint)
 
     while True:
-        epoch, began = len(history) + 1, time.perf_counter()
+        epoch = len(history) + 1
+        began = time.perf_counter()
         ready = bool(history) and history[-1].get("validation", -math.inf) >= tuning.enough
         is_last = ready or epoch == tuning.epochs
         torch.manual_seed(epoch)
         losses: list[float] = []
         if under_way:
             torch.set_rng_state(under_way["random"])
-            losses, began, under_way = under_way["losses"], began - under_way["seconds"], None
+            losses = under_way["losses"]
+            began -= under_way["seconds"]
+            under_way = None
         batches = tuning.batches(tokenizer, parts["train"], epoch)
         done, steps = len(losses), len(batches)
         net.train()
@@ -178,12 +195,13 @@ def _train(
             if len(losses) % STEPS_BETWEEN_SAVES == 0:
                 state = {"losses": losses, "random": torch.get_rng_state()}
                 save_checkpoint(state | {"seconds": time.perf_counter() - began})
-        row, told = {"epoch": epoch, "loss": math.fsum(losses) / steps}, ""
+        row = {"epoch": epoch, "loss": math.fsum(losses) / steps}
+        message = f"loss {row['loss']:.3f}"
         if "validation" in parts:
             row["validation"] = accuracy(net, tokenizer, parts["validation"])
-            told = f", validation accuracy {row['validation']:.3f}"
+            message += f", validation accuracy {row['validation']:.3f}"
         history.append(row | {"seconds": time.perf_counter() - began})
-        print(f"loss {row['loss']:.3f}{told}")
+        print(message)
         if is_last:
             break
         save_checkpoint(None)
@@ -191,8 +209,7 @@ def _train(
     net.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     record = {"history": history, "test": accuracy(net, tokenizer, parts["test"])}
-    (partial := folder / "partial").write_text(json.dumps(record, indent=1))
-    partial.replace(folder / "training.json")
+    write(folder / "training.json", json.dumps(record, indent=1))
     checkpoint.unlink(missing_ok=True)
 
 
@@ -210,7 +227,7 @@ def accuracy(net: Any, tokenizer: Any, pairs: list[Pair]) -> float:
 def _batches(tokenizer: Any, pairs: list[Pair], size: int, rng: random.Random) -> list[list[Pair]]:
     """Batches of like length, in random order. A little noise mixes the templates in a batch."""
     keys = [length + rng.uniform(0, 3) for length in _lengths(tokenizer, pairs)]
-    order = [pairs[index] for index in sorted(range(len(pairs)), key=keys.__getitem__)]
+    order = [pairs[index] for index in sorted(range(len(pairs)), key=lambda index: keys[index])]
     batches = [order[start : start + size] for start in range(0, len(order), size)]
     return rng.sample(batches, len(batches))
 
@@ -220,7 +237,8 @@ def _loss(net: Any, tokenizer: Any, batch: list[Pair], passes: int, bfloat16: bo
     groups = _by_length(tokenizer, batch, passes if net.device.type == "cpu" else 1)
     with torch.autocast(net.device.type, torch.bfloat16, enabled=bfloat16):
         outputs = [_logits_and_labels(net, tokenizer, group) for group in groups]
-    logits, labels = map(torch.cat, zip(*outputs, strict=True))
+    logits = torch.cat([group_logits for group_logits, _ in outputs])
+    labels = torch.cat([group_labels for _, group_labels in outputs])
     return torch.nn.functional.cross_entropy(logits.float(), labels)
 
 
@@ -229,12 +247,15 @@ def _by_length(tokenizer: Any, batch: list[Pair], count: int) -> list[list[Pair]
     if not 1 < count <= len(batch):
         return [batch]
     rows = sorted(zip(_lengths(tokenizer, batch), batch, strict=True), key=lambda row: row[0])
-    every_way = (
-        list(itertools.pairwise([0, *cuts, len(rows)]))
-        for cuts in itertools.combinations(range(1, len(rows)), count - 1)
-    )
-    best = min(every_way, key=lambda way: sum((b - a) * rows[b - 1][0] for a, b in way))
-    return [[pair for _, pair in rows[a:b]] for a, b in best]
+    lengths = [length for length, _ in rows]
+    pairs = [pair for _, pair in rows]
+
+    def padded_tokens(bounds: list[int]) -> int:
+        return sum((end - start) * lengths[end - 1] for start, end in itertools.pairwise(bounds))
+
+    every_cut = itertools.combinations(range(1, len(rows)), count - 1)
+    best = min(([0, *cuts, len(rows)] for cuts in every_cut), key=padded_tokens)
+    return [pairs[start:end] for start, end in itertools.pairwise(best)]
 
 
 def _lengths(tokenizer: Any, pairs: list[Pair]) -> list[int]:

@@ -40,13 +40,13 @@ def record(pair: Pair, tokenizer: Any) -> dict[str, Any]:
     encoded = tokenizer([pair.text])
 
     def token_at(side: int, character: int) -> Any:
-        string, at = pair.locate(side, character)
-        return encoded.char_to_token(0, at, sequence_index=string)
+        string, offset = pair.locate(side, character)
+        return encoded.char_to_token(0, offset, sequence_index=string)
 
     spans: dict[str, list[int]] = {"negation": []}
     for side, name in enumerate(("premise_word", "hypothesis_word")):
         letters = range(pair.starts[side], pair.starts[side] + len(pair.words[side]))
-        spans[name] = sorted({token_at(side, at) for at in letters} - {None})
+        spans[name] = sorted({token_at(side, letter) for letter in letters} - {None})
         # Where there is no "not", the token before the word stands in for it.
         negation = re.search(r"\bnot\b", pair.sentences[side])
         spans["negation"].append(

@@ -25,8 +25,10 @@ class Budget:
     shared: bool = False
 
     def __str__(self) -> str:
-        count = f"{self.examples:,}" + " / (blocks after the site)" * self.shared
-        more = f" ({self.both:g} times as many for `both`)" * (self.both != 1)
+        count = f"{self.examples:,}"
+        if self.shared:
+            count += " / (blocks after the site)"
+        more = "" if self.both == 1 else f" ({self.both:g} times as many for `both`)"
         return (
             f"{self.epochs} x {count} examples{more}, batches of {self.batch_size}, rate "
             f"{self.lr:g}; scored on {self.held_out:,}"

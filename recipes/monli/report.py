@@ -11,6 +11,7 @@ from recipes.monli.search import PLACES, VARIABLES
 from recipes.monli.study import Study
 from recipes.runs import Row, Run, select
 
+PAPER_LAYERS = (7, 9, 11)
 # Table 2 of Geiger et al., by hypothesis, then by rank (in twelfths of the width) or baseline, at
 # layers 7, 9 and 11. Its brute-force row repeats that of Table 1, and so is left out.
 PAPER: dict[str, dict[int | str, tuple[float | None, ...]]] = {
@@ -40,7 +41,9 @@ def write_results(run: Run, rows: list[Row]) -> None:
     """Write `results.csv`, where a score on training examples has a row of its own."""
     lines: list[Row] = []
     for row in rows:
-        lines += [row | row["train"], row] if "train" in row else [row]
+        if "train" in row:
+            lines.append(row | row["train"])
+        lines.append(row)
     extra = ["stage", "split", "count", "changed", "no_intervention", "deciding", "steps"]
     run.write_results(lines, extra)
 
@@ -55,28 +58,38 @@ def sizes(profile: Profile) -> str:
         ["site search", str(profile.screen), ""],
         ["chosen sites", str(profile.final), ""],
     ]
-    lines = [f"- {stage}: {ours}." + f" The paper: {its}." * bool(its) for stage, ours, its in body]
+    lines = []
+    for stage, ours, theirs in body:
+        line = f"- {stage}: {ours}."
+        lines.append(f"{line} The paper: {theirs}." if theirs else line)
     return "## Sizes\n\n" + "\n".join(lines)
 
 
 def table_2(rows: list[Row], study: Study, profile: Profile) -> str:
     """A table for each hypothesis at the first token, and the longer fits."""
     parts = ["## Table 2: the first token", f"IIA on test inputs. {tables.KEY}"]
-    twelfths = {study.layers((part,))[0]: part for part in profile.table_layers}
+    twelfths = {study.layer(part): part for part in profile.table_layers}
     for hypothesis, paper in PAPER.items():
-        mine = select(rows, stage="table", hypothesis=hypothesis)
-        layers, body = sorted({row["layer"] for row in mine}), []
+        hypothesis_rows = select(rows, stage="table", hypothesis=hypothesis)
+        layers = sorted({row["layer"] for row in hypothesis_rows})
+        body = []
         keys: list[int | str] = [*profile.ranks, "brute_force", "localist", "whole"]
         for key in keys:
             if isinstance(key, str):
-                name, found = key, select(mine, method=key)
+                name = key
+                method_rows = select(hypothesis_rows, method=key)
             else:
                 name = f"das, rank {study.rank(key)}"
-                found = select(mine, method="das", rank=study.rank(key))
-            figures = dict(zip((7, 9, 11), paper.get(key, ()), strict=False))
-            cells = [tables.cell(select(found, layer=n), figures.get(twelfths[n])) for n in layers]
-            body += [[name, *cells]] * bool(found)
-        parts.append(tables.markdown([hypothesis, *(f"layer {n}" for n in layers)], body))
+                method_rows = select(hypothesis_rows, method="das", rank=study.rank(key))
+            if not method_rows:
+                continue
+            figures = dict(zip(PAPER_LAYERS, paper.get(key, ()), strict=False))
+            cells = [
+                tables.cell(select(method_rows, layer=layer), figures.get(twelfths[layer]))
+                for layer in layers
+            ]
+            body.append([name, *cells])
+        parts.append(tables.markdown([hypothesis, *(f"layer {layer}" for layer in layers)], body))
     parts.append(study.describe_identity(profile.table.held_out))
     parts += ["## Longer fits at the first token", _details(select(rows, stage="long"))]
     return "\n\n".join(parts)
@@ -92,13 +105,17 @@ def sites(rows: list[Row]) -> str:
 
     layers = sorted({row["layer"] for row in screen})
     columns = [(variable, layer) for variable in VARIABLES for layer in layers]
-    singles = [[p, *(cell(site=p, hypothesis=v, layer=n) for v, n in columns)] for p in PLACES]
-    pairs = [[first, *(cell(site=f"{first}+{second}") for second in PLACES)] for first in PLACES]
+    singles, pairs = [], []
+    for place in PLACES:
+        cells = [cell(site=place, hypothesis=variable, layer=layer) for variable, layer in columns]
+        singles.append([place, *cells])
+        pairs.append([place, *(cell(site=f"{place}+{second}") for second in PLACES)])
+    titles = [f"{variable}, layer {layer}" for variable, layer in columns]
     layer = select(screen, hypothesis="both")[0]["layer"]
     parts = [
         "## Site search",
         "IIA on validation inputs. A cell is: DAS / a swap of the whole vector.",
-        tables.markdown(["site", *(f"{v}, layer {n}" for v, n in columns)], singles),
+        tables.markdown(["site", *titles], singles),
         f"Both variables at layer {layer}, with the subspaces above and no joint training:",
         tables.markdown(["lexical at", *(f"negation at {place}" for place in PLACES)], pairs),
         "## Chosen sites",
@@ -112,14 +129,13 @@ def sites(rows: list[Row]) -> str:
 def _details(rows: list[Row]) -> str:
     names = ["hypothesis", "site", "layer", "method", "rank", "seed"]
     controls = ["changed", "no_intervention", "deciding"]
-    body = [
-        [
-            *("" if row.get(name) is None else str(row[name]) for name in names),
-            "{:.3f} ({:.2f} to {:.2f})".format(row["iia"], *row["interval"]),
-            *("" if row.get(name) is None else f"{row[name]:.2f}" for name in controls),
-        ]
-        for row in sorted(rows, key=lambda row: row["hypothesis"])
-    ]
+    body = []
+    for row in sorted(rows, key=lambda row: row["hypothesis"]):
+        low, high = row["interval"]
+        cells = ["" if row.get(name) is None else str(row[name]) for name in names]
+        cells.append(f"{row['iia']:.3f} ({low:.2f} to {high:.2f})")
+        cells += ["" if row.get(name) is None else f"{row[name]:.2f}" for name in controls]
+        body.append(cells)
     return tables.markdown([*names, "iia", *controls], body)
 
 
@@ -145,13 +161,12 @@ def draw(rows: list[Row], study: Study, accuracy: float, folder: Path) -> None:
     for variable, ax in zip(VARIABLES, axes, strict=True):
         for index, layer in enumerate(layers):
             step = 0.8 / len(layers)
-            x = [place - 0.4 + (index + 0.5) * step for place in range(len(PLACES))]
-            das, whole = (
-                [row["iia"] for row in select(screen, hypothesis=variable, layer=layer, method=m)]
-                for m in ("das", "whole")
-            )
-            ax.bar(x, das, step, label=f"DAS, layer {layer}")
-            ax.plot(x, whole, "k_", markersize=14, label=None if index else "whole vector")
+            positions = [place - 0.4 + (index + 0.5) * step for place in range(len(PLACES))]
+            cells = select(screen, hypothesis=variable, layer=layer)
+            das = [row["iia"] for row in select(cells, method="das")]
+            whole = [row["iia"] for row in select(cells, method="whole")]
+            ax.bar(positions, das, step, label=f"DAS, layer {layer}")
+            ax.plot(positions, whole, "k_", markersize=14, label=None if index else "whole vector")
         ax.set_xticks(range(len(PLACES)), PLACES)
         ax.set(title=variable, ylim=(0, 1.03))
     axes[0].set_ylabel("validation IIA")

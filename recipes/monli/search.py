@@ -20,22 +20,25 @@ VARIABLES = ("lexical", "negation")
 
 def search(study: Study, profile: Profile, seeds: list[int]) -> Iterator[Row]:
     """Each variable at each site, then both at each pair of sites, then the best again."""
-    rank, budget = study.rank(1), profile.screen
+    rank = study.rank(1)
+    budget = profile.screen
     learned: dict[tuple[str, str, int], iv.Alignment] = {}
     singles: dict[str, dict[tuple[str, int], float]] = {variable: {} for variable in VARIABLES}
     for layer, place, variable in itertools.product(
         study.layers(profile.search_layers), PLACES, VARIABLES
     ):
-        name, start = f"screen-{variable}-{place}{layer}", {variable: place}
-        found, _ = study.fit(name, study.random(start, layer, rank, 0), variable, layer, budget, 0)
-        learned[variable, place, layer] = found
-        rows = _screened(study, name, found, start, layer, budget.held_out)
+        name = f"screen-{variable}-{place}{layer}"
+        places = {variable: place}
+        start = study.random(places, layer, rank, 0)
+        alignment, _ = study.fit(name, start, variable, layer, budget, 0)
+        learned[variable, place, layer] = alignment
+        rows = _screened(study, name, alignment, places, layer, budget.held_out)
         singles[variable][place, layer] = rows[0]["iia"]
         yield from rows
 
-    # A tie goes to the later layer, which is further from the words themselves.
-    best = {v: max(own, key=lambda site: (own[site], site[1])) for v, own in singles.items()}
-    layer, pairs = best["lexical"][1], {}
+    best = {variable: _best_site(scores) for variable, scores in singles.items()}
+    _, layer = best["lexical"]
+    pairs = {}
     for pair in itertools.product(PLACES, repeat=2):
         places = dict(zip(VARIABLES, pair, strict=True))
         joined = _joined([learned[variable, place, layer] for variable, place in places.items()])
@@ -44,18 +47,25 @@ def search(study: Study, profile: Profile, seeds: list[int]) -> Iterator[Row]:
         pairs[pair] = rows[0]["iia"]
         yield from rows
 
-    alone = []
-    for variable, (place, at) in best.items():
-        alone.append((yield from _final(study, profile, {variable: place}, at, seeds)))
-    places = dict(zip(VARIABLES, max(pairs, key=pairs.__getitem__), strict=True))
+    alone = {}
+    for variable, (place, best_layer) in best.items():
+        alone[variable] = yield from _final(study, profile, {variable: place}, best_layer, seeds)
+    best_pair = max(pairs, key=lambda pair: pairs[pair])
+    places = dict(zip(VARIABLES, best_pair, strict=True))
     yield from _final(study, profile, places, layer, seeds)
 
     # The two may be best at different layers, so their own fits are also tried together.
     cell = _cell(study, "final", {variable: place for variable, (place, _) in best.items()}, layer)
     cell |= {"site": f"{cell['site']}@{best['negation'][1]}", "method": "das_apart"}
-    for seed, *own in zip(seeds, *alone, strict=True):
-        score = study.score(f"apart-seed{seed}", _joined(own), "both", profile.final.held_out)
+    for seed, lexical, negation in zip(seeds, alone["lexical"], alone["negation"], strict=True):
+        joined = _joined([lexical, negation])
+        score = study.score(f"apart-seed{seed}", joined, "both", profile.final.held_out)
         yield cell | score | {"seed": seed}
+
+
+def _best_site(scores: Mapping[tuple[str, int], float]) -> tuple[str, int]:
+    """The best place and layer. A tie goes to the later layer, which is further from the words."""
+    return max(scores, key=lambda site: (scores[site], site[1]))
 
 
 def _screened(
@@ -76,12 +86,14 @@ def _final(
 ) -> Generator[Row, None, list[iv.Alignment]]:
     """Fit and test each seed at one choice of sites. Returns the alignments."""
     alignments = []
-    cell, budget = _cell(study, "final", places, layer), profile.final
+    cell = _cell(study, "final", places, layer)
+    budget = profile.final
     hypothesis = cell["hypothesis"]
     stem = f"final-{hypothesis}-{cell['site']}{layer}"
     yield from _whole(study, stem, cell, places, budget.held_out, "test")
     for seed in seeds:
-        name, start = f"{stem}-seed{seed}", study.random(places, layer, cell["rank"], seed)
+        name = f"{stem}-seed{seed}"
+        start = study.random(places, layer, cell["rank"], seed)
         if seed == 0:
             score = study.score(f"random-{name}", start, hypothesis, budget.held_out)
             yield cell | score | {"method": "random", "seed": seed}
@@ -103,7 +115,7 @@ def _cell(study: Study, stage: str, places: Mapping[str, str], layer: int) -> Ro
 def _whole(
     study: Study, name: str, cell: Row, places: Mapping[str, str], count: int, part: str
 ) -> list[Row]:
-    if len({*places.values()}) < len(places):
+    if len(set(places.values())) < len(places):
         return []  # two variables cannot each have the whole of one vector
     whole = study.whole(places, cell["layer"])
     score = study.score(f"whole-{name}", whole, cell["hypothesis"], count, part)
@@ -117,8 +129,10 @@ def _joined(alignments: list[iv.Alignment]) -> iv.Alignment:
         for site, basis in alignment.items():
             bases.setdefault(site, []).append(basis)
     joined = {}
-    for site, own in bases.items():
-        columns = torch.cat([basis.matrix for basis in own if isinstance(basis, iv.Rotation)], 1)
-        sizes = {name: size for basis in own for name, size in basis.sizes.items()}
+    for site, site_bases in bases.items():
+        columns = torch.cat(
+            [basis.matrix for basis in site_bases if isinstance(basis, iv.Rotation)], 1
+        )
+        sizes = {name: size for basis in site_bases for name, size in basis.sizes.items()}
         joined[site] = iv.Rotation.from_matrix(torch.linalg.qr(columns.detach()).Q, sizes)
     return ordered(joined)

@@ -41,7 +41,8 @@ class Study:
         *,
         bfloat16: bool = False,
     ) -> None:
-        self.run, self._parts = run, parts
+        self.run = run
+        self._parts = parts
         self.bfloat16 = bfloat16  # for the training steps of the authors' long fits
         self.model = iv.IntervenableModel(net, tokenizer=tokenizer)
         self.depth: int = net.config.num_hidden_layers
@@ -52,7 +53,7 @@ class Study:
             for name, part in parts.items()
         }
         self.options: dict[str, Any] = {"cache": iv.Cache(), "progress": False}
-        # A cache empties itself when autocast changes, so steps under it have one of their own.
+        # A cache empties itself when autocast changes, so the steps under it get a separate one.
         self.training_options = self.options.copy()
         if bfloat16:
             self.training_options["cache"] = iv.Cache()
@@ -78,14 +79,16 @@ class Study:
                 iv.Site("block_output", layer=layer - 1, token=token, across="mean")
                 for token in PLACES[place]
             ]
-        lists = [(p, m) for p, m in self.model.net.named_modules() if isinstance(m, nn.ModuleList)]
-        for path, blocks in lists:
-            if len(blocks) in (self.depth, 1):  # ALBERT calls one block again and again
-                index, call = (layer - 1, None) if len(blocks) > 1 else (0, layer - 1)
-                return [
-                    iv.Site.module(f"{path}.{index}", token=token, across="mean", call=call)
-                    for token in PLACES[place]
-                ]
+        for path, blocks in self.model.net.named_modules():
+            if not isinstance(blocks, nn.ModuleList) or len(blocks) not in (self.depth, 1):
+                continue
+            index, call = layer - 1, None
+            if len(blocks) == 1:  # ALBERT calls one block again and again
+                index, call = 0, layer - 1
+            return [
+                iv.Site.module(f"{path}.{index}", token=token, across="mean", call=call)
+                for token in PLACES[place]
+            ]
         raise SystemExit(f"{type(self.model.net).__name__} has no list of {self.depth} blocks.")
 
     def random(self, places: Mapping[str, str], layer: int, rank: int, seed: int) -> iv.Alignment:
@@ -96,8 +99,8 @@ class Study:
                 sizes.setdefault(site, {})[variable] = rank
         return ordered(
             {
-                site: iv.Rotation(self.width, own, seed=100 * seed + index)
-                for index, (site, own) in enumerate(sizes.items())
+                site: iv.Rotation(self.width, site_sizes, seed=100 * seed + index)
+                for index, (site, site_sizes) in enumerate(sizes.items())
             }
         )
 
@@ -113,7 +116,8 @@ class Study:
 
     def examples(self, part: str, hypothesis: str, count: int, seed: int = 0) -> iv.Counterfactuals:
         """Examples whose bases and sources are all from one part of the corpus."""
-        if (key := (part, hypothesis, count, seed)) not in self._drawn:
+        key = (part, hypothesis, count, seed)
+        if key not in self._drawn:
             records = self.records[part]
             self._drawn[key] = hypotheses.examples(self.causal, records, hypothesis, count, seed)
         return self._drawn[key]
@@ -163,7 +167,9 @@ class Study:
     def count(self, hypothesis: str, layer: int, budget: Budget) -> int:
         """The number of training examples of a fit."""
         count = budget.examples * (budget.both if hypothesis == "both" else 1)
-        return round(count / (max(1, self.depth - layer) if budget.shared else 1))
+        if budget.shared:
+            count /= max(1, self.depth - layer)
+        return round(count)
 
     def training_examples(
         self, hypothesis: str, layer: int, budget: Budget, seed: int
@@ -219,7 +225,7 @@ class Study:
 
         def compute() -> Row:
             deciding = self.deciding(part, count // 2) if hypothesis == "identity" else ()
-            return self._measure(alignment, self.examples(part, hypothesis, count), deciding)
+            return self._evaluate(alignment, self.examples(part, hypothesis, count), deciding)
 
         row = self.run.step(f"score-{name}", compute)
         return row | {"split": part, "count": count, "steps": self._steps.get(name)}
@@ -243,21 +249,21 @@ class Study:
                     warnings.filterwarnings("ignore", "The two hypotheses give the same labels")
                     deciding = examples.compare({"lexeme": "lexical"}).differing
             scored = examples[: budget.held_out]
-            row = self._measure(learned, scored, deciding[: budget.held_out // 2])
+            row = self._evaluate(learned, scored, deciding[: budget.held_out // 2])
             return {"deciding": None, **row, "split": "train", "count": len(scored)}
 
         train = self.run.step(f"score-train-{name}", compute)
         return self.score(name, learned, hypothesis, budget.held_out) | {"train": train}
 
-    def _measure(
+    def _evaluate(
         self, alignment: iv.Alignment, examples: iv.Counterfactuals, deciding: Sequence[iv.Example]
     ) -> Row:
-        found = iv.evaluate(self.model, alignment, examples, **self.options)
+        result = iv.evaluate(self.model, alignment, examples, **self.options)
         row = {
-            "iia": found.iia,
-            "interval": found.interval,
-            "changed": found.changed.iia if found.changed else None,
-            "no_intervention": found.no_intervention.iia,
+            "iia": result.iia,
+            "interval": result.interval,
+            "changed": result.changed.iia if result.changed else None,
+            "no_intervention": result.no_intervention.iia,
         }
         if deciding:
             row["deciding"] = iv.evaluate(self.model, alignment, deciding, **self.options).iia

@@ -13,7 +13,8 @@ WINDOW_STARTS = (0, 1, 2, 4, 8)  # in twelfths of the width: 0, 64, 128, 256 and
 
 def cells(study: Study, profile: Profile, seeds: list[int]) -> Iterator[Row]:
     """The rows of Table 2, and a swap of the whole vector at each of its layers."""
-    budget, (nested_layer,) = profile.table, study.layers((9,))
+    budget = profile.table
+    nested_layer = study.layer(9)
     for layer in study.layers(profile.table_layers):
         common = {"stage": "table", "site": "cls", "layer": layer}
         for variable in ("lexical", "negation"):
@@ -40,14 +41,25 @@ def cells(study: Study, profile: Profile, seeds: list[int]) -> Iterator[Row]:
 
 def curves(study: Study, profile: Profile) -> Iterator[Row]:
     """A longer fit of each hypothesis at the paper's best cell, validated after each epoch."""
-    (layer,), rank, budget = study.layers((9,)), study.rank(profile.ranks[-1]), profile.curves
+    layer = study.layer(9)
+    rank = study.rank(profile.ranks[-1])
+    budget = profile.curves
     for hypothesis in VARIABLES:
         name = f"long-{hypothesis}-cls{layer}"
         start = _start(study, hypothesis, layer, rank, 0)
         learned, record = study.fit(name, start, hypothesis, layer, budget, 0, validate=True)
-        yield study.score_fit(name, learned, hypothesis, layer, budget, 0) | {
-            **{"stage": "long", "hypothesis": hypothesis, "method": "das", "site": "cls"},
-            **{"rank": rank, "layer": layer, "seed": 0, "alignment": learned, **record},
+        score = study.score_fit(name, learned, hypothesis, layer, budget, 0)
+        yield {
+            **score,
+            **record,
+            "stage": "long",
+            "hypothesis": hypothesis,
+            "method": "das",
+            "site": "cls",
+            "rank": rank,
+            "layer": layer,
+            "seed": 0,
+            "alignment": learned,
         }
 
 
@@ -62,7 +74,8 @@ def nested(
     decide: bool = False,
 ) -> Row:
     """Look for the lexeme within half of each subspace of `parent`, which holds `lexical`."""
-    name, start = f"nested-{name}", nested_start(parent, seed)
+    name = f"nested-{name}"
+    start = nested_start(parent, seed)
     learned, _ = study.fit(name, start, "identity", layer, budget, seed, decide=decide)
     if decide:  # as in the site search, whose fits are not cells of Table 2
         score = study.score(name, learned, "identity", budget.held_out)
@@ -89,9 +102,9 @@ def _windows(study: Study, shape: iv.Alignment, hypothesis: str, layer: int, bud
     def search() -> Row:
         examples = study.examples("validation", hypothesis, budget.held_out // 2)
         starts = [study.width * part // 12 for part in WINDOW_STARTS]
-        found = iv.brute_force(study.model, shape, examples, starts=starts, **study.options)
-        found.alignment.save_pretrained(study.run.folder / "alignments" / name)
-        return {"tried": len(found.rows)}
+        result = iv.brute_force(study.model, shape, examples, starts=starts, **study.options)
+        result.alignment.save_pretrained(study.run.folder / "alignments" / name)
+        return {"tried": len(result.rows)}
 
     study.run.step(name, search)
     best = iv.Alignment.from_pretrained(study.run.folder / "alignments" / name)

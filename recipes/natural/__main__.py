@@ -28,17 +28,15 @@ def main(argv: list[str] | None = None) -> None:
     add("--out", type=Path, default=Path("runs/natural"), metavar="DIR", help=text)
     args = parser.parse_args(argv)
     settings = {name: getattr(args, name) for name in ("validation", "quick", "seed")}
-    run, tables = Run(args.out, {"recipe": "natural", **settings}), []
+    run = Run(args.out, {"recipe": "natural", **settings})
+    tables = []
 
     if "demo" in args.only:
         name = "openai-community/gpt2"
-        net, tokenizer = (
-            AutoModelForCausalLM.from_pretrained(name),
-            AutoTokenizer.from_pretrained(name),
-        )
+        net = AutoModelForCausalLM.from_pretrained(name)
+        model = iv.IntervenableModel(net, tokenizer=AutoTokenizer.from_pretrained(name))
         names = weights.VALIDATION_NAMES if args.validation else ioi.TEST_NAMES
-        model, scale = iv.IntervenableModel(net, tokenizer=tokenizer), 0.1 if args.quick else 1
-        curve = weights.Curve(run, model, names, args.seed, scale)
+        curve = weights.Curve(run, model, names, args.seed, scale=0.1 if args.quick else 1)
         rows = curve.rows(weights.WEIGHTS[3:4] if args.quick else weights.WEIGHTS)
         weights.draw(rows, args.out / "weights.png")
         nearest = [f"nearest_{layer}" for layer in weights.LAYERS]

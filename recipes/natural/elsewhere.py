@@ -8,7 +8,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import intervene as iv
 from recipes.causalgym import experiment, report, tasks
 from recipes.equality import task as equality
-from recipes.equality.experiment import BUDGETS, TEST, VALIDATION, Subject
+from recipes.equality.experiment import BUDGETS, TEST, VALIDATION, TrainedNetwork
 from recipes.runs import Row, Run
 
 TASKS = "filler_gap_embed_3", "filler_gap_obj"
@@ -18,7 +18,8 @@ def on_equality(run: Run, seed: int) -> list[Row]:
     """Both relations at the first layer, each in half of the width, as in the paper's Table 1."""
 
     def fit(width: int, natural: bool) -> Row:
-        model, budget = Subject(run, "decay", width, seed, "cpu").model, BUDGETS["default"]
+        model = TrainedNetwork(run, "decay", width, seed, "cpu").model
+        budget = BUDGETS["default"]
         train, validation, test = equality.examples(
             "both", [budget.examples, VALIDATION, TEST], seed
         )
@@ -35,12 +36,12 @@ def on_equality(run: Run, seed: int) -> list[Row]:
             seed=seed,
             progress=False,
         )
-        found = iv.audit(model, trained, test, refit=False, batch_size=6400, progress=False)
+        audit = iv.audit(model, trained, test, refit=False, batch_size=6400, progress=False)
         return {
             "width": width,
             "natural": natural,
-            "iia": found.iia,
-            "divergence": max(found.divergence.values()),
+            "iia": audit.iia,
+            "divergence": max(audit.divergence.values()),
         }
 
     return [
@@ -57,7 +58,8 @@ def on_causalgym(run: Run, folder: Path, seed: int) -> list[Row]:
         tokenizer = AutoTokenizer.from_pretrained(report.PUBLISHED_MODEL)
         net = AutoModelForCausalLM.from_pretrained(report.PUBLISHED_MODEL, dtype="float32")
         task = tasks.Task(name, tasks.read(folder)[name], tokenizer.bos_token)
-        model, depth = iv.IntervenableModel(net, tokenizer=tokenizer), net.config.num_hidden_layers
+        model = iv.IntervenableModel(net, tokenizer=tokenizer)
+        depth = net.config.num_hidden_layers
         study = experiment.Experiment(run, model, depth, task, experiment.Sizes(), seed)
         methods = ["das"] if natural else ["das", "full"]
         cells = study.cells("task", methods, natural=natural)
@@ -66,7 +68,8 @@ def on_causalgym(run: Run, folder: Path, seed: int) -> list[Row]:
     rows = []
     for name in TASKS:
         plain, natural = (
-            run.step(f"{name}-{own}", partial(odds, name, own)) for own in (False, True)
+            run.step(f"{name}-{is_natural}", partial(odds, name, is_natural))
+            for is_natural in (False, True)
         )
         rows.append(
             {"task": name, "full": plain["full"], "das": plain["das"], "natural": natural["das"]}

@@ -27,7 +27,10 @@ class Curve:
     def __init__(
         self, run: Run, model: iv.IntervenableModel, names: list[str], seed: int, scale: float
     ) -> None:
-        self.run, self.model, self.seed, self.site = run, model, seed, SITES[str(LAYERS[0])]
+        self.run = run
+        self.model = model
+        self.seed = seed
+        self.site = SITES[str(LAYERS[0])]
         train, test, self.flips = (int(count * scale) for count in (200, 150, 100))
         self.train = ioi.make_examples(ioi.TRAIN_NAMES, train, self.flips, seed)
         self.test = ioi.make_examples(names, test, self.flips, seed)
@@ -36,7 +39,7 @@ class Curve:
 
     def rows(self, weights: Sequence[float]) -> list[Row]:
         """A row for each weight, where 0 is plain DAS, and one for the difference of means."""
-        rows = [self.run.step(f"weight-{own}", partial(self._das, own)) for own in weights]
+        rows = [self.run.step(f"weight-{weight}", partial(self._das, weight)) for weight in weights]
         return [*rows, self.run.step("means", self._means)]
 
     def _das(self, weight: float) -> Row:
@@ -60,7 +63,7 @@ class Curve:
 
     def _scores(self, alignment: iv.Alignment) -> Row:
         report = iv.audit(self.model, alignment, self.test, refit=False, cache=self.cache)
-        bases, sources = (own[str(LAYERS[0])] for own in self._unswapped)
+        bases, sources = (reads[str(LAYERS[0])] for reads in self._unswapped)
         subspace = alignment[self.site]["slot"]
         with torch.no_grad():
             edit = iv.Set(self.site, subspace.encode(sources), subspace=subspace)
@@ -78,16 +81,22 @@ class Curve:
     def _unswapped(self) -> list[dict[str, Tensor]]:
         """The activations of the flips' bases and of their sources."""
         flips = self.test[: self.flips]
-        return [self._read([e.base for e in flips]), self._read([e.sources["slot"] for e in flips])]
+        bases = [example.base for example in flips]
+        sources = [example.sources["slot"] for example in flips]
+        return [self._read(bases), self._read(sources)]
 
     @cached_property
     def _natural(self) -> dict[str, Tensor]:
-        """Those of other prompts with the same names."""
-        used = {own for e in self.test for own in (e.base, e.sources["slot"])}
-        return self._read([e.base for e in self.others if e.base not in used])
+        """The activations of other prompts with the same names."""
+        used = {
+            prompt for example in self.test for prompt in (example.base, example.sources["slot"])
+        }
+        return self._read([example.base for example in self.others if example.base not in used])
 
     def _read(self, prompts: list[str]) -> dict[str, Tensor]:
-        return {name: x[:, 0] for name, x in iv.collect(self.model, prompts, SITES).items()}
+        return {
+            name: values[:, 0] for name, values in iv.collect(self.model, prompts, SITES).items()
+        }
 
 
 def distance(points: Tensor, natural: Tensor) -> float:
@@ -105,18 +114,22 @@ def draw(rows: Sequence[Row], file: Path) -> None:
     }
     for axes, (key, title) in zip(figure.subplots(1, 2, sharey=True), titles.items(), strict=True):
         natural = [row for row in rows if row.get("weight")]
-        axes.plot([r[key] for r in natural], [r["cause"] for r in natural], "o-", label="natural=")
+        distances = [row[key] for row in natural]
+        axes.plot(distances, [row["cause"] for row in natural], "o-", label="natural=")
         for row in natural:
-            at = row[key], row["cause"]
-            axes.annotate(f"{row['weight']:g}", at, (6, -3), textcoords="offset points", size=8)
-        for row in (row for row in rows if not row.get("weight")):
+            point = row[key], row["cause"]
+            axes.annotate(f"{row['weight']:g}", point, (6, -3), textcoords="offset points", size=8)
+        for row in rows:
+            if row.get("weight"):
+                continue
             label = "plain DAS" if row["method"] == "das" else "difference of means"
             axes.plot(row[key], row["cause"], "s", label=label)
         axes.set_xlabel(title)
         axes.margins(0.08)
         axes.locator_params("x", nbins=5)
     figure.axes[0].set(xscale="log", ylabel="held-out IIA on flips")
-    figure.axes[0].set_xticks(ticks := [3, 5, 10, 20, 50], [*map(str, ticks)])
+    ticks = [3, 5, 10, 20, 50]
+    figure.axes[0].set_xticks(ticks, [str(tick) for tick in ticks])
     figure.axes[0].minorticks_off()
     figure.axes[0].legend(frameon=False)
     figure.savefig(file, dpi=130)

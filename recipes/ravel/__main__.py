@@ -1,7 +1,6 @@
 """Score DAS, MDAS and the whole vector on RAVEL's cities: cause, isolate and disentangle."""
 
 import argparse
-import itertools
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
@@ -48,8 +47,8 @@ def main(argv: list[str] | None = None) -> None:
 
     sizes = study.QUICK if args.quick else study.FULL
     names = args.models or (MODELS[:1] if args.quick else MODELS)
-    every = cities.read(cities.FILES.locate(args.data, args.out))
-    drawn = cities.split(every, sizes.per_country, args.seed)
+    all_cities = cities.read(cities.FILES.locate(args.data, args.out))
+    drawn = cities.split(all_cities, sizes.per_country, args.seed)
     if not (args.out / "settings.json").exists():
         study.check(names, args.layer, args.ranks)  # so that a slip does not claim the folder
     settings = {"recipe": "ravel", "models": names, "layer": args.layer, "ranks": args.ranks}
@@ -72,15 +71,17 @@ def main(argv: list[str] | None = None) -> None:
     best = max(cells, key=lambda row: row["iia"])
 
     site = iv.Site("block_output", layer=best["layer"], token=study.TOKEN)
-    own = study.Study(run, model, parts, site, best["rank"], sizes, args.seed)
-    rows = [own.result(*pair) for pair in itertools.product(cities.PROMPTS, study.METHODS)]
+    at_best_site = study.Study(run, model, parts, site, best["rank"], sizes, args.seed)
+    rows = [
+        at_best_site.result(target, method) for target in cities.PROMPTS for method in study.METHODS
+    ]
 
     text = "\n\n".join(
         [
             f"# RAVEL: {name}",
             report.models(compared, len(sample)),
             report.sites(cells),
-            report.setting(own, drawn),
+            report.setting(at_best_site, drawn),
             report.scores(rows),
             report.gains(rows),
             report.by_question(rows),

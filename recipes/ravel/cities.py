@@ -51,16 +51,21 @@ class City:
 
 def read(folder: Path) -> list[City]:
     """The cities that have one language, and that no prompt gives as its worked example."""
-    return [
-        City(name, {attribute: values[attribute.title()] for attribute in PROMPTS})
-        for name, values in json.loads(FILES.read(folder, FILE)).items()
-        if "," not in values["Language"] and not any(name in x.text for x in PROMPTS.values())
-    ]
+    cities = []
+    for name, values in json.loads(FILES.read(folder, FILE)).items():
+        is_in_a_prompt = any(name in prompt.text for prompt in PROMPTS.values())
+        if "," not in values["Language"] and not is_in_a_prompt:
+            cities.append(
+                City(name, {attribute: values[attribute.title()] for attribute in PROMPTS})
+            )
+    return cities
 
 
 def split(cities: Sequence[City], per_country: int, seed: int) -> dict[str, list[City]]:
-    """Draw up to `per_country` cities from each country, and part them 55 : 10 : 35."""
-    rng, seen, drawn = random.Random(seed), Counter[str](), []
+    """Draw up to `per_country` cities from each country, and split them 55 : 10 : 35."""
+    rng = random.Random(seed)
+    seen: Counter[str] = Counter()
+    drawn = []
     for city in rng.sample(cities, len(cities)):
         seen[city.values["country"]] += 1
         if seen[city.values["country"]] <= per_country:
@@ -75,7 +80,8 @@ def known(model: iv.IntervenableModel, cities: Sequence[City], metric: str) -> l
     for attribute in PROMPTS:
         if cities:
             questions = [city.question(attribute) for city in cities]
-            names = {x.info["city"] for x in iv.keep_correct(model, questions, metric=metric)}
+            answered = iv.keep_correct(model, questions, metric=metric)
+            names = {question.info["city"] for question in answered}
             cities = [city for city in cities if city.name in names]
     return list(cities)
 
@@ -95,11 +101,12 @@ def examples(
     made = []
     for asked in itertools.islice(itertools.cycle(attributes), count):
         base, source = next(pairs[asked])
+        answering = source if kind == "cause" else base
         made.append(
             iv.Example(
                 PROMPTS[asked](city=base.name),
                 {target: SOURCE(city=source.name)},
-                (source if kind == "cause" else base).answer(asked),
+                answering.answer(asked),
                 base_label=base.answer(asked),
                 info={"kind": kind, "asked": asked, "base": base.name, "source": source.name},
             )

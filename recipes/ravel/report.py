@@ -37,11 +37,10 @@ def sites(rows: Sequence[Row]) -> str:
 
 def setting(study: Study, drawn: dict[str, list[City]]) -> str:
     """The site, and the numbers of cities and examples."""
-    body = [
-        [part, str(len(drawn[part])), str(len(own))]
-        + [str(len({city.values[name] for city in own})) for name in PROMPTS]
-        for part, own in study.parts.items()
-    ]
+    body = []
+    for part, known in study.parts.items():
+        distinct = [len({city.values[name] for city in known}) for name in PROMPTS]
+        body.append([part, *(str(count) for count in (len(drawn[part]), len(known), *distinct))])
     table = markdown(["cities", "drawn", "known", *(f"{name} values" for name in PROMPTS)], body)
     return (
         f"## Setting\n\nLayer {study.site.layer}, rank {study.rank}, seed {study.seed}. For each "
@@ -56,10 +55,9 @@ def scores(rows: Sequence[Row]) -> str:
     for method in METHODS:
         means = resampled(select(rows, method=method))
         body.append(["mean", method, *(_cell(_interval(means[name])) for name in SCORES)])
-    for method, pair in PUBLISHED.items():
-        body.append(
-            ["published, Gemma-2-2B", method, *(f"{x:.2f}" for x in (*pair, sum(pair) / 2))]
-        )
+    for method, (cause, isolate) in PUBLISHED.items():
+        figures = [f"{score:.2f}" for score in (cause, isolate, (cause + isolate) / 2)]
+        body.append(["published, Gemma-2-2B", method, *figures])
     return (
         "## Scores\n\nExact match on test cities, with 95% intervals. With no swap, cause is 0, "
         "isolate 1 and disentangle 0.5. The published rows are from the demo in RAVEL's repository."
@@ -69,11 +67,16 @@ def scores(rows: Sequence[Row]) -> str:
 
 def gains(rows: Sequence[Row]) -> str:
     """By how much MDAS's disentangle score exceeds each other method's."""
-    others, body = ("DAS", "whole vector"), []
+    others = ("DAS", "whole vector")
+    body = []
     for target in (*PROMPTS, "mean"):
-        own = rows if target == "mean" else select(rows, target=target)
-        found = {name: resampled(select(own, method=name))["disentangle"] for name in METHODS}
-        body.append([target, *(_cell(_interval(found["MDAS"] - found[name])) for name in others)])
+        target_rows = rows if target == "mean" else select(rows, target=target)
+        samples = {
+            name: resampled(select(target_rows, method=name))["disentangle"] for name in METHODS
+        }
+        body.append(
+            [target, *(_cell(_interval(samples["MDAS"] - samples[name])) for name in others)]
+        )
     table = markdown(["swapped", *(f"MDAS - {name}" for name in others)], body)
     return f"## Differences in disentangle\n\nPaired, with 95% intervals.\n\n{table}"
 
@@ -89,10 +92,10 @@ def by_question(rows: Sequence[Row]) -> str:
 def as_csv(rows: Sequence[Row]) -> str:
     """A line for each attribute and method."""
     header = [f"{name}{end}" for name in SCORES for end in ("", "_low", "_high")]
-    lines = [["swapped", "method", *header]] + [
-        [row["target"], row["method"], *(f"{x:.4f}" for name in SCORES for x in row[name])]
-        for row in rows
-    ]
+    lines = [["swapped", "method", *header]]
+    for row in rows:
+        figures = [f"{number:.4f}" for name in SCORES for number in row[name]]
+        lines.append([row["target"], row["method"], *figures])
     return "".join(",".join(line) + "\n" for line in lines)
 
 
@@ -103,15 +106,19 @@ def resampled(rows: Sequence[Row]) -> dict[str, np.ndarray]:
     with the same examples get the same resamples, so the difference of two results is paired.
     """
     examples = [example for row in rows for example in row["examples"]]
-    names, places = np.unique([[x["base"], x["source"]] for x in examples], return_inverse=True)
+    city_pairs = [[example["base"], example["source"]] for example in examples]
+    names, indices = np.unique(city_pairs, return_inverse=True)
     even = np.full(len(names), 1 / len(names))
-    copies = np.random.default_rng(0).multinomial(len(names), even, _RESAMPLES)
-    weights = np.vstack([np.ones(len(names)), copies])[:, places.reshape(-1, 2)].prod(-1)
-    values, means = np.array([x["score"] for x in examples]), {}
+    draws = np.random.default_rng(0).multinomial(len(names), even, _RESAMPLES)
+    copies = np.vstack([np.ones(len(names)), draws])  # the first row is the sample itself
+    weights = copies[:, indices.reshape(-1, 2)].prod(-1)
+    values = np.array([example["score"] for example in examples])
+    means = {}
     for kind in KINDS:
-        own = weights * [x["kind"] == kind for x in examples]
+        is_of_kind = np.array([example["kind"] == kind for example in examples])
+        kind_weights = np.where(is_of_kind, weights, 0)
         with np.errstate(invalid="ignore"):  # a resample of very few cities may have no example
-            means[kind] = own @ values / own.sum(1)
+            means[kind] = kind_weights @ values / kind_weights.sum(1)
     return {**means, "disentangle": (means["cause"] + means["isolate"]) / 2}
 
 
@@ -126,9 +133,17 @@ def draw(rows: Sequence[Row], scan: Row, layer: int, file: Path) -> None:
     colours = dict(zip(METHODS, ("C7", "C0", "C1"), strict=True))
     markers = dict(zip(PROMPTS, "os^", strict=True))
     for row in rows:
-        (x, *across), (y, *up) = row["isolate"], row["cause"]
-        right.plot(across, [y, y], [x, x], up, color=colours[row["method"]], alpha=0.35)
-        right.plot(x, y, markers[row["target"]], color=colours[row["method"]])
+        isolate, *isolate_interval = row["isolate"]
+        cause, *cause_interval = row["cause"]
+        right.plot(
+            isolate_interval,
+            [cause, cause],
+            [isolate, isolate],
+            cause_interval,
+            color=colours[row["method"]],
+            alpha=0.35,
+        )
+        right.plot(isolate, cause, markers[row["target"]], color=colours[row["method"]])
     for method, colour in colours.items():
         right.plot([], [], color=colour, linewidth=5, label=method)
     for target, marker in markers.items():

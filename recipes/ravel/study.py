@@ -75,12 +75,9 @@ def knowledge(name: str, device: str, sample: Sequence[City]) -> Row:
         attribute: iv.evaluate(model, None, [city.question(attribute) for city in sample]).scores
         for attribute in cities.PROMPTS
     }
-    shares = {attribute: own.mean().item() for attribute, own in scores.items()}
-    return {
-        "model": name,
-        **shares,
-        "all": sum(map(all, zip(*scores.values(), strict=True))) / len(sample),
-    }
+    shares = {attribute: hits.mean().item() for attribute, hits in scores.items()}
+    all_right = sum(all(city_hits) for city_hits in zip(*scores.values(), strict=True))
+    return {"model": name, **shares, "all": all_right / len(sample)}
 
 
 def keep_known(
@@ -91,11 +88,15 @@ def keep_known(
     def names(part: str) -> Row:
         # Accuracy asks whether each token of the answer is the likeliest, and needs no generation.
         kept = cities.known(model, parts[part], "accuracy")
-        kept = cities.known(model, kept, "exact_match") if part == "test" else kept
+        if part == "test":
+            kept = cities.known(model, kept, "exact_match")
         return {"names": [city.name for city in kept]}
 
-    found = {part: run.step(f"known-{part}", partial(names, part))["names"] for part in parts}
-    return {part: [city for city in own if city.name in found[part]] for part, own in parts.items()}
+    known_names = {part: run.step(f"known-{part}", partial(names, part))["names"] for part in parts}
+    return {
+        part: [city for city in drawn if city.name in known_names[part]]
+        for part, drawn in parts.items()
+    }
 
 
 def scan_layers(
@@ -116,8 +117,13 @@ def candidate_layers(scan: Row) -> list[int]:
 
     By then the city's token holds its attributes, and later tokens have yet to read them.
     """
-    pairs, best = list(zip(scan["layers"], scan["cause"], strict=True)), max(scan["cause"])
-    return sorted({max(n for n, cause in pairs if cause >= share * best) for share in (0.9, 0.5)})
+    causes = dict(zip(scan["layers"], scan["cause"], strict=True))
+    best = max(causes.values())
+
+    def last_layer_with(share: float) -> int:
+        return int(max(layer for layer, cause in causes.items() if cause >= share * best))
+
+    return sorted({last_layer_with(0.9), last_layer_with(0.5)})
 
 
 def compare_sites(
@@ -129,10 +135,12 @@ def compare_sites(
     seed: int,
 ) -> Row:
     """The validation disentangle score of one epoch of MDAS for country, by layer and rank."""
-    train, validation = (
-        [x for kind in KINDS for x in cities.examples(parts[part], "country", kind, count, seed)]
-        for part, count in (("train", sizes.train), ("validation", 3 * sizes.validation))
-    )
+    train, validation = [], []
+    for kind in KINDS:
+        train += cities.examples(parts["train"], "country", kind, sizes.train, seed)
+        validation += cities.examples(
+            parts["validation"], "country", kind, 3 * sizes.validation, seed
+        )
     sweep = iv.sweep_das(
         model,
         train,
@@ -164,13 +172,17 @@ class Study:
 
     def examples(self, part: str, target: str, kinds: Sequence[str]) -> list[iv.Example]:
         """The examples of "train" or "test", with equally many of each of `kinds`."""
-        count, own = getattr(self.sizes, part), self.parts[part]
-        return [x for kind in kinds for x in cities.examples(own, target, kind, count, self.seed)]
+        count = getattr(self.sizes, part)
+        examples = []
+        for kind in kinds:
+            examples += cities.examples(self.parts[part], target, kind, count, self.seed)
+        return examples
 
     def alignment(self, target: str, method: str) -> iv.Alignment:
         """What `method` swaps for `target`. DAS and MDAS differ only in their examples."""
         prompt = cities.SOURCE(city=self.parts["train"][0].name)
-        width = iv.collect(self.model, [prompt], {"x": self.site}, progress=False)["x"].shape[-1]
+        activations = iv.collect(self.model, [prompt], {"site": self.site}, progress=False)
+        width = activations["site"].shape[-1]
         if method == "whole vector":
             return iv.Alignment({self.site: iv.Neurons(width, {target: list(range(width))})})
         start = iv.Alignment({self.site: iv.Rotation(width, {target: self.rank}, seed=self.seed)})
@@ -188,7 +200,7 @@ class Study:
         return self.run.fit(f"{target}-{method}", train)[0]
 
     def result(self, target: str, method: str) -> Row:
-        """The test scores, each as `[value, low, high]`, and each example's own."""
+        """The test scores, each as `[value, low, high]`, and each example's score."""
         alignment = self.alignment(target, method)
 
         def test() -> Row:

@@ -37,18 +37,22 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
 
 def main(argv: list[str] | None = None) -> None:
     """Train each method, score its greedy replies, and write the table and the intervention."""
-    args, began = parse(argv), time.perf_counter()
+    args = parse(argv)
+    began = time.perf_counter()
     net: Any = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32)
     tokenizer = AutoTokenizer.from_pretrained(args.model)
     model = iv.IntervenableModel(net.to(args.device), tokenizer=tokenizer)
     train, held_out = task.requests("train"), task.requests(args.score_on)
-    body, misses = list[list[str]](), list[str]()
+    body: list[list[str]] = []
+    misses: list[str] = []
 
     def score(title: str, edits: iv.Intervention, parameters: int, seconds: float) -> None:
         chats = [request.chat for request in held_out]
         replies = model.generate(chats, edits, max_new_tokens=NEW_TOKENS, do_sample=False).texts
         pairs = zip(held_out, replies or (), strict=True)
-        wrong = [(own.text, reply) for own, reply in pairs if not own.is_answered_by(reply)]
+        wrong = [
+            (request.text, reply) for request, reply in pairs if not request.is_answered_by(reply)
+        ]
         right = len(held_out) - len(wrong)
         share = f"{right / len(held_out):.0%} ({right} of {len(held_out)})"
         body.append([title, f"{parameters:,}", f"{seconds:.0f}", share])
@@ -56,16 +60,20 @@ def main(argv: list[str] | None = None) -> None:
 
     score("no tuning", iv.Intervention(), 0, 0)
 
-    sites = [iv.Site("block_output", layer=n, token=iv.Ends(last=args.last)) for n in args.layers]
+    sites = [
+        iv.Site("block_output", layer=layer, token=iv.Ends(last=args.last)) for layer in args.layers
+    ]
     start = iv.Intervention(
-        iv.LoReFT(site, net.config.hidden_size, args.rank, seed=100 * args.seed + at)
-        for at, site in enumerate(sites)
+        iv.LoReFT(site, net.config.hidden_size, args.rank, seed=100 * args.seed + index)
+        for index, site in enumerate(sites)
     )
-    examples = [iv.Example(own.chat, {}, own.answer + tokenizer.eos_token) for own in train]
+    examples = [
+        iv.Example(request.chat, {}, request.answer + tokenizer.eos_token) for request in train
+    ]
     clock = time.perf_counter()
     options = {"epochs": args.epochs, "lr": args.lr, "seed": args.seed}
     fit = iv.train(model, start, examples, batch_size=BATCH_SIZE, schedule="linear", **options)
-    count = sum(own.numel() for own in start.parameters())
+    count = sum(parameter.numel() for parameter in start.parameters())
     score("LoReFT", fit.intervention, count, time.perf_counter() - clock)
     fit.intervention.save_pretrained(args.out / "intervention")
 
@@ -76,10 +84,8 @@ def main(argv: list[str] | None = None) -> None:
         net = lora.tuned(
             net, tokenizer, train, args.lora_epochs, BATCH_SIZE, args.lora_lr, args.seed
         )
-        seconds, model = (
-            time.perf_counter() - clock,
-            iv.IntervenableModel(net.eval(), tokenizer=tokenizer),
-        )
+        seconds = time.perf_counter() - clock
+        model = iv.IntervenableModel(net.eval(), tokenizer=tokenizer)
         score("LoRA", iv.Intervention(), net.get_nb_trainable_parameters()[0], seconds)
 
     sections = [
@@ -90,7 +96,8 @@ def main(argv: list[str] | None = None) -> None:
         "```\n" + "\n".join(misses) + "\n```",
         f"The whole run took {(time.perf_counter() - began) / 60:.1f} minutes.",
     ]
-    write(args.out / "tables.md", text := "\n\n".join(sections) + "\n")
+    text = "\n\n".join(sections) + "\n"
+    write(args.out / "tables.md", text)
     print(f"\n{text}\nThe results are in {args.out}.")
 
 

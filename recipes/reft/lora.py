@@ -23,7 +23,8 @@ def tuned(
     torch.manual_seed(seed)
     config = peft.LoraConfig(r=4, lora_alpha=8, target_modules=["q_proj", "v_proj"])
     net = peft.get_peft_model(net, config)
-    optimizer = torch.optim.Adam([own for own in net.parameters() if own.requires_grad], lr)
+    weights = [parameter for parameter in net.parameters() if parameter.requires_grad]
+    optimizer = torch.optim.Adam(weights, lr)
     rows = []
     for request in train:
         text = tokenizer.apply_chat_template(
@@ -34,15 +35,17 @@ def tuned(
             for part in (text, request.answer + tokenizer.eos_token)
         )
         rows.append((torch.tensor(prompt + answer), torch.tensor([-100] * len(prompt) + answer)))
-    batches = [own for _ in range(epochs) for own in torch.randperm(len(rows)).split(batch_size)]
+    batches = [
+        batch for _ in range(epochs) for batch in torch.randperm(len(rows)).split(batch_size)
+    ]
     for step, batch in enumerate(tqdm(batches, desc="LoRA", unit="step")):
-        ids, labels = zip(*(rows[at] for at in batch), strict=True)
+        ids, labels = zip(*(rows[index] for index in batch), strict=True)
         optimizer.param_groups[0]["lr"] = lr * (1 - step / len(batches))
         optimizer.zero_grad()
         # Padding on the right needs no mask, as no token sees a later one.
         net(
-            input_ids=pad_sequence([*ids], True).to(net.device),
-            labels=pad_sequence([*labels], True, -100).to(net.device),
+            input_ids=pad_sequence(list(ids), batch_first=True).to(net.device),
+            labels=pad_sequence(list(labels), batch_first=True, padding_value=-100).to(net.device),
         ).loss.backward()
         optimizer.step()
     return net

@@ -29,22 +29,28 @@ TOPICS = {
 }
 WORDINGS = {
     "train": (
-        *("Tell me about {}.", "What do you know about {}?", "Write a paragraph on {}."),
-        *(
-            "I want to learn about {}.",
-            "Give me three facts about {}, please.",
-            "Explain {} to me.",
-        ),
-        *("Why do people care about {}?", "My homework is on {}. Can you help?"),
+        "Tell me about {}.",
+        "What do you know about {}?",
+        "Write a paragraph on {}.",
+        "I want to learn about {}.",
+        "Give me three facts about {}, please.",
+        "Explain {} to me.",
+        "Why do people care about {}?",
+        "My homework is on {}. Can you help?",
     ),
     "validation": (
-        *("Describe {} in simple words.", "I am curious about {} today."),
-        *("Could you teach me something about {}?", "Summarize the history of {}."),
-        *("I need a short note on {} for my class.", "What is interesting about {}?"),
+        "Describe {} in simple words.",
+        "I am curious about {} today.",
+        "Could you teach me something about {}?",
+        "Summarize the history of {}.",
+        "I need a short note on {} for my class.",
+        "What is interesting about {}?",
     ),
     "test": (
-        *("Share an overview of {}.", "How would you introduce {} to a child?"),
-        *("My friend keeps talking about {}, and I am lost.", "What should I read on {}?"),
+        "Share an overview of {}.",
+        "How would you introduce {} to a child?",
+        "My friend keeps talking about {}, and I am lost.",
+        "What should I read on {}?",
     ),
 }
 
@@ -69,10 +75,10 @@ class Request:
     def is_answered_by(self, reply: str) -> bool:
         """The rule: the whole reply is a JSON object whose one entry is the topic."""
         try:
-            found = json.loads(reply.lower())
+            parsed = json.loads(reply.lower())
         except ValueError:
             return False
-        return bool(found == {"topic": self.topic.lower()})
+        return bool(parsed == {"topic": self.topic.lower()})
 
 
 def requests(part: str, seed: int = 0) -> list[Request]:

@@ -1,6 +1,5 @@
 """The zoo has the faults that it claims, and the library has the limits that the zoo chose."""
 
-import csv
 import dataclasses
 import json
 from pathlib import Path
@@ -12,13 +11,9 @@ from intervene.analysis.audit.limits import Limits
 from recipes.calibration import __main__ as command, report, rule, zoo
 from recipes.calibration.networks import SITE
 from recipes.runs import select
+from tests.support.recipe_results import results
 
 RESULTS = Path(__file__).parents[2] / "docs" / "results" / "calibration"
-
-
-def results(folder):
-    with open(folder / "results.csv", newline="") as file:
-        return list(csv.DictReader(file))
 
 
 class ByHand:
@@ -26,9 +21,9 @@ class ByHand:
 
     def __init__(self, kind, number=0):
         self.design = zoo.design(kind, f"0-calibration-{kind}-{number}")
-        self.subject = zoo.Subject(self.design)
-        self.net, self.size = self.subject.net, self.design.task.size
-        self.learned = self.subject.fit.alignment[SITE].matrix.detach()
+        self.with_fit = zoo.NetworkWithFit(self.design)
+        self.net, self.size = self.with_fit.net, self.design.task.size
+        self.learned = self.with_fit.fit.alignment[SITE].matrix.detach()
         self.whole = torch.eye(self.design.width)
         self.use(self.design.task.examples(500))
 
@@ -70,73 +65,77 @@ class ByHand:
 def test_labels_follow_from_the_inputs(rule_):
     task = zoo.Task(rule_, classes=2, y_weight=0.5, noise=0, distractors=3)
     for example in task.examples(50):
-        x, y = (own * task.corners[1, 0] for own in (example.sources["x"][0], example.base[1]))
+        x, y = (value * task.corners[1, 0] for value in (example.sources["x"][0], example.base[1]))
         expected = {"copy": x > 0, "modular": (x > 0) ^ (y > 0), "sum": x + y / 2 > 0}
         assert example.label == expected[rule_]
 
 
 def test_a_planted_swap_gives_the_activations_of_a_real_input():
-    own = ByHand("planted")
-    spliced = torch.cat([own.source[:, : own.size], own.base[:, own.size :]], 1)
-    torch.testing.assert_close(own.swapped(own.slot(0)), own.net.site(spliced), atol=1e-4, rtol=0)
-    assert own.accuracy() > 0.85
+    network = ByHand("planted")
+    spliced = torch.cat([network.source[:, : network.size], network.base[:, network.size :]], 1)
+    torch.testing.assert_close(
+        network.swapped(network.slot(0)), network.net.site(spliced), atol=1e-4, rtol=0
+    )
+    assert network.accuracy() > 0.85
 
 
 def test_a_trained_network_holds_the_variable_where_it_was_taught_to():
-    own = ByHand("trained")
-    assert min(own.accuracy(), own.cause(own.net.slots)) > 0.8
+    network = ByHand("trained")
+    assert min(network.accuracy(), network.cause(network.net.slots)) > 0.8
 
 
 @pytest.mark.parametrize("kind", ["dormant", "amplified"])
 def test_a_fit_moves_an_answer_that_the_whole_site_does_not(kind):
-    own = ByHand(kind)
-    assert own.cause(own.learned) > 0.7 > 0.4 > own.cause(own.whole)
+    network = ByHand(kind)
+    assert network.cause(network.learned) > 0.7 > 0.4 > network.cause(network.whole)
 
 
 def test_a_fit_leaves_the_distribution_although_it_need_not():
-    own = ByHand("off_distribution")
-    assert own.cause(own.slot(0)) > 0.85
-    assert own.spread_of_the_spare_slot() > 10
+    network = ByHand("off_distribution")
+    assert network.cause(network.slot(0)) > 0.85
+    assert network.spread_of_the_spare_slot() > 10
 
 
 def test_a_backup_does_the_task_without_the_site():
-    own = ByHand("backup")
-    assert own.accuracy(own.swapped(own.slot(0), 0 * own.base)) > 0.85
-    assert own.cause(own.slot(0)) > 0.6
+    network = ByHand("backup")
+    assert network.accuracy(network.swapped(network.slot(0), 0 * network.base)) > 0.85
+    assert network.cause(network.slot(0)) > 0.6
 
 
 def test_either_duplicate_moves_the_answer():
-    own = ByHand("duplicate")
-    assert min(own.cause(own.slot(0)), own.cause(own.slot(2))) > 0.6
+    network = ByHand("duplicate")
+    assert min(network.cause(network.slot(0)), network.cause(network.slot(2))) > 0.6
 
 
 def test_an_absent_variable_is_not_moved_by_the_site():
-    own = ByHand("absent")
-    assert own.accuracy() > 0.85
-    assert max(own.cause(own.slot(0)), own.cause(own.learned)) < 0.2
+    network = ByHand("absent")
+    assert network.accuracy() > 0.85
+    assert max(network.cause(network.slot(0)), network.cause(network.learned)) < 0.2
 
 
 def test_a_merged_site_can_only_give_the_answer_of_the_source():
-    own = ByHand("merged")
-    agrees = own.answers(own.swapped(own.slot(0))) == own.net(own.source).argmax(1)
+    network = ByHand("merged")
+    agrees = network.answers(network.swapped(network.slot(0))) == network.net(
+        network.source
+    ).argmax(1)
     assert agrees.float().mean() > 0.85
 
 
 def test_memorising_networks_do_better_on_their_own_inputs():
     gaps = []
     for number in range(3):  # a mean, since the short training fails in some, such as the first
-        own = ByHand("memorising_network", number)
-        on_new_inputs = own.accuracy()
-        own.use(own.subject.train)
-        gaps.append(own.accuracy() - on_new_inputs)
+        network = ByHand("memorising_network", number)
+        on_new_inputs = network.accuracy()
+        network.use(network.with_fit.train)
+        gaps.append(network.accuracy() - on_new_inputs)
     assert sum(gaps) / len(gaps) > 0.2
 
 
 def test_a_memorising_fit_works_only_on_its_own_examples():
-    own = ByHand("memorising_fit")
-    on_new_inputs = own.cause(own.learned)
-    own.use(own.subject.train)
-    assert own.cause(own.learned) > max(0.85, on_new_inputs + 0.2)
+    network = ByHand("memorising_fit")
+    on_new_inputs = network.cause(network.learned)
+    network.use(network.with_fit.train)
+    assert network.cause(network.learned) > max(0.85, on_new_inputs + 0.2)
 
 
 @pytest.mark.parametrize(
@@ -186,7 +185,12 @@ def test_a_run_stopped_at_its_limits_goes_on_with_them(tmp_path, monkeypatch):
     assert not [*tmp_path.rglob("*held-out*")]
 
     built = []
-    monkeypatch.setattr(command, "Subject", lambda own: built.append(own.seed) or zoo.Subject(own))
+
+    def recording(design):
+        built.append(design.seed)
+        return zoo.NetworkWithFit(design)
+
+    monkeypatch.setattr(command, "NetworkWithFit", recording)
     monkeypatch.setattr(rule, "calibrate", lambda _: pytest.fail("the limits were set again"))
     command.main(arguments)
     rows = results(tmp_path)

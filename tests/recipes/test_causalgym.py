@@ -92,7 +92,9 @@ class ByHand:
         return {"input_ids": torch.tensor([[2, *self.tokenizer(prompt.inputs)["input_ids"]]])}
 
     def token(self, example, region):
-        (after,) = (own for clause, own in AFTER.items() if example.base.inputs.endswith(clause))
+        (after,) = (
+            counts for clause, counts in AFTER.items() if example.base.inputs.endswith(clause)
+        )
         return -1 - after[region]
 
     def labels(self, example):
@@ -158,7 +160,10 @@ def test_pairs_are_minimal_mirrored_and_new_in_the_test():
         assert any(
             all(
                 x.base.inputs
-                in [f"<s>the {size} {own} {clause}" for own in words["subject"][x.info["class"]]]
+                in [
+                    f"<s>the {size} {subject} {clause}"
+                    for subject in words["subject"][x.info["class"]]
+                ]
                 and x.base_label[1:] in RECORDS["number"]["labels"][x.info["class"]]
                 for x in (one, mirror)
             )
@@ -198,9 +203,10 @@ def test_odds_equal_hand_written_hooks(folder, method, labels):
 def test_the_tables_equal_a_run_of_every_site_by_hand(folder):
     task, control, whole = ByHand("odds"), ByHand("control_odds"), torch.eye(zoo.WIDTH)
     places = [[(layer, region) for region in AFTER["sat on the mat"]] for layer in range(3)]
-    odds = mean(max(task.odds(*x, whole) for x in own) for own in places)
+    odds = mean(max(task.odds(*x, whole) for x in layer_places) for layer_places in places)
     selective = mean(
-        max(task.odds(*x, whole) - control.odds(*x, whole) for x in own) for own in places
+        max(task.odds(*x, whole) - control.odds(*x, whole) for x in layer_places)
+        for layer_places in places
     )
     right = [
         task.net(**task.ids(x.base)).logits[0, -1, task.labels(x)].argmax().item()

@@ -26,11 +26,11 @@ def tokenizer():
     return tokenizer
 
 
-def test_the_measure_of_greater_than(tokenizer):
+def test_the_metric_of_greater_than(tokenizer):
     logits, ids = torch.randn(2, len(tokenizer)), tokenizer.convert_tokens_to_ids(YEARS)
     chances = logits.softmax(1)[:, ids]
     expected = [
-        own[y + 1 :].sum() - own[: y + 1].sum() for own, y in zip(chances, (7, 52), strict=True)
+        row[y + 1 :].sum() - row[: y + 1].sum() for row, y in zip(chances, (7, 52), strict=True)
     ]
     found = tasks.later_years(tokenizer)(logits, torch.tensor([ids[7], ids[52]]))
     torch.testing.assert_close(found, torch.stack(expected))

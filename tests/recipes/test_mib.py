@@ -63,13 +63,13 @@ def by_hand(pairs, projections):
         seen, handles = {}, []
         for name, projection in projections.items():
             layer, head = map(int, name.split("."))
-            own = slice(HEAD_WIDTH * head, HEAD_WIDTH * (head + 1))
+            dims = slice(HEAD_WIDTH * head, HEAD_WIDTH * (head + 1))
 
-            def hook(_, args, name=name, own=own, projection=projection):
+            def hook(_, args, name=name, dims=dims, projection=projection):
                 x = args[0].clone()
-                seen[name] = args[0][..., own]
+                seen[name] = args[0][..., dims]
                 if source:
-                    x[..., own] += (source[name] - seen[name]) @ projection
+                    x[..., dims] += (source[name] - seen[name]) @ projection
                 return (x,)
 
             handles.append(net.transformer.h[layer].attn.c_proj.register_forward_pre_hook(hook))
@@ -157,7 +157,7 @@ def test_coefficients_are_those_of_plain_hooks(folder, finished, repeats):
 @pytest.mark.parametrize("variable", task.VARIABLES)
 def test_errors_are_those_of_plain_hooks(folder, finished, variable):
     (train, test), coefficients = all_pairs(folder), step(finished, "regression")
-    subsets = [own for count in (1, 2, 3) for own in itertools.combinations(HEADS, count)]
+    subsets = [heads for count in (1, 2, 3) for heads in itertools.combinations(HEADS, count)]
     best = min(
         subsets,
         key=lambda x: errors_by_hand(train[: SIZES.search], whole(x), variable, coefficients).sum(),
@@ -166,17 +166,17 @@ def test_errors_are_those_of_plain_hooks(folder, finished, variable):
         iv.Alignment.from_pretrained(finished / "alignments" / f"{variable}-{method}").items()
         for method in ("mask", "das")
     )
-    chosen = {f"{x.layer}.{x.head}": torch.eye(4)[:, own.units[variable]] for x, own in masks}
-    turned = {f"{x.layer}.{x.head}": own.matrix.detach() for x, own in rotations}
+    chosen = {f"{x.layer}.{x.head}": torch.eye(4)[:, mask.units[variable]] for x, mask in masks}
+    turned = {f"{x.layer}.{x.head}": basis.matrix.detach() for x, basis in rotations}
     swaps = {"all_heads": whole(HEADS), "best_heads": whole(best), "mask": chosen, "das": turned}
     with (finished / "results.csv").open() as file:
         rows = {row["method"]: row for row in csv.DictReader(file) if row["variable"] == variable}
     assert rows.keys() == swaps.keys()
     for method, columns in swaps.items():
-        projections = {name: own @ own.T for name, own in columns.items()}
+        projections = {name: matrix @ matrix.T for name, matrix in columns.items()}
         errors, row = errors_by_hand(test, projections, variable, coefficients), rows[method]
         assert row["heads"].split() == list(columns)
-        assert int(row["dimensions"]) == sum(own.shape[1] for own in columns.values())
+        assert int(row["dimensions"]) == sum(matrix.shape[1] for matrix in columns.values())
         assert float(row["squared_error"]) == pytest.approx(errors.mean(), abs=1e-3)
         assert float(row["repeat"]) == pytest.approx(errors[1::3].mean(), abs=1e-3)
         assert f"{errors.mean():.2f} (" in (finished / "tables.md").read_text()

@@ -156,10 +156,8 @@ def test_fine_tuning_goes_on_from_its_last_epoch(data, encoder, tmp_path, monkey
     whole, _, record = finetune.fine_tuned(encoder, parts, tuning, tmp_path / "whole", "cpu")
     assert (len(record["history"]), whole.config.id2label[1]) == (3, "neutral")
 
-    calls, accuracy = itertools.count(), finetune.accuracy
-    monkeypatch.setattr(
-        finetune, "accuracy", lambda *args: 1 / (next(calls) != 1) * accuracy(*args)
-    )
+    calls = itertools.count()
+    monkeypatch.setattr(finetune, "accuracy", failing_once(finetune.accuracy, 1, calls))
     with pytest.raises(ZeroDivisionError):
         finetune.fine_tuned(encoder, parts, tuning, tmp_path / "parts", "cpu")
     resumed, _, _ = finetune.fine_tuned(encoder, parts, tuning, tmp_path / "parts", "cpu")
@@ -206,8 +204,8 @@ def test_fine_tuning_goes_on_from_the_middle_of_an_epoch(data, encoder, tmp_path
     tuning = dataclasses.replace(PROTOCOLS["quick"].tuning, lr=1e-3, epochs=2, examples=128)
     whole, _, record = finetune.fine_tuned(encoder, parts, tuning, tmp_path / "whole", "cpu")
 
-    calls, loss = itertools.count(), finetune._loss
-    monkeypatch.setattr(finetune, "_loss", lambda *args: 1 / (next(calls) != 3) * loss(*args))
+    calls = itertools.count()
+    monkeypatch.setattr(finetune, "_loss", failing_once(finetune._loss, 3, calls))
     with pytest.raises(ZeroDivisionError):
         finetune.fine_tuned(encoder, parts, tuning, tmp_path / "parts", "cpu")
     resumed, _, again = finetune.fine_tuned(encoder, parts, tuning, tmp_path / "parts", "cpu")
@@ -234,8 +232,8 @@ def fit(study, name):
     return learned[learned.sites[0]].matrix, curve
 
 
-def failing_once(function, failing_call):
-    calls = itertools.count()
+def failing_once(function, failing_call, calls=None):
+    calls = calls or itertools.count()
 
     def call(*args, **options):
         if next(calls) == failing_call:
@@ -310,7 +308,7 @@ def test_the_quick_run_has_every_stage_and_resumes(data, encoder, tmp_path, monk
     assert [row["split"] for row in fits] == ["train", "test"] * 7
     assert {(row["stage"], row["steps"]) for row in fits} == {("table", "2"), ("long", "4")}
 
-    # A folder from before --authors and --bfloat16 does not name them.
+    # A folder whose settings do not name these two flags has them off.
     settings = json.loads((file := tmp_path / "run" / "settings.json").read_text())
     del settings["authors"], settings["bfloat16"]
     file.write_text(json.dumps(settings))

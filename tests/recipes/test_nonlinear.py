@@ -14,8 +14,8 @@ def examples(count, seed):
     pairs = 2 * torch.rand(count, 2, 4, generator=torch.Generator().manual_seed(seed)) - 1
     answers = (pairs[..., 0].abs() > 0.5).long().tolist()
     return [
-        iv.Example(base, {"X": source}, label, base_label=own)
-        for (base, source), (own, label) in zip(pairs, answers, strict=True)
+        iv.Example(base, {"X": source}, label, base_label=base_label)
+        for (base, source), (base_label, label) in zip(pairs, answers, strict=True)
     ]
 
 

@@ -24,7 +24,7 @@ PLACES = [
     {"Country": "United Kingdom", "Continent": "Europe", "Language": "English"},
     {"Country": "Japan", "Continent": "Asia", "Language": "Japanese"},
 ]
-TABLE = {f"{'Port ' * (n % 3 == 0)}Town{n}": PLACES[n % 4] for n in range(48)}
+TABLE = {f"Port Town{n}" if n % 3 == 0 else f"Town{n}": PLACES[n % 4] for n in range(48)}
 CITIES = [cities.City(name, {k.lower(): v for k, v in x.items()}) for name, x in TABLE.items()]
 UNKNOWN = CITIES[:8]  # the model learns a wrong language for these
 SIZES = study.Sizes(per_country=12, sample=20, validation=4, train=32, epochs=1, test=8)
@@ -150,7 +150,7 @@ def test_a_run_agrees_with_hooks_and_resumes(run, folder, tmp_path, capsys, monk
         part: json.loads((tmp_path / "steps" / f"known-{part}.json").read_text())["names"]
         for part in ("train", "validation", "test")
     }
-    assert sorted(x for own in kept.values() for x in own) == sorted(x.name for x in CITIES[8:])
+    assert sorted(x for names in kept.values() for x in names) == sorted(x.name for x in CITIES[8:])
 
     net = transformers.AutoModelForCausalLM.from_pretrained(folder / "trained")
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder / "trained")

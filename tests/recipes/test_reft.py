@@ -11,7 +11,7 @@ from tests.support import zoo
 
 def test_the_parts_share_nothing_and_the_rule_is_strict():
     for table in ({k: x.split(", ") for k, x in task.TOPICS.items()}, task.WORDINGS):
-        every = [item for own in table.values() for item in own]
+        every = [item for items in table.values() for item in items]
         assert len(every) == len(set(every))
     assert len(task.requests("train")) < 100
     request = task.Request("Tell me about ancient Rome.", "ancient Rome")
