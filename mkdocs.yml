@@ -7,6 +7,35 @@ theme:
   font: false
   features: [content.code.copy, navigation.footer, navigation.tabs]
 
+hooks: [docs/api_page.py]
+exclude_docs: |
+  *.py
+  __pycache__/
+
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          options:
+            extensions: [docs/api_page.py]
+            docstring_options:
+              returns_multiple_items: false
+              returns_named_value: false
+              warn_missing_types: false
+            docstring_section_style: list
+            filters: ["!^_", "^__call__$"]
+            inherited_members: true
+            members_order: source
+            merge_init_into_class: true
+            separate_signature: true
+            show_attribute_values: false
+            show_labels: false
+            show_root_full_path: false
+            show_root_heading: true
+            show_signature_annotations: false
+            show_source: false
+
 markdown_extensions:
   - pymdownx.highlight
   - pymdownx.superfences
@@ -19,7 +48,7 @@ validation:
   anchors: warn
   unrecognized_links: warn
 
-not_in_nav: results/*/tables.md
+not_in_nav: results/**/tables.md
 
 nav:
   - Home: README.md
@@ -61,19 +90,19 @@ nav:
       - reference/audit.md
       - reference/formats.md
       - development.md
-      - Results:
-          - results.md
-          - benchmarks.md
-          - equality.md
-          - monli.md
-          - ioi.md
-          - natural.md
-          - nonlinear.md
-          - calibration.md
-          - causalgym.md
-          - mib.md
-          - ravel.md
-          - gpt2-circuits.md
-          - reft-json.md
-          - tracing.md
-          - effects.md
+  - Results:
+      - results.md
+      - results/equality/README.md
+      - results/monli/README.md
+      - results/ioi/README.md
+      - results/natural/README.md
+      - results/nonlinear/README.md
+      - results/calibration/README.md
+      - results/causalgym/README.md
+      - results/mib/README.md
+      - results/ravel/README.md
+      - results/gpt2-circuits/README.md
+      - results/reft-json/README.md
+      - results/tracing/README.md
+      - results/effects/README.md
+      - results/benchmarks/README.md
