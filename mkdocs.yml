@@ -64,6 +64,7 @@ nav:
       - how-to/generation.md
       - how-to/examples.md
       - how-to/causal.md
+      - how-to/results.md
       - how-to/das.md
       - how-to/sweeps.md
       - how-to/audit.md

@@ -1,6 +1,5 @@
 """The axes of a grid of sites, from a user's arguments."""
 
-import warnings
 from collections.abc import Iterable
 from typing import Any
 
@@ -8,6 +7,7 @@ from intervene.architectures import Architecture
 from intervene.errors import Argument, InputError
 from intervene.sites import Site
 from intervene.utils.indexing import to_python, whole_number
+from intervene.utils.warn import warn
 
 
 def listed(axis: Any, name: str) -> list[Any]:
@@ -46,7 +46,7 @@ def layers_of_one(
     """`layers_of`, with a warning if layers are requested for a component that is in none."""
     layers = layers_of(architecture, component, requested, stack)
     if requested is not None and layers == [None]:
-        warnings.warn(f"layers= has no effect: {component} is in no layer.", stacklevel=3)
+        warn(f"layers= has no effect: {component} is in no layer.")
     return layers
 
 

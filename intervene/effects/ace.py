@@ -1,6 +1,5 @@
 """The average and the individual causal effect of a model's inputs."""
 
-import warnings
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -15,6 +14,7 @@ from intervene.effects.expectation import DEFAULT_MEMORY, Expectation, Method
 from intervene.effects.function import Function, measuring, outputs
 from intervene.effects.value_grids import ValueGrid, plan_grid
 from intervene.errors import InputError
+from intervene.utils.warn import warn
 
 Feature = int | str
 _Columns = tuple[int, ...]
@@ -76,10 +76,7 @@ def ace(
         targets = list(dict.fromkeys(groups.get(index, (index,)) for index in indices))
         are_categorical = all(target[0] in groups for target in targets)
         if are_categorical and bounds is not None:
-            warnings.warn(
-                "bounds= has no effect: a categorical feature's baseline is over its categories.",
-                stacklevel=2,
-            )
+            warn("bounds= has no effect: a categorical feature's baseline is over its categories.")
         if are_categorical and _takes_integers(f, data):
             rows = torch.as_tensor(data).to(rows.device)
 

@@ -1,6 +1,5 @@
 """The CREDO regulariser."""
 
-import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -13,6 +12,7 @@ from intervene.effects.mediators import Equation
 from intervene.effects.priors import Prior, violation
 from intervene.effects.slopes import EffectKind, Reference, require_kind, row_slopes
 from intervene.errors import InputError
+from intervene.utils.warn import warn
 
 
 def credo_penalty(
@@ -54,13 +54,12 @@ def credo_penalty(
     require_function(f)
     require_kind(effect, has_mediators=mediators is not None)
     if effect == "controlled" and mediators:
-        warnings.warn(
+        warn(
             "mediators= has no effect on the controlled effect, which holds every other input "
-            "fixed. Did you mean effect='natural' or effect='total'?",
-            stacklevel=2,
+            "fixed. Did you mean effect='natural' or effect='total'?"
         )
     if effect != "natural" and (isinstance(reference, Mapping) or reference != 0):
-        warnings.warn("reference= has no effect: only effect='natural' uses it.", stacklevel=2)
+        warn("reference= has no effect: only effect='natural' uses it.")
     if not margin >= 0:
         raise InputError(f"margin must not be negative, but is {margin}.")
     if not _maps_pairs(priors):

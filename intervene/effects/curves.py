@@ -1,7 +1,8 @@
 """The result of an ACE attribution."""
 
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -10,12 +11,13 @@ from intervene.effects import plots
 from intervene.effects.data import column_index
 from intervene.effects.value_grids import Curve
 from intervene.errors import InputError
+from intervene.results.base import AnalysisResult
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 
-class CausalEffect:
+class CausalEffect(AnalysisResult):
     """The result of `ace`: average causal effects, as tensors on the CPU.
 
     The shapes below are for one feature. For a list of features or all of them, each gains a first
@@ -24,6 +26,8 @@ class CausalEffect:
     Args:
         curves: The results for one feature or for several, which `ace` computes.
     """
+
+    metric = "average causal effect"
 
     def __init__(self, curves: Curve | Sequence[Curve]) -> None:
         self._is_single = isinstance(curves, Curve)
@@ -74,6 +78,15 @@ class CausalEffect:
         """`[outputs]`: the highest expectation less the lowest, for ranking features."""
         return self._stack([curve.effect.amax(0) - curve.effect.amin(0) for curve in self._curves])
 
+    @cached_property
+    def rows(self) -> list[dict[str, Any]]:
+        """For each `feature`, each number that it was `set_to` and each `output`, the effect."""
+        return [
+            {"feature": curve.name, **row}
+            for curve in self._curves
+            for row in effect_rows(curve.values, curve.effect)
+        ]
+
     def __getitem__(self, feature: int | str) -> "CausalEffect":
         return CausalEffect(self._curves[column_index(feature, len(self._curves), self.names)])
 
@@ -102,5 +115,14 @@ class CausalEffect:
     def __iter__(self) -> Iterator["CausalEffect"]:
         return map(CausalEffect, self._curves)
 
-    def __repr__(self) -> str:
-        return f"CausalEffect({self.names!r:.200}, outputs={len(self._curves[0].baseline)})"
+    def _summary(self) -> list[str]:
+        return [f"The average causal effects of {self.names!r:.200}."]
+
+
+def effect_rows(values: Tensor, effects: Tensor) -> list[dict[str, Any]]:
+    """A row for each entry of `effects` `[values, outputs]`."""
+    return [
+        {"set_to": set_to, "output": output, "value": effect, "low": None, "high": None}
+        for set_to, by_output in zip(values.tolist(), effects.tolist(), strict=True)
+        for output, effect in enumerate(by_output)
+    ]

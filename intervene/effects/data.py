@@ -1,6 +1,5 @@
 """Checking a user's rows, features and values."""
 
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,6 +9,7 @@ from torch import Tensor, nn
 
 from intervene.errors import InputError, suggest
 from intervene.utils.indexing import whole_number
+from intervene.utils.warn import warn
 
 
 def as_numbers(data: Any, what: str) -> Tensor:
@@ -49,10 +49,9 @@ def as_rows(data: Any, f: object, what: str = "data") -> Tensor:
         rounding_error = (cast.to(rows.dtype) - rows).abs().amax(0).flatten()
         imprecise = ((rounding_error > spread / 100) & (spread > 0)).nonzero()
         if len(imprecise):
-            warnings.warn(
+            warn(
                 f"Feature {int(imprecise[0])} of {what} varies too little for its size to survive "
-                f"{dtype}. Centre it, or use a float64 tensor and model.",
-                stacklevel=3,
+                f"{dtype}. Centre it, or use a float64 tensor and model."
             )
     return cast.to(device)
 

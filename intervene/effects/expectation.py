@@ -1,6 +1,5 @@
 """E[f(x) | do(columns = setting)], by three methods, within a memory bound."""
 
-import warnings
 from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Literal
@@ -21,6 +20,7 @@ from intervene.effects.function import (
 from intervene.effects.torch_modes import Float64Mode
 from intervene.errors import InputError, suggest
 from intervene.utils.indexing import whole_number
+from intervene.utils.warn import warn
 
 Method = Literal["exact", "taylor", "hessian_free"]
 DEFAULT_MEMORY = 2**27
@@ -55,11 +55,10 @@ class Expectation:
             raise not_differentiable(f"its input is {rows.dtype}")
         kinks = measured.operations & _NONSMOOTH_OPS
         if method != "exact" and kinks:
-            warnings.warn(
+            warn(
                 f"f uses {', '.join(sorted(kinks))}, whose kinks a second-order expansion cannot "
                 f"see: method={method!r} can be off by more than 1 on a probability. "
-                "Use method='exact'.",
-                stacklevel=3,
+                "Use method='exact'."
             )
         self.dtype = torch.promote_types(measured.dtype, torch.float32)
         self._f = f

@@ -1,14 +1,15 @@
 """Measuring the controlled direct, natural direct and total effects in a trained model."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from functools import partial
+from dataclasses import dataclass
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
 from intervene.effects import plots
+from intervene.effects.curves import effect_rows
 from intervene.effects.data import as_table, column_index, feature_names
 from intervene.effects.expectation import DEFAULT_MEMORY, Expectation
 from intervene.effects.function import Function, measuring
@@ -17,6 +18,7 @@ from intervene.effects.priors import SIGNS, Prior, prior_slopes
 from intervene.effects.slopes import EffectKind, Reference, reference_of, require_kind, row_slopes
 from intervene.effects.value_grids import plan_grid
 from intervene.errors import InputError
+from intervene.results.base import AnalysisResult
 from intervene.utils.indexing import whole_number
 
 if TYPE_CHECKING:
@@ -25,7 +27,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class MediatedEffects:
+class MediatedEffects(AnalysisResult):
     """The result of `measure_effects`: three effects of one feature, as tensors on the CPU.
 
     Attributes:
@@ -37,12 +39,25 @@ class MediatedEffects:
 
     name: str
     reference: float
-    values: Tensor = field(repr=False)
-    slopes: dict[str, Tensor] = field(repr=False)
-    _curves: dict[str, Tensor] = field(repr=False)
-    _rows: Tensor = field(repr=False)
-    _feature: int = field(repr=False)
-    _graph: Mediators = field(repr=False)
+    values: Tensor
+    slopes: dict[str, Tensor]
+    _curves: dict[str, Tensor]
+    _rows: Tensor
+    _feature: int
+    _graph: Mediators
+    metric = "effect"
+
+    @cached_property
+    def rows(self) -> list[dict[str, Any]]:
+        """For each kind of `effect`, each number that the feature was `set_to`, each `output`."""
+        return [
+            {"effect": effect, **row}
+            for effect, curve in self._curves.items()
+            for row in effect_rows(self.values, curve)
+        ]
+
+    def _summary(self) -> list[str]:
+        return [f"The effects of {self.name}, against its reference value {self.reference:g}."]
 
     @property
     def controlled(self) -> Tensor:

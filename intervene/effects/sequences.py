@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -22,6 +22,7 @@ from intervene.effects.function import (
 )
 from intervene.effects.value_grids import plan_grid
 from intervene.errors import InputError
+from intervene.results.base import AnalysisResult
 from intervene.utils.indexing import whole_number
 
 if TYPE_CHECKING:
@@ -31,7 +32,7 @@ Feedback = Callable[[Tensor, Tensor], Tensor]
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class SequenceEffect:
+class SequenceEffect(AnalysisResult):
     """The effect of every step and feature on a sequence's last output.
 
     Attributes:
@@ -41,6 +42,17 @@ class SequenceEffect:
 
     steps: list[CausalEffect]
     counts: list[int]
+    metric = CausalEffect.metric
+
+    @cached_property
+    def rows(self) -> list[dict[str, Any]]:
+        """Those of each `step`'s result."""
+        return [
+            {"step": step, **row} for step, result in enumerate(self.steps) for row in result.rows
+        ]
+
+    def _summary(self) -> list[str]:
+        return [f"The average causal effects at each of {len(self.steps)} steps."]
 
     @property
     def strength(self) -> Tensor:

@@ -1,6 +1,5 @@
 """The values at which a feature is held, and the curve that they give."""
 
-import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -11,6 +10,7 @@ from torch import Tensor
 from intervene.effects.data import as_values
 from intervene.effects.regressor import regress
 from intervene.errors import InputError
+from intervene.utils.warn import warn
 
 _GRID_POINTS = 33  # the points of an even grid over a range
 _MIN_GRID_POINTS = 20  # a user's even values serve as the regressor's grid from this many
@@ -88,7 +88,7 @@ def plan_grid(
         problem = f"{name} is constant in the data, at {distinct.item():.6g}"
         if bounds is None and (asked is None or len(asked.unique()) == 1):
             raise InputError(f"{problem}, so it has no range. Leave it out, or pass bounds=.")
-        warnings.warn(f"{problem}, so its effect is an extrapolation.", stacklevel=3)
+        warn(f"{problem}, so its effect is an extrapolation.")
     is_seen = asked is None or bool(torch.isin(asked.to(seen.dtype), distinct.to(seen.dtype)).all())
     if categorical is None:
         categorical = distinct.tolist() == [0, 1] and is_seen and bounds is None

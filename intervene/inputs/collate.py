@@ -3,7 +3,6 @@
 import inspect
 import itertools
 import math
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -30,6 +29,7 @@ from intervene.inputs.text import is_text, tokenise
 from intervene.inputs.tokens import TokenRow, pad
 from intervene.inputs.unmasked import inferred_masks
 from intervene.utils.activations import Bools, Ints, on_device
+from intervene.utils.warn import warn
 
 
 @dataclass(eq=False, repr=False)
@@ -261,11 +261,10 @@ class Collator:
     def warn_past_context(self, length: int) -> None:
         """Warn if a row of `length` tokens is longer than the model was made for."""
         if self.context is not None and length > self.context:
-            warnings.warn(
+            warn(
                 f"A sequence is longer than the model's context of {self.context} tokens "
                 "(max_position_embeddings). Shorten it, unless the model's RoPE scaling is meant "
-                "for such lengths.",
-                stacklevel=4,
+                "for such lengths."
             )
 
     def _require_batch_axis(self, named: Mapping[str, Any]) -> None:

@@ -1,7 +1,6 @@
 """Tokenising text, finding spans in it, and decoding new tokens."""
 
 import re
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -9,6 +8,7 @@ from intervene.errors import Argument, InputError, PythonOnly
 from intervene.inputs.batch import Characters, Occurrence, is_search
 from intervene.inputs.conversations import Chat
 from intervene.inputs.tokens import TokenRow
+from intervene.utils.warn import warn
 
 Text = str | tuple[str, str]
 
@@ -39,10 +39,9 @@ def tokenise(
     distinct = list(dict.fromkeys(texts))
     has_pairs = any(isinstance(text, tuple) for text in distinct)
     if has_pairs and not getattr(tokenizer, "sep_token", None):
-        warnings.warn(
+        warn(
             "A tuple of two strings is one sentence pair, and this tokenizer has no separator to "
-            "put between them. In Python, two rows go in a list.",
-            stacklevel=4,
+            "put between them. In Python, two rows go in a list."
         )
     row_of = {text: index for index, text in enumerate(distinct)}
     are_chats = [isinstance(text, Chat) for text in texts]

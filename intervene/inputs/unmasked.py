@@ -1,12 +1,12 @@
 """Telling padding from tokens in ids that come with no attention mask."""
 
-import warnings
 from collections.abc import Sequence, Set
 
 import numpy as np
 
 from intervene.errors import InputError
 from intervene.utils.activations import Bools, Ints
+from intervene.utils.warn import warn
 
 
 def inferred_masks(
@@ -27,10 +27,9 @@ def inferred_masks(
     after = np.array([is_pad[::-1].argmin() if len(is_pad) else 0 for is_pad in are_pads])
     is_inside = sum(is_pad.sum() for is_pad in are_pads) > before.sum() + after.sum()
     if not is_inside and not end_pads & real_ids:
-        warnings.warn(
+        warn(
             f"input_ids start or end in the pad token {min(end_pads)} and have no attention_mask, "
-            "so it was masked there. Pass a mask to say which tokens are real.",
-            stacklevel=2,
+            "so it was masked there. Pass a mask to say which tokens are real."
         )
         return [~is_pad for is_pad in are_pads]
     # One such token is usually a text's own start or end, unless it evens out the rows' lengths.

@@ -3,7 +3,6 @@
 import math
 import os
 import re
-import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Protocol, Self
@@ -11,6 +10,7 @@ from typing import Any, Protocol, Self
 from torch import nn
 
 from intervene.errors import ModelMismatchError
+from intervene.utils.warn import warn
 
 
 @dataclass(frozen=True)
@@ -63,16 +63,14 @@ class Identity:
                 "Load the model it was made for."
             )
         if self.name and actual.name and self.name != actual.name:
-            warnings.warn(
+            warn(
                 f"{made_for}, but this model is {actual.name}. "
-                "The shapes agree; the weights may not.",
-                stacklevel=3,
+                "The shapes agree; the weights may not."
             )
         elif self.weights != actual.weights and not _agree(self.weights, actual.weights):
-            warnings.warn(
+            warn(
                 f"{made_for} with other weights than this model has. Check that this is the same "
-                "revision, with no further training.",
-                stacklevel=3,
+                "revision, with no further training."
             )
 
 

@@ -60,15 +60,17 @@ class SweepDirectory:
             with archive.read(self.path, self.kind) as saved:
                 then = Fingerprint.from_record(_AS_IN_FORMAT_1 | saved.content, saved.tensors)
                 changed = now.changes_since(then, trainer.executor.network.net)
-            if (info := then.facts.get("info")) and not changed:
-                changed = ["info"] if info != of_info_in_format_2(trainer.executor.data) else []
+            info = then.facts.get("info")
+            if info and not changed and info != of_info_in_format_2(trainer.executor.data):
+                changed = ["info"]
             if changed:
                 self.refuse(changed)
             if then.contents:
                 return
             # An earlier release did not record all of it. From here on, the folder does.
             unknown = [key for key in ("hooks and adapters", "base labels") if now.facts[key]]
-            if unknown := [key for key in unknown if key not in then.facts]:
+            unknown = [key for key in unknown if key not in then.facts]
+            if unknown:
                 logging.getLogger("intervene").warning(
                     f"{self.path} is from a release that did not record the {' or '.join(unknown)} "
                     "of a sweep. They are taken to be unchanged."
@@ -163,7 +165,8 @@ def _outputs_of_functions(trainer: Trainer, logits: Tensor) -> dict[str, Tensor]
     noise, loss, outputs = noise.to(batch.device), trainer.loss, {}
     if loss.readout == Logits():  # as for a user's function. The library's own go by their names
         outputs["loss"] = loss.loss(noise, batch)[None]
-    if scores := [x(noise, batch) for x in trainer.metrics if x.readout == Logits()]:
+    scores = [metric(noise, batch) for metric in trainer.metrics if metric.readout == Logits()]
+    if scores:
         outputs["metric"] = torch.stack(scores)
     weight = torch.nn.Parameter(torch.ones(4, 2, device=batch.device))
     optimizer = config.build_optimizer([weight])

@@ -30,10 +30,12 @@ class FitGroup:
         self._executor, self._loss, self._metric, self._grid = executor, loss, metric, grid
         self._cells = [state for row in grid for state in row]
         self.states = [state for state in self._cells if state]
-        self.seeds = [next(own.seed for own in column if own) for column in zip(*grid, strict=True)]
+        self.seeds = [
+            next(state.seed for state in column if state) for column in zip(*grid, strict=True)
+        ]
         self._parameters = [parameter for state in self.states for parameter in state.parameters]
         self._optimizers = optimizers.merged(
-            [own.optimizer for own in self.states if own.optimizer]
+            [state.optimizer for state in self.states if state.optimizer]
         )
         self._interventions: dict[int, list[Intervention]] = {}  # by the size of a column
 
@@ -53,12 +55,13 @@ class FitGroup:
         self._executor.sum_gradients(self._parameters)
 
         sizes = self._gradient_sizes() if not self.states[0].history else {}
-        for state, loss, own in zip(self.states, losses, scores, strict=True):
-            state.record_step(loss, own, sizes)
+        for state, loss, fit_scores in zip(self.states, losses, scores, strict=True):
+            state.record_step(loss, fit_scores, sizes)
         for optimizer in self._optimizers:
             optimizers.step(optimizer, lr_factor)
-        for rotation in (own for state in self.states for own in state.natural):
-            rotation.after_step()
+        for state in self.states:
+            for rotation in state.natural:
+                rotation.after_step()
         torch.clear_autocast_cache()  # its casts are of the weights before the step
 
     def _backward(self, examples: Ints, share: float = 1.0) -> tuple[Tensor, Sequence[Tensor]]:
@@ -72,22 +75,25 @@ class FitGroup:
 
         parts = [batch.select(column_of == column) for column in range(columns)]
         every = batch.select(np.tile(np.arange(len(batch)), len(self._grid)))
-        losses = self._losses([own[self._loss.readout] for own in outputs], parts, every)
+        losses = self._losses([output[self._loss.readout] for output in outputs], parts, every)
         losses = losses if share == 1 else share * losses
-        scores = self._scores([own[self._metric.readout].detach() for own in outputs], parts, every)
+        scores = self._scores(
+            [output[self._metric.readout].detach() for output in outputs], parts, every
+        )
         if losses.requires_grad:
             losses.sum().backward(inputs=self._parameters)
         return losses.detach(), scores
 
     def _accumulate(self, examples: Ints, size: int) -> tuple[Tensor, Sequence[Tensor]]:
         """The same for one fit, in parts of `size` examples that add up to the whole step."""
-        batch, losses, scores = self._executor.batch, [], []
+
+        def terms_in(some: Ints) -> int:
+            return self._loss._terms_in_loss(self._executor.batch(some))
+
+        losses, scores = [], []
         for start in range(0, len(examples), size):
             part = examples[start : start + size]
-            share = self._loss._terms_in_loss(batch(part)) / self._loss._terms_in_loss(
-                batch(examples)
-            )
-            loss, (score,) = self._backward(part[None], share)
+            loss, (score,) = self._backward(part[None], terms_in(part) / terms_in(examples))
             losses.append(loss)
             scores.append(score)
         return torch.stack(losses).sum(0), [torch.cat(scores)]
@@ -97,9 +103,11 @@ class FitGroup:
     ) -> Tensor:
         """The loss of each of `states`, from the output of each row of the grid."""
         loss = self._loss
-        weights = [loss._weights_in_loss(part) for part in parts] if self._cells[1:] else [None]
-        if weights[0] is None:
-            return torch.stack([loss.loss(*own) for own in self._by_fit(loss, outputs, parts)])
+        weights = [loss._weights_in_loss(part) for part in parts] if len(self._cells) > 1 else []
+        if not weights or weights[0] is None:
+            return torch.stack(
+                [loss.loss(*of_fit) for of_fit in self._by_fit(loss, outputs, parts)]
+            )
         values = loss(torch.cat(outputs), every).view(len(self._grid), len(parts), -1)
         by_part = on_device(np.array(weights, dtype=np.float32), values.device)
         return self._of_states((values * by_part).sum(2).flatten())
@@ -109,8 +117,8 @@ class FitGroup:
     ) -> Sequence[Tensor]:
         """The same for the metric's value on each example."""
         metric = self._metric
-        if not (metric._scores_examples_apart and self._cells[1:]):
-            return [metric(*own) for own in self._by_fit(metric, outputs, parts)]
+        if len(self._cells) == 1 or not metric._scores_examples_apart:
+            return [metric(*of_fit) for of_fit in self._by_fit(metric, outputs, parts)]
         by_cell = metric(torch.cat(outputs), every).view(len(self._cells), -1)
         return self._of_states(by_cell).unbind()
 
@@ -120,20 +128,25 @@ class FitGroup:
         """The output and the examples of each of `states`."""
         sizes = [len(metric.readout.owners(part)) for part in parts]
         return [
-            (own, part)
+            (fit_output, part)
             for row, output in zip(self._grid, outputs, strict=True)
-            for state, part, own in zip(row, parts, output.split(sizes), strict=True)
+            for state, part, fit_output in zip(row, parts, output.split(sizes), strict=True)
             if state
         ]
 
     def _of_states(self, by_cell: Tensor) -> Tensor:
         if len(self.states) == len(self._cells):
             return by_cell
-        return by_cell[on_device(np.flatnonzero([*map(bool, self._cells)]), by_cell.device)]
+        with_fit = np.flatnonzero([state is not None for state in self._cells])
+        return by_cell[on_device(with_fit, by_cell.device)]
 
     def _gradient_sizes(self) -> dict[Tensor, Tensor]:
         """The largest magnitude in the gradient of each parameter that has one."""
-        gradients = {own: own.grad for own in self._parameters if own.grad is not None}
+        gradients = {
+            parameter: parameter.grad
+            for parameter in self._parameters
+            if parameter.grad is not None
+        }
         sizes = torch._foreach_norm([*gradients.values()], math.inf) if gradients else ()
         return dict(zip(gradients, sizes, strict=True))
 

@@ -82,13 +82,17 @@ class NaturalRotation:
         spread, inverse = covariance.times(columns, 0.5), covariance.times(columns, -0.5)
         with no_autocast(columns.device):
             traces = [
-                (spread[:, own].T @ spread[:, own] * (inverse[:, own].T @ inverse[:, own])).sum()
-                for own in rotation._blocks.values()
+                (_gram(spread[:, block]) * _gram(inverse[:, block])).sum()
+                for block in rotation._blocks.values()
             ]
         return torch.stack(traces).sum() / rotation._rank - 1
 
     def _damped(self, columns: Tensor) -> Tensor:
         return self._covariance.times(columns, _DAMPING)
+
+
+def _gram(columns: Tensor) -> Tensor:
+    return columns.T @ columns
 
 
 class Covariances:
@@ -106,14 +110,14 @@ class Covariances:
             if isinstance(basis, Rotation) and basis.weight.requires_grad and is_swapped:
                 sites.setdefault(basis, []).append(site)
         return [
-            NaturalRotation(rotation, self._at(tuple(own), tuple(rotation)), weight)
-            for rotation, own in sites.items()
+            NaturalRotation(rotation, self._at(tuple(its_sites), tuple(rotation)), weight)
+            for rotation, its_sites in sites.items()
         ]
 
     def _at(self, sites: tuple[Site, ...], variables: tuple[str, ...]) -> Covariance:
         if (sites, variables) not in self._known:
             points = [self._centred_points(site, variables) for site in sites]
-            pooled = torch.cat([own.to(points[0].device) for own in points])
+            pooled = torch.cat([at_site.to(points[0].device) for at_site in points])
             self._known[sites, variables] = Covariance(pooled)
         return self._known[sites, variables]
 

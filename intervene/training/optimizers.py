@@ -16,12 +16,12 @@ def merged(optimizers: Sequence[optim.Optimizer]) -> Sequence[optim.Optimizer]:
     It shares each parameter's state with them, so that each can still be saved on its own.
     """
     first = optimizers[0]
-    if not optimizers[1:] or not all(_are_alike(own, first) for own in optimizers):
+    if len(optimizers) == 1 or not all(_are_alike(optimizer, first) for optimizer in optimizers):
         return optimizers
-    owners = {p: own for own in optimizers for p in own.param_groups[0]["params"]}
+    owners = {p: optimizer for optimizer in optimizers for p in optimizer.param_groups[0]["params"]}
     one = copy.copy(first)
     one.param_groups = [first.param_groups[0] | {"params": list(owners)}]
-    one.state = defaultdict(dict, {p: own.state[p] for p, own in owners.items()})
+    one.state = defaultdict(dict, {p: optimizer.state[p] for p, optimizer in owners.items()})
     return [one]
 
 

@@ -50,7 +50,8 @@ class Trainer:
     @cached_property
     def added_metrics(self) -> list[Metric]:
         """The accuracy among the task's answers, if that is needed and was not asked for."""
-        return [x for x in self.executor.leading(self.metrics) if x not in self.metrics]
+        with_added = self.executor.leading(self.metrics)
+        return [metric for metric in with_added if metric not in self.metrics]
 
     def require_sources(self) -> None:
         """Raise if no training example has a source, and warn if some variable has none."""
@@ -110,24 +111,27 @@ class Trainer:
 
     def _groups(self, states: Sequence[TrainState]) -> Iterator[FitGroup]:
         """`states` in groups that fit in one pass."""
-        by_form: dict[Hashable, dict[int, TrainState]] = {}
-        for state in states:  # into the first row of its locations where its seed is free
-            form, copies = state.intervention.locations, 0
-            while state.seed in by_form.setdefault((form, copies), {}):
-                copies += 1
-            by_form[form, copies][state.seed] = state
-        rows, executor = list(by_form.values()), self.executor
+        # A row holds fits at the same locations, and at most one for each seed.
+        rows_by_place: dict[Hashable, dict[int, TrainState]] = {}
+        for state in states:
+            locations, copy = state.intervention.locations, 0
+            while state.seed in rows_by_place.setdefault((locations, copy), {}):
+                copy += 1
+            rows_by_place[locations, copy][state.seed] = state
+        rows, executor = list(rows_by_place.values()), self.executor
         one_of_each = [next(iter(row.values())).intervention for row in rows]
         seeds = list(dict.fromkeys(state.seed for state in states))
         size = min(self.config.batch_size, len(self.examples))
-        room = max(1, min(map(executor.rows_per_pass, one_of_each)) // size)
-        for columns in (seeds[at : at + room] for at in range(0, len(seeds), room)):
-            for places in executor.pass_groups(one_of_each, size * len(columns)):
-                used = [seed for seed in columns if any(seed in rows[at] for at in places)]
-                group = [[rows[at].get(seed) for seed in used] for at in places]
+        seeds_per_pass = max(1, min(map(executor.rows_per_pass, one_of_each)) // size)
+        for start in range(0, len(seeds), seeds_per_pass):
+            some_seeds = seeds[start : start + seeds_per_pass]
+            for places in executor.pass_groups(one_of_each, size * len(some_seeds)):
+                some_rows = [rows[place] for place in places]
+                used = [seed for seed in some_seeds if any(seed in row for row in some_rows)]
+                grid = [[row.get(seed) for seed in used] for row in some_rows]
                 if used:
-                    grid = [row for row in group if any(row)]
-                    yield FitGroup(self.executor, self.loss, self.metric, grid)
+                    grid = [row for row in grid if any(row)]
+                    yield FitGroup(executor, self.loss, self.metric, grid)
 
     def _order(self, seed: int, epoch: int) -> Ints:
         """The training examples in their order for `epoch`: the seed's `epoch`-th permutation."""
@@ -179,10 +183,11 @@ class Trainer:
         self._validate(states)
 
     def _validate(self, states: Sequence[TrainState]) -> None:
-        if states and (examples := self.executor.data.splits.get("validation")) is not None:
+        examples = self.executor.data.splits.get("validation")
+        if states and examples is not None:
             metrics = [*self.metrics, *self.added_metrics]
             means = self._means(states, examples, metrics)
-            names = [metric.name for metric in metrics] if metrics[1:] else []
+            names = [metric.name for metric in metrics] if len(metrics) > 1 else []
             for state, (loss, *scores) in zip(states, means, strict=True):
                 state.record_validation(loss, scores[0], dict(zip(names, scores, strict=False)))
 

@@ -98,6 +98,6 @@ def test_a_groups_interval_needs_only_that_groups_examples():
     inputs[0] = abs(inputs[0])
     inputs[inputs > 0] += 10_000
     group, scores = Clusters.of(inputs).among(kept), torch.from_numpy(random.normal(size=30))
-    assert max(group.members.max(), group.twins.max()) <= inputs[:, kept].size
+    assert max(group.members.max(), group.input_sets.max()) <= inputs[:, kept].size
     expected = Clusters.of(inputs[:, kept]).interval(scores, is_share=False)
     assert group.interval(scores, is_share=False) == pytest.approx(expected)

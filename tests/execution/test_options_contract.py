@@ -12,8 +12,6 @@ from tests.support.analyses import ANALYSES, EXAMPLES, TRAININGS
 
 
 def numbers_of(result):
-    if isinstance(result, iv.CausalEffect):
-        return result.ace
     if isinstance(result, iv.Intervention):
         return result.state_dict()
     if isinstance(result, list):

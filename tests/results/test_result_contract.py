@@ -6,6 +6,7 @@ import pickle
 from dataclasses import dataclass
 
 import pytest
+import torch
 from bs4 import BeautifulSoup
 
 import intervene as iv
@@ -13,15 +14,21 @@ from intervene.results.base import AnalysisResult
 from intervene.results.flags import Flag
 from tests.support.analyses import ANALYSES, EXAMPLES
 
-# These give tensors, examples, an intervention and a curve.
-NAMES = ANALYSES.keys() - {"collect", "keep_correct", "steer", "site_ace"}
+ROWS = torch.rand(20, 2, generator=torch.Generator().manual_seed(0))
+EFFECTS = {
+    "site_ace": ANALYSES["site_ace"],
+    "measure_effects": lambda **_: iv.measure_effects(lambda x: x.sum(1, keepdim=True), ROWS, 0),
+    "sequence_ace": lambda **_: iv.sequence_ace(lambda x: x.sum(1), ROWS.view(10, 2, 2)),
+}
+# The three that are left out give tensors, examples and an intervention.
+NAMES = (ANALYSES | EFFECTS).keys() - {"collect", "keep_correct", "steer"}
 WITHOUT_EXAMPLES = {"Circuit.curve", "explain", "patch_edges", "train", "train_das", "train_iit"}
 every_result = pytest.mark.parametrize("name", sorted(NAMES))
 
 
 @functools.cache
 def result_of(name):
-    return ANALYSES[name](progress=False)
+    return (ANALYSES | EFFECTS)[name](progress=False)
 
 
 def test_every_public_result_class_is_covered():
@@ -44,7 +51,7 @@ def test_it_prints_one_text_and_shows_a_table(name):
 @every_result
 def test_its_rows_have_values_within_their_intervals(name, tmp_path):
     result = result_of(name)
-    assert result.metric == "logit_difference"
+    assert name in EFFECTS or result.metric == "logit_difference"
     for row in result.rows:
         assert row.keys() == result.rows[0].keys()
         assert not any("iia" in key for key in row)
@@ -70,7 +77,7 @@ def test_its_flags_have_names_and_survive_a_pickle(name):
 @every_result
 def test_it_breaks_down_by_the_examples_info(name):
     result = result_of(name)
-    if name in WITHOUT_EXAMPLES:
+    if name in WITHOUT_EXAMPLES or name in EFFECTS:
         with pytest.raises(iv.InputError, match="no score for each example"):
             result.by("kind")
         return

@@ -6,6 +6,7 @@ import intervene as iv
 from tests.support import zoo
 
 SITE = iv.Site("block_output", layer=1, token=-1)
+FIRST_TOKEN = iv.Site("block_output", layer=1, token=0)
 WORDS = "cat dog bird mat tree house".split()
 EXAMPLES = [
     iv.Example(
@@ -49,7 +50,7 @@ def _call(function, *arguments, **defaults):
 
 
 def _steering():
-    return [iv.SteeringVector(SITE, zoo.WIDTH)]
+    return [iv.SteeringVector(SITE, zoo.WIDTH), iv.Swap(FIRST_TOKEN, iv.SourceOf("X"))]
 
 
 TRAININGS = {

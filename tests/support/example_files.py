@@ -27,7 +27,7 @@ def sheet(rows=(HEADER, *ROWS), **options):
 
 
 def lines(objects=OBJECTS):
-    return "".join(json.dumps(own, ensure_ascii=False) + "\n" for own in objects)
+    return "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in objects)
 
 
 def read(tmp_path, content, name="pairs.csv", **options):
@@ -41,7 +41,7 @@ def plain(examples):
 
 def model_that_says(token):
     """It gives `token` after anything. Ġ is a space."""
-    vocab = {own: at for at, own in enumerate(["a", ":", "Ġ", "b", "Ġb"])}
+    vocab = {token: at for at, token in enumerate(["a", ":", "Ġ", "b", "Ġb"])}
     core = Tokenizer(models.BPE(vocab, [("Ġ", "b")]))
     core.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     core.decoder = decoders.ByteLevel()

@@ -91,7 +91,7 @@ class Handler(BaseHTTPRequestHandler):
             return self.send(200, entries)
         if action == "preupload":
             mode = {"uploadMode": "regular", "shouldIgnore": False}
-            return self.send(200, {"files": [own | mode for own in json.loads(body)["files"]]})
+            return self.send(200, {"files": [file | mode for file in json.loads(body)["files"]]})
         if action == "commit":
             for line in map(json.loads, body.splitlines()):
                 if line["value"].get("parentCommit", commit) != commit:

@@ -11,10 +11,10 @@ def workbook(change=None, **sheets):
     book = openpyxl.Workbook()
     book.remove(book.active)
     for title, rows in sheets.items():
-        own = book.create_sheet(title)
+        sheet = book.create_sheet(title)
         for row in rows:
-            own.append(row)
-        for cell in (cell for row in own.iter_rows() for cell in row if cell.value == "=1+1"):
+            sheet.append(row)
+        for cell in (cell for row in sheet.iter_rows() for cell in row if cell.value == "=1+1"):
             cell.data_type = "s"
     if change:
         change(book)

@@ -52,7 +52,7 @@ def test_training_equals_adam_on_a_rescaled_matrix_written_by_hand():
     fit = iv.train_das(model, iv.Alignment({planted.SITE: start}), examples, **options)
 
     pairs = [e.base for e in examples], [e.sources["X"] for e in examples]
-    base, source = (model.net[0](torch.stack(own)).detach() for own in pairs)
+    base, source = (model.net[0](torch.stack(inputs)).detach() for inputs in pairs)
     points, labels = torch.cat([base, source]), torch.tensor([e.label for e in examples])
     covariance = with_floor(points - points.mean(0))
     variances, axes = torch.linalg.eigh(covariance)
@@ -66,7 +66,7 @@ def test_training_equals_adam_on_a_rescaled_matrix_written_by_hand():
             penalty = (r @ covariance @ r) * (r @ covariance.inverse() @ r) - 1
             (free.grad,) = torch.autograd.grad(losses[-1] + 0.3 * penalty, free)
             optimizer.step()
-    assert_close(fit.losses, [float(own.detach()) for own in losses], atol=1e-4, rtol=1e-4)
+    assert_close(fit.losses, [float(loss.detach()) for loss in losses], atol=1e-4, rtol=1e-4)
     assert_close(fit.alignment[planted.SITE].matrix[:, 0], r, atol=1e-3, rtol=0)
 
 
@@ -77,8 +77,10 @@ def test_a_large_weight_does_not_build_a_path_that_the_model_never_uses():
     train_set, test = planted.examples(400, seed=0), planted.examples(400, seed=1)
     start = iv.Alignment({planted.SITE: iv.Rotation(planted.WIDTH, {"X": 1}, seed=0)})
     plain, kept = (
-        iv.evaluate(model, iv.train_das(model, start, train_set, natural=own).alignment, test).iia
-        for own in (False, 0.5)
+        iv.evaluate(
+            model, iv.train_das(model, start, train_set, natural=weight).alignment, test
+        ).iia
+        for weight in (False, 0.5)
     )
     assert plain > 0.7 > 0.6 > kept
 
@@ -155,6 +157,6 @@ def test_the_command_passes_it_on(tmp_path, capsys):
         out = tmp_path / str(name)
         assert not main(commands.das(model, file, out, "--layers", 1, "--no-refit", *flags))
         found.append(iv.Alignment.from_pretrained(out / "best")[SITE].matrix)
-    assert [torch.equal(own, found[1]) for own in found] == [False, True, True, False]
+    assert [torch.equal(matrix, found[1]) for matrix in found] == [False, True, True, False]
     assert main(commands.das(model, file, tmp_path / "1", "--layers", 1))
     assert "natural (then True, now the default)" in capsys.readouterr().err

@@ -105,7 +105,8 @@ class Cell:
         alignment = None if self.method.trains else Alignment(saved_alignment.from_archive(saved))
         self.scores, changed = load_state(self.begin(trainer, alignment), saved)
         # A cell that does not record them had a control of the sizes that were asked for.
-        if saved.content.get("control's sizes", [self.sizes] * len(self.sites)) != self.found_sizes:
+        asked_sizes = [self.sizes for _ in self.sites]
+        if saved.content.get("control's sizes", asked_sizes) != self.found_sizes:
             self.scores = None
         self.among_answers = saved.tensors.get("among answers")
         self.among_answers_on_choosers = saved.content.get("among answers")

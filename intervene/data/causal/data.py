@@ -1,6 +1,5 @@
 """Counterfactual examples, held as indices into a pool of inputs."""
 
-import warnings
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -20,6 +19,7 @@ from intervene.data.examples import Example
 from intervene.data.values import Values, numbered, value_key
 from intervene.errors import InputError
 from intervene.utils.activations import Ints
+from intervene.utils.warn import warn
 
 
 class Counterfactuals(Sequence[Example]):
@@ -174,7 +174,7 @@ class Counterfactuals(Sequence[Example]):
         differs = self._differs(pool, variables or {})
         comparison = Comparison(agreement=1 - float(differs.mean()), differing=self[differs])
         if not differs.any():
-            warnings.warn(str(comparison), stacklevel=2)
+            warn(str(comparison))
         return comparison
 
     def _differs(self, pool: Pool, renamed: Mapping[str, str]) -> np.ndarray:

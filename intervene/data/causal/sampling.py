@@ -1,7 +1,6 @@
 """Drawing balanced counterfactual examples, in splits that share no input."""
 
 import math
-import warnings
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -17,6 +16,7 @@ from intervene.data.values import value_key
 from intervene.errors import InputError
 from intervene.utils.activations import Bools, Ints
 from intervene.utils.indexing import whole_number
+from intervene.utils.warn import warn
 
 Names = tuple[str, ...]
 _MIN_POOL_SIZE = 1000
@@ -94,7 +94,7 @@ def counterfactuals(
     for index, data in enumerate(sets):
         messages += _weaknesses(data, index)
     for message in dict.fromkeys(messages):
-        warnings.warn(message, stacklevel=2)
+        warn(message)
     return tuple(sets)
 
 

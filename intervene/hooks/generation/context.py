@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import math
-import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import replace
@@ -30,6 +29,7 @@ from intervene.inputs.arguments import by_name, has_token_inputs, parameters_of
 from intervene.inputs.collate import batch_size
 from intervene.interventions.edit import Edit
 from intervene.sites import Site
+from intervene.utils.warn import warn
 
 # These options of `generate` rewind the sequence, or run other passes between its steps.
 _UNSUPPORTED_OPTIONS = (
@@ -87,10 +87,9 @@ def editing(network: Network, edits: Sequence[Edit]) -> Iterator[None]:
     ):
         yield
     if edits and context.other_thread_calls:
-        warnings.warn(
+        warn(
             f"{context.other_thread_calls} calls of the model ran in other threads, where the "
-            "edits did not apply. Enter model.editing in the thread that calls the model.",
-            stacklevel=3,
+            "edits did not apply. Enter model.editing in the thread that calls the model."
         )
 
 

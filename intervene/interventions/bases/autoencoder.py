@@ -1,7 +1,6 @@
 """The features of a user's sparse autoencoder, as a basis."""
 
 import copy
-import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
@@ -15,6 +14,7 @@ from intervene.interventions.bases.coordinates import require_width
 from intervene.interventions.bases.dictionary import Dictionary, as_dictionary, tensor_like
 from intervene.interventions.bases.neurons import Neurons
 from intervene.interventions.bases.records import cannot_save
+from intervene.utils.warn import warn
 
 
 class SparseAutoencoder(Basis):
@@ -59,10 +59,7 @@ class SparseAutoencoder(Basis):
                 f"This {type(sae).__name__} is of no known form. Give width= to use it."
             )
         else:
-            warnings.warn(
-                f"This {type(sae).__name__} is of no known form, so it works but cannot be saved.",
-                stacklevel=2,
-            )
+            warn(f"This {type(sae).__name__} is of no known form, so it works but cannot be saved.")
         subspaces = {"features": slice(None)} if subspaces is None else subspaces
         super().__init__(width, subspaces)
         self.sae = frozen

@@ -2,7 +2,6 @@
 
 import os
 import re
-import warnings
 from collections import Counter
 from dataclasses import replace
 from pathlib import Path
@@ -20,6 +19,7 @@ from intervene.interventions.learned import DiReFT, LoReFT
 from intervene.saving.archive import MALFORMED, read_json
 from intervene.sites import ModuleSite, Site
 from intervene.utils.indexing import Ends
+from intervene.utils.warn import warn
 
 # Each of pyreft's classes computes what one of these two does, with some choice of weights.
 _TYPES = {
@@ -74,10 +74,7 @@ def read(path: str | os.PathLike[str], token: Any, architecture: Architecture | 
     if weights.is_file() and (
         weights.stat().st_size > _LARGEST_EMPTY_FILE or pyvene.load_tensors(weights)
     ):
-        warnings.warn(
-            f"{folder} also holds weights of the model, such as a LoRA's, which are not read.",
-            stacklevel=3,
-        )
+        warn(f"{folder} also holds weights of the model, such as a LoRA's, which are not read.")
     return edits
 
 

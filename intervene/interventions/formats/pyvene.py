@@ -2,7 +2,6 @@
 
 import os
 import re
-import warnings
 import zipfile
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -19,6 +18,7 @@ from intervene.interventions.bases.rotation import orthonormality_error, q_facto
 from intervene.saving.archive import MALFORMED, read_json
 from intervene.sites import Site
 from intervene.utils.indexing import normalise, resolve
+from intervene.utils.warn import warn
 
 _TYPES = ("RotatedSpaceIntervention", "LowRankRotatedSpaceIntervention")
 _WEIGHT = "rotate_layer.parametrizations.weight"
@@ -87,21 +87,19 @@ def read(
     if subspaces is not None and not (isinstance(subspaces, Mapping) and subspaces):
         raise InputError("subspaces must map names to columns, as in {'X': slice(0, 4)}.")
     if (folder / "pytorch_model.bin").exists():
-        warnings.warn(
+        warn(
             f"{folder} also holds weights of the model, which are not read. If they were trained, "
-            "load them into the model yourself.",
-            stacklevel=3,
+            "load them into the model yourself."
         )
     bases: dict[Site, Basis] = {}
     try:
         config = read_json(folder / "config.json")
         entries = entries_of(config, "pyvene", _TYPES)
         if config.get("mode") == "serial" and len({entry.source for entry in entries}) > 1:
-            warnings.warn(
+            warn(
                 f"{folder} has mode='serial', in which pyvene swaps each source into the run of "
                 "the next source. That chain is not read: swaps() puts each source straight into "
-                "the base. To chain them, use iv.Swap's source_edits.",
-                stacklevel=3,
+                "the base. To chain them, use iv.Swap's source_edits."
             )
         sites = [
             site_of(entry, option_for(i, token, "token"), option_for(i, head, "head"), architecture)
@@ -117,10 +115,9 @@ def read(
         for entry, site in zip(entries, sites, strict=True):
             site = _match_width(site, rotations[entry.rotation].width, architecture)
             if isinstance(token, list | tuple) and len(token) == len(entries) > entry.units:
-                warnings.warn(
+                warn(
                     f"Every intervention is put at all of the tokens {token}. For one each, give a "
-                    "dict, as in token={0: 3, 1: 5}.",
-                    stacklevel=3,
+                    "dict, as in token={0: 3, 1: 5}."
                 )
             if bases.setdefault(site, rotations[entry.rotation]) is not rotations[entry.rotation]:
                 raise InputError(
@@ -328,10 +325,9 @@ def site_of(entry: ConfigEntry, token: Any, head: Any, architecture: Architectur
     if name not in _HOOKED_ELSEWHERE:
         return site
     if architecture is None:
-        warnings.warn(
+        warn(
             f"In some families, such as Llama, Gemma and ESM, pyvene's {name} is not ours. Pass "
-            "model= to be sure of the site.",
-            stacklevel=4,
+            "model= to be sure of the site."
         )
         return site
     block = architecture.locate(replace(site, component="block_output")).module

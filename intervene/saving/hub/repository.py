@@ -4,7 +4,6 @@ import contextlib
 import os
 import re
 import tempfile
-import warnings
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
@@ -14,6 +13,7 @@ from intervene.errors import InputError, StorageError
 from intervene.saving import archive
 from intervene.saving.hub.card import Card
 from intervene.saving.identity import Identity
+from intervene.utils.warn import warn
 
 if TYPE_CHECKING:
     from huggingface_hub import HfApi
@@ -69,10 +69,7 @@ def _download_audit(repo_id: str, commit: str, token: str | None) -> None:
     except LocalEntryNotFoundError:
         # The cache also remembers the files that a commit is known to lack.
         if try_to_load_from_cache(repo_id, AUDIT, revision=commit) is None:
-            warnings.warn(
-                f"The Hub cannot be reached, so {repo_id} may have an audit that is not shown.",
-                stacklevel=3,
-            )
+            warn(f"The Hub cannot be reached, so {repo_id} may have an audit that is not shown.")
     except EntryNotFoundError:
         pass  # the save has no audit
 

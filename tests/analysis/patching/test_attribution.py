@@ -30,7 +30,7 @@ def chance(logits, example):
 
 
 def changes(grid):
-    return grid.scores - grid._examples[1][0]
+    return grid.scores - grid._unpatched[0]
 
 
 @pytest.mark.parametrize("name", ["gpt2", "gpt_neox", "opt"])
@@ -51,9 +51,9 @@ def test_heads_for_two_measures(name, component):
             ]
             for n in (0, 2)
         ]
-        own, true = grid.metrics[key], exact.metrics[key]
-        torch.testing.assert_close(changes(own), torch.tensor(expected), atol=1e-4, rtol=1e-3)
-        assert (own.base, own.source) == pytest.approx((true.base, true.source), abs=1e-5)
+        estimate, true = grid.metrics[key], exact.metrics[key]
+        torch.testing.assert_close(changes(estimate), torch.tensor(expected), atol=1e-4, rtol=1e-3)
+        assert (estimate.base, estimate.source) == pytest.approx((true.base, true.source), abs=1e-5)
     assert zoo.state_of(net) == before
 
 

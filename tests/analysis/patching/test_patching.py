@@ -1,6 +1,8 @@
 """Patching grids against one hand-written hook for each cell and pair."""
 
+import contextlib
 import dataclasses
+import functools
 
 import pytest
 import torch
@@ -173,3 +175,52 @@ def test_several_measures_come_with_a_paired_interval_for_the_change(replay):
         changes[1:].mean().item(), abs=1e-4
     )
     assert grid.metrics["kl"].plot().axes
+
+
+@pytest.mark.parametrize("replay", [True, False])
+@pytest.mark.parametrize("family", ["gpt2", "llama", "bert"])
+def test_any_list_of_sites_with_several_in_one_cell(family, replay):
+    model = wrap(family)
+    cells = [
+        [("mlp_output", 2, -1)],
+        [("attention_output", 0, 1), ("mlp_activation", 1, -1)],
+        [("block_output", 0, 0), ("block_output", 1, 1)],
+    ]
+    sites = [[iv.Site(name, layer=n, token=t) for name, n, t in cell] for cell in cells]
+    grid = iv.patch(model, PAIRS, [sites[0][0], *sites[1:]], replay=replay, progress=False)
+
+    def patched(example, cell):
+        base, source = (
+            model.tokenizer(text, return_tensors="pt")
+            for text in (example.base, *example.sources.values())
+        )
+        with contextlib.ExitStack() as hooks:
+            places = [(zoo.place(model.net, name, layer), token) for name, layer, token in cell]
+            values = [zoo.activation(model.net, where, source)[:, token] for where, token in places]
+            for (where, token), value in zip(places, values, strict=True):
+                index = torch.tensor([token % base["input_ids"].shape[1]])
+                copy = functools.partial(
+                    torch.index_copy, dim=1, index=index, source=value[:, None]
+                )
+                hooks.enter_context(zoo.hooked(*where, copy))
+            logits = zoo.call(model.net, base)[0]
+        return difference(logits if family == "bert" else logits[-1], example)
+
+    expected = torch.tensor([[patched(example, cell) for example in PAIRS] for cell in cells])
+    assert_close(grid.scores[:, 0], expected, atol=1e-4, rtol=1e-4)
+    assert [row["layer"] for row in grid.rows] == [2, (0, 1), (0, 1)]
+    assert len(grid.plot().axes[0].patches) == 3
+    with pytest.raises(iv.InputError, match="one site at a time"):
+        iv.patch(model, PAIRS, sites, method="attribution")
+
+
+def test_a_model_that_always_prefers_one_answer_is_flagged():
+    model = iv.IntervenableModel(torch.nn.Sequential(torch.nn.Identity()))
+    weak, strong = torch.tensor([0.0, 1.0]), torch.tensor([0.0, 2.0])
+    pairs = [
+        iv.Example(weak, {"X": strong}, 1, base_label=0),
+        iv.Example(strong, {"X": weak}, 0, base_label=1),
+    ]
+    grid = iv.patch(model, pairs, [iv.Site.module("0")], progress=False)
+    assert grid.source > max(grid.base, 0)
+    assert "nothing_to_restore" in grid.flags

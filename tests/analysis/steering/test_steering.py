@@ -59,7 +59,7 @@ def test_the_sweep_has_each_effect_and_its_damage(family, tmp_path):
         for text, start in zip(NEUTRAL, (2, 0), strict=True):
             plain, edited = (steered(model, layer, x, text, start)[start:-1] for x in (0, vector))
             damages.append((plain.exp() * (plain - edited)).sum(1).mean())
-        expected = [torch.stack(own).mean().item() for own in (effects, damages)]
+        expected = [torch.stack(values).mean().item() for values in (effects, damages)]
         assert [row["effect"], row["kl"]] == pytest.approx(expected, abs=1e-4)
         assert (row["random_kl"] < 1e-6) == (row["strength"] == 0)
         assert row["no_intervention"] == pytest.approx(sweep.rows[0]["effect"], abs=1e-5)
@@ -67,9 +67,9 @@ def test_the_sweep_has_each_effect_and_its_damage(family, tmp_path):
     again = iv.evaluate(model, chosen, EXAMPLES, metric="logit_difference", progress=False)
     assert again.value == pytest.approx(sweep.rows[5]["effect"], abs=1e-4)
     sweep.to_csv(tmp_path / "rows.csv")
-    assert (
-        len((tmp_path / "rows.csv").read_text().splitlines()) == len(repr(sweep).splitlines()) - 1
-    )
+    summary, table = repr(sweep).split("\n\n")
+    assert len((tmp_path / "rows.csv").read_text().splitlines()) == len(table.splitlines())
+    assert "with no intervention" in summary
     assert [len(ax.lines) for ax in sweep.plot().axes] == [7, 6]
 
 

@@ -37,8 +37,8 @@ def assert_equals_lone_fits(model, result, train, test, **options):
         assert_close(basis.matrix, alone.alignment[site].matrix, atol=1e-3, rtol=0)
         assert row["epoch"] == alone.epoch
         trained, untrained = (
-            iv.evaluate(model, own, test, replay=False, progress=False)
-            for own in (alone.alignment, start)
+            iv.evaluate(model, alignment, test, replay=False, progress=False)
+            for alignment in (alone.alignment, start)
         )
         assert (row["iia"], row["low"], row["high"]) == (trained.iia, *trained.interval)
         assert row["random_iia"] == untrained.iia
@@ -78,7 +78,7 @@ def test_any_sweep_gives_the_same_losses_on_both_paths(family, components, token
     options |= {"ranks": [1, 3], "seeds": [1, 2], "layers": [2, 0], "optimizer": torch.optim.SGD}
     tuned, plain = (sweep(wrap(family), train, train, replay=r, **options) for r in (True, False))
     assert not tuned.fit().plan.fallbacks
-    losses = ([fit.losses for fit in own.fits] for own in (tuned, plain))
+    losses = ([fit.losses for fit in result.fits] for result in (tuned, plain))
     assert_close(*losses, atol=1e-4, rtol=1e-4)
 
 
@@ -134,8 +134,8 @@ def test_the_test_examples_choose_nothing(validated):
         sweep(model, test=[dataclasses.replace(e, label=label) for e in test], **options)
         for label in range(zoo.CLASSES)
     ]
-    assert len({own.rows.index(own.best) for own in results}) == 1
-    assert any(own.best["iia"] < max(row["iia"] for row in own.rows) for own in results)
+    assert len({result.rows.index(result.best) for result in results}) == 1
+    assert any(result.best["iia"] < max(row["iia"] for row in result.rows) for result in results)
     name, first = "val_iia" if validated else "train_iia", results[0]
     assert first.best[name] == max(row[name] for row in first.rows)
     assert first.chosen_on == ("validation" if validated else "train")
@@ -241,7 +241,11 @@ def test_a_small_change_is_refused_too(tmp_path):
 def test_a_sweep_that_trains_nothing_says_so():
     with pytest.warns(UserWarning, match="No cell was trained"):
         result = sweep(wrap("gpt2"), layers=-1, tokens=[0, 1])
-    assert [bool(own.get_hatch()) for own in result.plot().axes[0].patches] == [True, True, False]
+    assert [bool(patch.get_hatch()) for patch in result.plot().axes[0].patches] == [
+        True,
+        True,
+        False,
+    ]
 
 
 def test_another_folder_is_left_alone(tmp_path):

@@ -10,7 +10,8 @@ from torch.testing import assert_close
 
 import intervene as iv
 from intervene.methods import METHODS
-from tests.support import zoo
+from tests.support import families, zoo
+from tests.support.analyses import ANALYSES
 from tests.support.helpers import text_examples, wrap
 
 QUICK = {"epochs": 2, "batch_size": 4, "progress": False}
@@ -52,7 +53,7 @@ def test_rows_give_each_metric_and_each_variable(tmp_path):
     for row, fit in zip(result.rows, result.fits, strict=True):
         plain = evaluate(wrap("gpt2"), fit.alignment, TEST, metric=names)
         expected = {name: plain.metrics[name].value for name in names}
-        expected |= {f"iia_{name}": score.value for name, score in plain.by_variable.items()}
+        expected |= {f"value_{name}": score.value for name, score in plain.by_variable.items()}
         assert {key: row[key] for key in expected} == pytest.approx(expected, abs=1e-5)
         assert (row["low"], row["high"]) == pytest.approx(plain.interval, abs=1e-4)
         assert plain.no_intervention.interval == (0, 0)
@@ -60,7 +61,7 @@ def test_rows_give_each_metric_and_each_variable(tmp_path):
         means = {kind: plain.scores[at::3].mean().item() for at, kind in enumerate("abc")}
         assert by_kind == pytest.approx(means, abs=1e-5)
     with (tmp_path / "results.csv").open(encoding="utf-8-sig") as file:
-        assert {*names, "iia_X", "method", "head"} <= {*next(csv.reader(file))}
+        assert {*names, "value_X", "method", "head"} <= {*next(csv.reader(file))}
     again = sweep(layers=[0, 1], metric=names, validation=TRAIN[:5], out=tmp_path)
     assert again.rows == result.rows
     with pytest.raises(iv.StorageError, match="metric"):
@@ -69,10 +70,10 @@ def test_rows_give_each_metric_and_each_variable(tmp_path):
 
 def test_the_best_cell_and_epoch_have_the_lowest_value_where_lower_is_better():
     result = sweep(metric="kl", validation=TEST, epochs=4, lr=0.1, ranks=[1, 4])
-    values = [row["val_iia"] for row in result.rows]
-    assert result.best["val_iia"] == min(values) < max(values)
+    values = [row["val_value"] for row in result.rows]
+    assert result.best["val_value"] == min(values) < max(values)
     for fit in result.fits:
-        by_epoch = {row["epoch"]: row["val_iia"] for row in fit.history}
+        by_epoch = {row["epoch"]: row["val_value"] for row in fit.history}
         assert by_epoch[fit.epoch] == min(by_epoch.values()) < max(by_epoch.values())
     assert "lower is better" in repr(result)
 
@@ -138,7 +139,7 @@ def test_methods_compete_by_the_training_scores_of_their_finished_fits(tmp_path)
     result = sweep(ONE_VARIABLE, ONE_VARIABLE, **options)
     for row, fit in zip(result.rows, result.fits, strict=True):
         finished = evaluate(wrap("gpt2"), fit.alignment, ONE_VARIABLE, metric="log_odds")
-        assert row["train_iia"] == pytest.approx(finished.value, abs=1e-5)
+        assert row["train_value"] == pytest.approx(finished.value, abs=1e-5)
     assert sweep(ONE_VARIABLE, ONE_VARIABLE, **options).rows == result.rows
     with pytest.raises(iv.InputError, match="differ in method"):
         result.fit(layer=1)
@@ -157,3 +158,24 @@ def test_likely_slips_are_told_their_fix():
         evaluate(model, None, [iv.Example("the cat", {}, [" sat", " ran"])])
     with pytest.raises(iv.InputError, match=r"example\.base"):
         iv.collect(model, TEST, {"h": site})
+
+
+def test_stack_chooses_one_half_of_an_encoder_decoder():
+    model = iv.IntervenableModel(families.build("bart"), tokenizer=zoo.tokenizer())
+    examples = [iv.Example("the cat sat", {"X": "a dog ran"}, "dog")] * 2
+    options = {"methods": "full", "metric": "probability", "progress": False}
+    grid = iv.sweep_das(model, examples, examples, layers=0, stack="encoder", **options)
+    site = iv.Site("block_output", layer=0, token=-1, stack="encoder")
+    assert grid.rows == iv.sweep_das(model, examples, examples, sites=[site], **options).rows
+
+
+def test_a_second_metric_where_lower_is_better_is_darker_when_low():
+    class Distance(iv.Metric):
+        higher_is_better = False
+
+        def __call__(self, output, batch):
+            return output.norm(dim=1)
+
+    grid = ANALYSES["sweep_das"](metric=["accuracy", Distance()], progress=False)
+    colours = [grid.plot(column=name).axes[0].images[0].cmap.name for name in ("iia", "Distance")]
+    assert colours == ["Blues", "Blues_r"]
