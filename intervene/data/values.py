@@ -110,6 +110,20 @@ def info_keys(variable: str) -> tuple[str, str]:
     return variable, f"source_{variable}"
 
 
+def info_in_words(variable: str) -> str:
+    """How a message describes the `info` that gives a variable's values."""
+    base_key, source_key = info_keys(variable)
+    return f"info={{{base_key!r}: the base's value, {source_key!r}: the source's}}"
+
+
+def values_in_info(example: Example, variable: str) -> tuple[Any, Any] | None:
+    """A variable's value in the base and in the source, if the example's `info` has both."""
+    base_key, source_key = info_keys(variable)
+    if base_key in example.info and source_key in example.info:
+        return example.info[base_key], example.info[source_key]
+    return None
+
+
 def read_values(examples: Iterable[Example], variable: str) -> Values:
     """The values from each training example's `info`, or from the labels if none has any."""
     keys = info_keys(variable)
@@ -120,12 +134,13 @@ def read_values(examples: Iterable[Example], variable: str) -> Values:
     are_labels = not any(key in example.info for example in swapping.values() for key in keys)
     bases, sources = [], []
     for index, example in swapping.items():
-        if are_labels and example.base_label is not None and len(example.sources) == 1:
+        values = values_in_info(example, variable)
+        if values is not None:
+            bases.append(values[0])
+            sources.append(values[1])
+        elif are_labels and example.base_label is not None and len(example.sources) == 1:
             bases.append(example.base_label)
             sources.append(example.label)
-        elif base_key in example.info and source_key in example.info:
-            bases.append(example.info[base_key])
-            sources.append(example.info[source_key])
         else:
             name = example.origin or f"train[{index}]"
             raise InputError(

@@ -14,11 +14,13 @@ class Method:
         name: What `methods=` calls it.
         trains: Whether `build` gives only a start, which the trainer then takes on.
         reads_activations: Whether `build` reads the bases, which the cache then holds too.
+        draws_at_random: Whether another seed gives another alignment, with no training.
     """
 
     name: str
     trains = False
     reads_activations = True
+    draws_at_random = False
 
     def build(self, executor: Executor, site: Site, sizes: dict[str, int], seed: int) -> Alignment:
         """The alignment at `site`.

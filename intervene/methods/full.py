@@ -10,7 +10,8 @@ from intervene.sites import Site
 class Full(Method):
     """The whole vector, whatever the rank."""
 
-    name, reads_activations = "full", False
+    name = "full"
+    reads_activations = False
 
     def build(self, executor: Executor, site: Site, sizes: dict[str, int], seed: int) -> Alignment:
         return Alignment({site: Whole(executor.widths[site], sizes)})

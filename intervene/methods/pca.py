@@ -15,7 +15,10 @@ class PCA(Method):
     name = "pca"
 
     def build(self, executor: Executor, site: Site, sizes: dict[str, int], seed: int) -> Alignment:
-        points = torch.cat([x for variable in sizes for x in executor.pairs(site, variable)])
+        bases_and_sources = []
+        for variable in sizes:
+            bases_and_sources += executor.pairs(site, variable)
+        points = torch.cat(bases_and_sources)
         if bool((points == points[0]).all()):  # no swap here changes anything, in any direction
             return Alignment({site: Rotation(points.shape[1], sizes, seed=seed)})
         return Alignment({site: Rotation.from_pca(points, sizes)})

@@ -16,10 +16,12 @@ class Probe(Supervised):
     name = "probe"
 
     def directions(self, points: Tensor, classes: Tensor) -> Tensor:
-        count, centred = int(classes.max()) + 1, points - points.mean(0)
-        # Two values need one weight vector. The other's logit is 0.
-        weight = points.new_zeros(points.shape[1], 1 if count == 2 else count).requires_grad_()
-        bias = points.new_zeros(weight.shape[1]).requires_grad_()
+        class_count = int(classes.max()) + 1
+        centred = points - points.mean(0)
+        # Two values need only one weight vector, with the logit of the first value fixed at 0.
+        outputs = 1 if class_count == 2 else class_count
+        weight = points.new_zeros(points.shape[1], outputs).requires_grad_()
+        bias = points.new_zeros(outputs).requires_grad_()
         optimizer = torch.optim.LBFGS(
             [weight, bias],
             max_iter=_MOST_STEPS,
@@ -29,7 +31,9 @@ class Probe(Supervised):
 
         def objective() -> Tensor:
             optimizer.zero_grad()
-            logits = functional.pad(centred @ weight + bias, (int(count == 2), 0))
+            logits = centred @ weight + bias
+            if class_count == 2:
+                logits = functional.pad(logits, (1, 0))
             loss = _INVERSE_PENALTY * functional.cross_entropy(logits, classes, reduction="sum")
             loss = loss + weight.square().sum() / 2
             weight.grad, bias.grad = torch.autograd.grad(loss, [weight, bias])

@@ -10,7 +10,9 @@ from intervene.sites import Site
 class Random(Method):
     """A random rotation, which is also where DAS starts."""
 
-    name, reads_activations = "random", False
+    name = "random"
+    reads_activations = False
+    draws_at_random = True
 
     def build(self, executor: Executor, site: Site, sizes: dict[str, int], seed: int) -> Alignment:
         return Alignment({site: Rotation(executor.widths[site], sizes, seed=seed)})

@@ -1,7 +1,6 @@
 """Metrics: one number for each example. To add one, subclass `Metric` and list it here."""
 
 from collections.abc import Sequence
-from typing import cast
 
 from intervene.errors import Argument, InputError
 from intervene.metrics import builtin
@@ -30,34 +29,34 @@ MetricLike = str | Metric | LogitsFunction
 MetricsLike = MetricLike | Sequence[MetricLike]
 
 
-def as_metric(given: MetricLike | None, argument: str = "metric") -> Metric:
+def as_metric(metric: MetricLike | None, argument: str = "metric") -> Metric:
     """The metric that a user means by the argument `metric` or `loss`."""
-    if given is None:
-        given = "cross_entropy" if argument == "loss" else "accuracy"
-    if isinstance(given, Metric):
-        return given
-    if callable(given) and not (isinstance(given, type) and issubclass(given, Metric)):
-        function = cast(LogitsFunction, given)
-        return LossFunction(function) if argument == "loss" else MetricFunction(function)
-    if not isinstance(given, str) or given not in METRICS:
+    if metric is None:
+        metric = "cross_entropy" if argument == "loss" else "accuracy"
+    if isinstance(metric, Metric):
+        return metric
+    is_metric_class = isinstance(metric, type) and issubclass(metric, Metric)
+    if callable(metric) and not is_metric_class:
+        return LossFunction(metric) if argument == "loss" else MetricFunction(metric)
+    if not isinstance(metric, str) or metric not in METRICS:
         raise InputError(
             Argument(argument),
             f" must be a function, an instance of iv.Metric, or one of {', '.join(METRICS)}; not "
-            f"{given!r:.60}.",
+            f"{metric!r:.60}.",
         )
-    return METRICS[given]
+    return METRICS[metric]
 
 
-def as_metrics(given: MetricsLike | None, argument: str = "metric") -> list[Metric]:
-    """The same for one metric or a list. A function in a list goes by its own name."""
-    if isinstance(given, str) or not isinstance(given, Sequence):
-        return [as_metric(given, argument)]
-    metrics = [as_metric(entry, argument) for entry in given]
+def as_metrics(one_or_several: MetricsLike | None, argument: str = "metric") -> list[Metric]:
+    """The metrics that a user means by one metric or a list. A listed function keeps its name."""
+    if isinstance(one_or_several, str) or not isinstance(one_or_several, Sequence):
+        return [as_metric(one_or_several, argument)]
+    metrics = [as_metric(entry, argument) for entry in one_or_several]
     for metric in metrics:
         if isinstance(metric, MetricFunction):
             metric.name = getattr(metric.function, "__name__", metric.name)
     names = [metric.name for metric in metrics]
-    if not names or len({*names}) < len(names):
+    if not names or len(set(names)) < len(names):
         raise InputError(Argument(argument), f" must list metrics of distinct names, not {names}.")
     return metrics
 

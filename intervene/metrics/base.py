@@ -44,6 +44,10 @@ class Metric:
     readout: Readout = Logits()
     # Whether an example's value is the same in any batch, so that one call can score many fits.
     _scores_examples_apart = False
+    # These two let an audit score a constant answer without the model. The first says that the
+    # value is 1 if the model's answer is the label, and otherwise 0.
+    _is_right_or_wrong = False
+    _is_squared_error = False
 
     def __init_subclass__(cls) -> None:
         cls.name = vars(cls).get("name", cls.__name__)

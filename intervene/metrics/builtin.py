@@ -1,4 +1,4 @@
-"""The library's own metrics, but for `exact_match`."""
+"""The library's own metrics of the logits. `exact_match` has a module of its own."""
 
 import math
 
@@ -33,6 +33,7 @@ class Accuracy(_BuiltIn):
     readout = LabelScores("metric")
     is_differentiable = False
     bounds = (0.0, 1.0)
+    _is_right_or_wrong = True
 
     def __call__(self, output: Tensor, batch: ExampleBatch) -> Tensor:
         margins = output[:, 1].detach()
@@ -46,6 +47,7 @@ class AccuracyAmongAnswers(_BuiltIn):
     readout = AmongAnswers()
     is_differentiable = False
     bounds = (0.0, 1.0)
+    _is_right_or_wrong = True
 
     def __call__(self, output: Tensor, batch: ExampleBatch) -> Tensor:
         return (output > 0).float().masked_fill(output.isnan(), torch.nan)
@@ -147,6 +149,7 @@ class SquaredError(_BuiltIn):
     readout = Prediction()
     higher_is_better = False
     bounds = (0.0, math.inf)
+    _is_squared_error = True
 
     def __call__(self, output: Tensor, batch: ExampleBatch) -> Tensor:
         targets = batch.labels
@@ -156,4 +159,5 @@ class SquaredError(_BuiltIn):
                 f"Here they are {targets.dtype} {list(targets.shape)}, and the output is "
                 f"{list(output.shape)}. To score a logit difference, give each example two choices."
             )
-        return (output.reshape(len(batch), -1) - targets.reshape(len(batch), -1)).square().mean(1)
+        errors = output.reshape(len(batch), -1) - targets.reshape(len(batch), -1)
+        return errors.square().mean(1)

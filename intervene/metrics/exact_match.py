@@ -5,6 +5,7 @@ import unicodedata
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -26,19 +27,22 @@ class _StartsWithLabel(Generated):
         return longest + _SPARE_TOKENS
 
     def from_texts(self, texts: list[str], batch: ExampleBatch) -> Tensor:
-        data, matches = batch.data, []
-        for at, (text, example) in enumerate(zip(texts, batch.indices.tolist(), strict=True)):
+        data = batch.data
+        tokenizer = data.table.collator.tokenizer
+        matches = []
+        for text, example in zip(texts, batch.indices.tolist(), strict=True):
             if data.answers:
                 forms = data.answers.label_forms[example]
             else:
-                forms = [data.labels.take(batch.indices[at : at + 1])[0].tolist()]
-            matches.append(any(_matches(text, x, data.table.collator.tokenizer) for x in forms))
+                forms = [data.labels.take(np.array([example]))[0].tolist()]
+            matches.append(any(_matches(text, form, tokenizer) for form in forms))
         return torch.tensor(matches, dtype=torch.float32, device=batch.device)
 
 
 def _matches(text: str, form: list[int], tokenizer: Any) -> bool:
     """Whether `text`, which holds no special token, begins with the tokens `form`."""
-    if getattr(tokenizer, "unk_token_id", None) in {*form} - {tokenizer.eos_token_id}:
+    unknown = getattr(tokenizer, "unk_token_id", None)
+    if unknown in form and unknown != tokenizer.eos_token_id:
         return False  # the tokenizer cannot write this label
     answer = tokenizer.decode(form, skip_special_tokens=True)
     if not answer or form[-1] == tokenizer.eos_token_id:
@@ -51,9 +55,12 @@ def _matches(text: str, form: list[int], tokenizer: Any) -> bool:
 
 def _goes_on(last: str, rest: str) -> bool:
     """Whether `rest` continues the word or number that ends with the character `last`."""
-    if any(unicodedata.east_asian_width(x) == "W" for x in last + rest[:1]):
+    if any(unicodedata.east_asian_width(character) == "W" for character in last + rest[:1]):
         return False  # Chinese and Japanese put no space between words
-    return last.isalnum() and bool(re.match(r"\w|[.,]\d" if last.isdigit() else r"\w", rest))
+    if not last.isalnum():
+        return False
+    continuation = r"\w|[.,]\d" if last.isdigit() else r"\w"
+    return re.match(continuation, rest) is not None
 
 
 class ExactMatch(Metric):
@@ -63,6 +70,7 @@ class ExactMatch(Metric):
     readout = _StartsWithLabel()
     is_differentiable = False
     bounds = (0.0, 1.0)
+    _is_right_or_wrong = True
 
     def __call__(self, output: Tensor, batch: ExampleBatch) -> Tensor:
         return output

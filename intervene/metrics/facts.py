@@ -23,6 +23,11 @@ class MetricFacts:
         return self.name == "accuracy"
 
     @property
+    def is_any_accuracy(self) -> bool:
+        """Whether it is an accuracy, over all outputs or among the task's answers."""
+        return self.name in ("accuracy", "accuracy_among_answers")
+
+    @property
     def title(self) -> str:
         """What a table or a plot calls its values after a swap."""
         return "IIA" if self.is_accuracy else self.name

@@ -66,13 +66,14 @@ class LabelScores(Readout):
 
     def from_logits(self, logits: Tensor, batch: ExampleBatch) -> Tensor:
         _require_classes(batch, logits.shape, self.argument)
-        if (answers := batch.data.answers) and answers.has_choices:
+        answers = batch.data.answers
+        if answers and answers.has_choices:
             scores, is_top = score_answers(logits, batch, answers)
             losses = -scores[:, LABEL]
-            return torch.stack(
-                [losses, is_top.to(losses).masked_fill(losses.isnan(), torch.nan)], 1
-            )
-        logits, labels = Logits().from_logits(logits, batch), batch.labels.to(logits.device)
+            is_top = is_top.to(losses).masked_fill(losses.isnan(), torch.nan)
+            return torch.stack([losses, is_top], dim=1)
+        logits = Logits().from_logits(logits, batch)
+        labels = batch.labels.to(logits.device)
         losses = functional.cross_entropy(logits, labels, reduction="none")
         top = logits.detach().max(1)  # among NaNs, its value is NaN and its index means nothing
         is_top = (top.indices == labels).to(losses).masked_fill(top.values.isnan(), torch.nan)
@@ -112,26 +113,35 @@ class LabelPair(Readout):
             raise InputError(
                 f"A logit difference needs logits [batch, classes], not {list(logits.shape)}."
             )
-        if (answers := batch.data.answers) and answers.pairs is None:
+        answers = batch.data.answers
+        if answers and answers.pairs is None:
             for example in batch.indices.tolist():
-                if all(own.answer != BASE_LABEL for own in answers.candidates[example]):
+                if all(form.answer != BASE_LABEL for form in answers.candidates[example]):
                     raise _no_base_label(batch, example)
-            return score_answers(logits, batch, answers)[0][:, : BASE_LABEL + 1]
-        pairs, logits = self._pairs(batch, logits.shape[1]).to(logits.device), logits[: len(batch)]
+            scores, _ = score_answers(logits, batch, answers)
+            return scores[:, : BASE_LABEL + 1]
+        pairs = self._pairs(batch, logits.shape[1]).to(logits.device)
+        logits = logits[: len(batch)]
         pair = at_least_float32(logits.gather(1, pairs))
-        return pair - at_least_float32(logits).logsumexp(1, True) if self.normalised else pair
+        if not self.normalised:
+            return pair
+        return pair - at_least_float32(logits).logsumexp(1, keepdim=True)
 
     def fuses_with(self, head: nn.Linear, batch: ExampleBatch) -> bool:
-        if (answers := batch.data.answers) and answers.pairs is None:
+        answers = batch.data.answers
+        if answers and answers.pairs is None:
             return False
         return _is_cpu_float32(head) or not self.normalised
 
     def from_hidden(self, head: nn.Linear, hidden: Tensor, batch: ExampleBatch) -> Tensor:
-        pairs, hidden = self._pairs(batch, len(head.weight)).to(hidden.device), hidden[: len(batch)]
+        pairs = self._pairs(batch, len(head.weight)).to(hidden.device)
+        hidden = hidden[: len(batch)]
         pair = torch.stack([selected_logits(head, hidden, ids) for ids in pairs.T], dim=1)
         if not self.normalised:
             return pair
-        return pair - pair[:, :1] - fused_linear_cross_entropy(head, hidden, pairs[:, 0])[:, :1]
+        # The label's cross-entropy gives its log-probability, and the other differs as logits do.
+        label_loss = fused_linear_cross_entropy(head, hidden, pairs[:, 0])[:, :1]
+        return pair - pair[:, :1] - label_loss
 
     def _pairs(self, batch: ExampleBatch, classes: int) -> Tensor:
         data = batch.data
@@ -139,12 +149,17 @@ class LabelPair(Readout):
             pairs = data.answers.pairs[batch.indices]
             require_known(pairs.ravel(), batch.indices.repeat(2), batch, classes)
             return on_device(pairs, batch.device)
-        if (unknown := (data.changes < 0) | (not data.labels.are_classes)).any():
-            raise _no_base_label(batch, int(unknown.argmax()))
+        if not data.labels.are_classes:
+            raise _no_base_label(batch, 0)
+        lacks_base_label = data.changes < 0
+        if lacks_base_label.any():
+            raise _no_base_label(batch, int(lacks_base_label.argmax()))
         for labels in (data.labels, data.base_labels):
-            if (bad := labels.first_outside(classes)) is not None:
+            outside = labels.first_outside(classes)
+            if outside is not None:
+                example, label = outside
                 raise InputError(
-                    f"{data.name(bad[0])} has the label {bad[1]}, but the model has {classes} "
+                    f"{data.name(example)} has the label {label}, but the model has {classes} "
                     "classes, counted from 0."
                 )
         return torch.stack([batch.labels, batch.base_labels], dim=1)
@@ -176,10 +191,8 @@ class AmongAnswers(Readout):
         return True
 
     def from_hidden(self, head: nn.Linear, hidden: Tensor, batch: ExampleBatch) -> Tensor:
-        tokens, hidden = (
-            self._tokens(batch, len(head.weight)).to(hidden.device),
-            hidden[: len(batch)],
-        )
+        tokens = self._tokens(batch, len(head.weight)).to(hidden.device)
+        hidden = hidden[: len(batch)]
         logits = [selected_logits(head, hidden, token[None]) for token in tokens]
         return self._margins(torch.stack(logits, 1), tokens, batch)
 
@@ -272,8 +285,10 @@ def _require_classes(batch: ExampleBatch, shape: tuple[int, ...], argument: str)
             f"The default {argument} needs logits [batch, classes] for two classes or more, "
             f"but the model gave {list(shape)}. Pass {argument}=."
         )
-    if (bad := labels.first_outside(shape[1])) is not None:
+    outside = labels.first_outside(shape[1])
+    if outside is not None:
+        example, label = outside
         raise InputError(
-            f"{batch.data.name(bad[0], 'label')} is {bad[1]}, but the model has "
+            f"{batch.data.name(example, 'label')} is {label}, but the model has "
             f"{shape[1]} classes, counted from 0."
         )

@@ -1,14 +1,16 @@
 """The test examples of an audit, cached once for all of its controls."""
 
 import contextlib
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+import functools
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import replace
 from functools import cached_property
+from typing import TypeVar, cast
 
 import numpy as np
-import torch
 from torch import Tensor
 
+from intervene.analysis.audit.scores import DetailedScores, swaps_any
 from intervene.architectures.network import Network
 from intervene.data.causal.data import Counterfactuals
 from intervene.data.example_batch import ExampleBatch
@@ -22,34 +24,18 @@ from intervene.interventions.intervention import Intervention
 from intervene.metrics import METRICS, Metric
 from intervene.metrics.readouts import WithUnedited
 from intervene.sites import Location
+from intervene.training.result import TrainingRun
 from intervene.utils.activations import Bools, Ints
 
 Examples = Counterfactuals | list[Example]
+Result = TypeVar("Result")
 NOT_LINEAR = "the basis is not linear, so its features are not a subspace"
+NEEDS_FIT = "it needs the Fit that train_das or sweep_das returned"
 _LOWEST_LOG_PROBABILITY = -1e4  # in place of minus infinity, for a class that the model masks
 
 
 class Unavailable(Exception):
     """A control does not apply. The message says why."""
-
-
-@dataclass(frozen=True)
-class Scores:
-    """A control's score for each test example, or for those `among` them."""
-
-    values: Tensor
-    among: Bools | None = None
-    details: dict[str, float] = field(default_factory=dict)
-
-    @property
-    def kept(self) -> Tensor:
-        """Those that count."""
-        return self.values if self.among is None else self.values[torch.from_numpy(self.among)]
-
-    @property
-    def mean(self) -> float:
-        """Their mean."""
-        return self.kept.double().mean().item()
 
 
 class _LogProbability(Metric):
@@ -60,37 +46,59 @@ class _LogProbability(Metric):
 
 
 class AuditSet:
-    """Scores any intervention at the sites of `alignment`, on three forms of each test example.
+    """All that a control is given. It scores any intervention at the sites of `alignment`.
+
+    The executor holds three forms of each test example: `test`, `task` and `stay`.
 
     Attributes:
-        test: The examples as they were given.
-        task: The same, with each base as its own source, and its `base_label` as its label.
-        stay: The same, with the sources that were given, and its `base_label` as its label.
+        examples: The test examples, as the user gave them.
+        seed: Fixes whatever a control draws at random.
+        refits: The names of the refits that were asked for.
+        test: The indices of the test examples in `data`.
+        task: Those of copies that have their base as their source, and `base_label` as their label.
+        stay: Those of copies that keep their sources, and have `base_label` as their label.
         bases: The table row of each example's base.
         changes: Whether each example's swap changes its label, as in `EncodedDataset`.
         swaps: For each variable, whether each example swaps it.
-        ignores_labels: Whether the metric is only the size of the swap's effect, as KL is.
+        has_swap: Whether each example swaps any variable.
         sign: What to multiply scores by, so that a swap that works scores higher than none.
         is_absolute: Whether the metric says how well an unedited model does its task.
-        closeness: The `Evidence.closeness` of all that `measure` has scored.
-        accuracy: Likewise, its `Evidence.accuracy`.
     """
 
-    def __init__(self, executor: Executor, alignment: Alignment, metric: Metric) -> None:
-        self.executor, self.alignment, self.metric = executor, alignment, metric
-        self.network, self.data = executor.network, executor.data
+    def __init__(
+        self,
+        executor: Executor,
+        alignment: Alignment,
+        examples: Examples,
+        metric: Metric,
+        *,
+        run: TrainingRun | None,
+        seed: int,
+        refits: Collection[str],
+    ) -> None:
+        self.executor = executor
+        self.alignment = alignment
+        self.examples = examples
+        self.metric = metric
+        self.seed = seed
+        self.refits = refits
+        self.network = executor.network
+        self.data = executor.data
+        self._run = run
+        self._remembered: dict[Callable[..., object], object] = {}
+
         self.test, self.task, self.stay = self.data.splits.values()
-        # A base's row may end in a teacher-forced answer. As its own source, it does not.
-        alone = np.max([rows[self.task] for rows in self.data.sources.values()], axis=0)
-        self.bases = np.where(alone >= 0, alone, self.data.bases[self.test])
+        # A base's row may end in a teacher-forced answer. Its row as a source does not.
+        base_as_source = np.max([rows[self.task] for rows in self.data.sources.values()], axis=0)
+        self.bases = np.where(base_as_source >= 0, base_as_source, self.data.bases[self.test])
         self.changes = self.data.changes[self.test]
         self.swaps = {name: rows[self.test] >= 0 for name, rows in self.data.sources.items()}
-        self.ignores_labels = metric.ignores_labels
-        self.sign = 1 if self.ignores_labels else metric.sign
+        self.has_swap = swaps_any(self.swaps)
+
+        # A metric that ignores the labels is read as the size of the swap's effect.
+        self.sign = 1 if metric.ignores_labels else metric.sign
         readout = metric.readout
         self.is_absolute = not (readout.scores_base_labels or isinstance(readout, WithUnedited))
-        self.closeness: dict[str, Tensor] = {}
-        self.accuracy: dict[str, Tensor] = {}
 
     @staticmethod
     @contextlib.contextmanager
@@ -100,16 +108,27 @@ class AuditSet:
         test: Examples,
         metric: Metric,
         config: ExecutionConfig,
+        *,
+        run: TrainingRun | None = None,
+        seed: int = 0,
+        refits: Collection[str] = (),
     ) -> Iterator["AuditSet"]:
         """Hold the model frozen within the block, as `Executor.open` does."""
         splits = {
             "test": test,
-            "own": _with_base_labels(test, keeps_sources=False),
+            "task": _with_base_labels(test, keeps_sources=False),
             "stay": _with_base_labels(test, keeps_sources=True),
         }
         groups = [alignment.locations]
         with Executor.open(network, splits, groups, config, [metric], together=True) as executor:
-            yield AuditSet(executor, alignment, metric)
+            yield AuditSet(executor, alignment, test, metric, run=run, seed=seed, refits=refits)
+
+    @property
+    def run(self) -> TrainingRun:
+        """How the alignment was fitted. It is unavailable for an alignment that came alone."""
+        if self._run is None:
+            raise Unavailable(NEEDS_FIT)
+        return self._run
 
     @cached_property
     def has_classes(self) -> bool:
@@ -117,7 +136,7 @@ class AuditSet:
         return self._can_score(METRICS["accuracy"])
 
     @cached_property
-    def by_closeness(self) -> Metric | None:
+    def closeness_metric(self) -> Metric | None:
         """A metric of how close the model's answer is to any label, if there is one."""
         if self.has_classes:
             return _LogProbability()
@@ -130,25 +149,28 @@ class AuditSet:
         """What says how well the model does its task: the audit's own metric, if that can."""
         if self.is_absolute:
             return self.metric
-        return METRICS["probability"] if self.has_classes else self.by_closeness
+        return METRICS["probability"] if self.has_classes else self.closeness_metric
 
-    def scores(self, interventions: Sequence[Intervention], examples: Ints | None = None) -> Tensor:
-        """The audit's own metric: `[interventions, examples]`. The default is `test`."""
-        examples = self.test if examples is None else examples
-        return self.executor.score(interventions, examples, self.metric)[0]
+    def scores(self, interventions: Sequence[Intervention]) -> Tensor:
+        """The audit's metric on the test examples: `[interventions, examples]`."""
+        return self.executor.score(interventions, self.test, self.metric)[0]
 
-    def measure(
-        self, interventions: Mapping[str, Intervention], examples: Ints, metric: Metric
-    ) -> Tensor:
-        """The same for any metric. The same passes add each name to `closeness` and `accuracy`."""
-        closeness = self.by_closeness or metric
-        others = [closeness, METRICS["accuracy"]] if self.has_classes else [closeness]
-        scores = self.executor.score([*interventions.values()], examples, metric, *others)
-        if self.by_closeness:
-            self.closeness.update(zip(interventions, closeness.sign * scores[1], strict=True))
-        if self.has_classes:
-            self.accuracy.update(zip(interventions, scores[2], strict=True))
-        return scores[0]
+    def detailed_scores(
+        self, interventions: Sequence[Intervention], examples: Ints, metric: Metric
+    ) -> list[DetailedScores]:
+        """Each intervention's scores by `metric`, with closeness and accuracy from those passes."""
+        closeness_metric = self.closeness_metric
+        metrics = [metric]
+        if closeness_metric is not None:
+            metrics.append(closeness_metric)
+        if self.has_classes:  # then there is always a metric of closeness, so this is the third
+            metrics.append(METRICS["accuracy"])
+        results = []
+        for by_metric in self.executor.score(interventions, examples, *metrics).unbind(1):
+            closeness = None if closeness_metric is None else closeness_metric.sign * by_metric[1]
+            accuracy = by_metric[2] if self.has_classes else None
+            results.append(DetailedScores(by_metric[0], closeness=closeness, accuracy=accuracy))
+        return results
 
     def should_change(self, variable: str) -> Bools:
         """The test examples that swap `variable`, less those whose label is known to stay."""
@@ -163,19 +185,26 @@ class AuditSet:
         return True
 
 
-def swaps_only(swaps: Mapping[str, Bools], variable: str) -> Bools:
-    """The examples that swap `variable` and no other."""
-    return np.asarray(swaps[variable] & (np.sum([*swaps.values()], axis=0) == 1))
+def once_per_audit(function: Callable[[AuditSet], Result]) -> Callable[[AuditSet], Result]:
+    """Remember what `function` gives for an audit, or why it is unavailable.
 
+    Controls that need the same passes each call such a function, so they can run in any order.
+    """
 
-def by_variable(swaps: Mapping[str, Bools], scores: Tensor, among: Bools) -> dict[str, float]:
-    """The mean for each variable, on the examples that swap it alone if there are any."""
-    found = {}
-    for name, swapped in swaps.items():
-        if (own := swapped & among).any():
-            alone = swaps_only(swaps, name) & among
-            found[name] = Scores(scores, alone if alone.any() else own).mean
-    return found
+    @functools.wraps(function)
+    def remembering(audited: AuditSet) -> Result:
+        if function not in audited._remembered:
+            try:
+                audited._remembered[function] = function(audited)
+            except Unavailable as reason:
+                # A copy has no traceback, which would keep the audit's cache alive in a cycle.
+                audited._remembered[function] = Unavailable(str(reason))
+        outcome = audited._remembered[function]
+        if isinstance(outcome, Unavailable):
+            raise Unavailable(str(outcome))
+        return cast(Result, outcome)
+
+    return remembering
 
 
 def subspaces_of(alignment: Alignment) -> dict[Location, Coordinates]:
@@ -186,17 +215,16 @@ def subspaces_of(alignment: Alignment) -> dict[Location, Coordinates]:
 
 
 def _with_base_labels(test: Examples, *, keeps_sources: bool) -> Examples:
+    """`test` with each `base_label` as the label, and perhaps with each base as its own source."""
     if isinstance(test, Counterfactuals):
-        sources = {
+        source_rows = {
             name: rows if keeps_sources else np.where(rows >= 0, test.bases, -1)
             for name, rows in test.sources.items()
         }
-        return Counterfactuals._of(test._pool, test.bases, sources, test._base_labels)
-    return [
-        replace(
-            e,
-            sources=e.sources if keeps_sources else dict.fromkeys(e.sources, e.base),
-            label=e.label if e.base_label is None else e.base_label,
-        )
-        for e in test
-    ]
+        return Counterfactuals._of(test._pool, test.bases, source_rows, test._base_labels)
+    copies = []
+    for example in test:
+        sources = example.sources if keeps_sources else dict.fromkeys(example.sources, example.base)
+        label = example.label if example.base_label is None else example.base_label
+        copies.append(replace(example, sources=sources, label=label))
+    return copies

@@ -1,16 +1,15 @@
 """All that an audit has measured, example by example. Its flags follow from this and the limits."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, fields, is_dataclass, replace
-from typing import Any, Self
+from dataclasses import dataclass, replace
+from typing import Self
 
 import numpy as np
-import torch
 from torch import Tensor
 
-from intervene.analysis.audit.audit_set import Scores
 from intervene.analysis.audit.controls.contributions import Contribution
 from intervene.analysis.audit.limits import Limits
+from intervene.analysis.audit.scores import Scores, swaps_any
 from intervene.results.intervals import Clusters
 from intervene.utils.activations import Bools, Ints
 
@@ -80,7 +79,8 @@ class Evidence:
         if self.is_binary:
             return gap >= self._least_lead(first.among)
         # Other scores have no fixed scale. Their spread or the whole vector's effect gives one.
-        none, full = (self.controls[name].values.double() for name in ("none", "full"))
+        none = self.controls["none"].values.double()
+        full = self.controls["full"].values.double()
         scale = max(float(none.std(correction=0)), abs(float((full - none).mean())))
         return gap > self.limits.lead * scale
 
@@ -88,27 +88,38 @@ class Evidence:
         """The least gap that counts. If few labels change, a perfect swap can gain only little."""
         if not self.is_binary:
             return 0.0
-        share = float(np.mean(self.changes != 0 if among is None else self.changes[among] != 0))
-        return min(self.limits.lead, self.limits.cause * share) if share else self.limits.lead
+        changes = self.changes if among is None else self.changes[among]
+        changing_share = float(np.mean(changes != 0))
+        if changing_share == 0:
+            return self.limits.lead
+        return min(self.limits.lead, self.limits.cause * changing_share)
 
     def within(self, examples: Bools) -> Self:
         """The same, with the learned score and the controls on `examples` only."""
         controls = {}
-        for name, own in self.controls.items():
-            if (among := examples if own.among is None else examples & own.among).any():
-                controls[name] = replace(own, among=among)
+        for name, scores in self.controls.items():
+            among = examples if scores.among is None else examples & scores.among
+            if among.any():
+                controls[name] = replace(scores, among=among)
         return replace(self, learned=replace(self.learned, among=examples), controls=controls)
 
     def by_accuracy(self) -> Self | None:
         """The same with scores of 0 or 1, for those controls that have any."""
         if self.is_binary:
             return self
-        scores = {name: Scores(own, self.learned.among) for name, own in self.accuracy.items()}
-        if (learned := scores.pop("learned", None)) is None:
+        if not self.has_classes:
             return None
+        among = self.learned.among
+        controls = {name: Scores(values, among) for name, values in self.accuracy.items()}
+        learned = controls.pop("learned")
         return replace(
-            self, metric="accuracy", sign=1, is_binary=True, learned=learned, controls=scores
+            self, metric="accuracy", sign=1, is_binary=True, learned=learned, controls=controls
         )
+
+    @property
+    def has_classes(self) -> bool:
+        """Whether the labels are classes, so that there are accuracies and margins are log odds."""
+        return bool(self.accuracy)
 
     @property
     def has_effect(self) -> bool:
@@ -118,8 +129,10 @@ class Evidence:
     @property
     def changing(self) -> Bools:
         """Of the examples that count, those with a swap that should change the answer."""
-        found = (self.changes == 1) & np.any([*self.swaps.values()], axis=0)
-        return np.asarray(found if self.learned.among is None else found & self.learned.among)
+        changing = (self.changes == 1) & swaps_any(self.swaps)
+        if self.learned.among is not None:
+            changing &= self.learned.among
+        return np.asarray(changing)
 
     @property
     def preference(self) -> float | None:
@@ -142,60 +155,3 @@ class Evidence:
         """
         start = self.controls["none"].mean if start is None else start
         return self.sign * (score - start) < share * self.sign * (self.learned.mean - start)
-
-    def to_record(self) -> dict[str, Any]:
-        """JSON data, from which `from_record` gives the same numbers."""
-        return dict(_plain({**vars(self), "clusters": self.clusters.inputs}))
-
-    @classmethod
-    def from_record(cls, record: Mapping[str, Any]) -> Self:
-        """The inverse of `to_record`."""
-        count = len(record["changes"])
-
-        def array(values: Any, dtype: type[np.generic]) -> Any:
-            if values is not None and (values := np.array(values, dtype)).shape != (count,):
-                raise ValueError(f"a list of scores does not have {count} entries")
-            return values
-
-        def tensor(values: Any) -> Any:
-            return None if values is None else torch.from_numpy(array(values, np.float32))
-
-        def scores(own: Any) -> Any:
-            return own and Scores(
-                tensor(own["values"]), array(own["among"], np.bool_), own["details"]
-            )
-
-        def contribution(own: Any) -> Contribution:
-            parts = (scores(own[name]) for name in ("alone", "without", "row_space"))
-            return Contribution(own["variable"], own["site"], *parts)
-
-        read = {
-            "learned": scores(record["learned"]),
-            "controls": {name: scores(own) for name, own in record["controls"].items()},
-            "clusters": Clusters.of(np.stack([array(x, np.int64) for x in record["clusters"]])),
-            "changes": array(record["changes"], np.int64),
-            "swaps": {name: array(own, np.bool_) for name, own in record["swaps"].items()},
-            "contributions": [*map(contribution, record["contributions"])],
-            "limits": Limits(**record["limits"]),
-        }
-        read |= {key: tensor(record[key]) for key in ("from_itself", "arbitrary_none")}
-        for key in ("closeness", "margins", "accuracy"):
-            read[key] = {name: tensor(own) for name, own in record[key].items()}
-        among = record.get("among_answers", {})
-        read["among_answers"] = {name: tensor(scores) for name, scores in among.items()}
-        return cls(**{**record, **read})
-
-
-def _plain(value: Any) -> Any:
-    """`value` as JSON data. A float32 gets the fewest digits that give it back exactly."""
-    if isinstance(value, Tensor):
-        distinct, places = np.unique(value.float().numpy(), return_inverse=True)
-        short = [int(x) if x in (0, 1) else float(str(x)) for x in distinct]
-        return [short[at] for at in places.tolist()]
-    if isinstance(value, np.ndarray):
-        return value.astype(np.int64).tolist()
-    if is_dataclass(value):
-        return {own.name: _plain(getattr(value, own.name)) for own in fields(value)}
-    if isinstance(value, Mapping):
-        return {key: _plain(own) for key, own in value.items()}
-    return [*map(_plain, value)] if isinstance(value, list) else value

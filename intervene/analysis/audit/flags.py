@@ -1,59 +1,95 @@
 """When a control or a diagnostic is a concern."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 from intervene.analysis.audit import effects
-from intervene.analysis.audit.audit_set import Scores, by_variable, swaps_only
 from intervene.analysis.audit.controls.contributions import Contribution
 from intervene.analysis.audit.evidence import Evidence
+from intervene.analysis.audit.scores import Scores, by_variable, swaps_only
 from intervene.metrics import facts_by_name
 from intervene.results.flags import Flag
 
 _BASELINES = ("none", "majority", "random", "shuffled_labels", "random_model")
 
 
-def concerns(found: Evidence) -> Iterator[Flag]:
-    """Each concern. Nothing but `found`, which holds the limits, decides them."""
-    count, title = len(found.changes), facts_by_name(found.metric).title
-    if found.leaked and found.leaked / count > found.limits.leakage:
-        yield Flag(
-            f"Leakage: {found.leaked} of the {count} test examples have an input that training or "
-            f"validation also had, so the {title} is not wholly held out.",
-            "leakage",
-        )
-    yield from filter(None, (_poor_task(found), _averaging(found)))
-    several = list(found.swaps) if len(found.swaps) > 1 else []
-    if untested := [x for x in found.swaps if not (found.swaps[x] & (found.changes != 0)).any()]:
-        yield Flag(
-            f"Untested: no test example has a swap of {' or '.join(untested)} that should change "
-            f"the answer, so the {title} does not show that it is aligned. Add such examples.",
-            "untested",
-        )
-    variables = {
-        name: found.within(examples)
-        for name in several
-        if name not in untested and (examples := swaps_only(found.swaps, name)).any()
-    }
+def concerns(evidence: Evidence) -> Iterator[Flag]:
+    """Each concern. Nothing but `evidence`, which holds the limits, decides them."""
+    yield from _flags_from(evidence, _leakage, _poor_task, _averaging, _untested)
+    by_itself = _evidence_by_variable(evidence)
     for check in (_no_better, _random_model, _excess, _not_selective, _incomplete, _not_isolated):
-        if flag := check(found):
+        if flag := check(evidence):
             yield flag
-        else:  # the mean over all examples can hide one variable's fault
-            for name, own in variables.items():
-                if flag := check(own):
-                    yield Flag(f"On the examples that swap only {name}: {flag}", flag.name, name)
-    if found.has_effect:  # otherwise there is no effect to explain
-        for part in found.contributions:
-            if part.variable not in variables or variables[part.variable].has_effect:
-                yield from _about_one_subspace(found, part)
-        checks = (_dormant, _memorisation, _not_necessary, _weak_cause)
-        yield from filter(None, (check(found) for check in checks))
-        yield from _about_the_directions(found)
+            continue
+        # The mean over all examples can hide one variable's fault.
+        for variable, of_variable in by_itself.items():
+            if flag := check(of_variable):
+                text = f"On the examples that swap only {variable}: {flag}"
+                yield Flag(text, flag.name, variable)
+    if not evidence.has_effect:  # the remaining flags are about what explains an effect
+        return
+    for part in evidence.contributions:
+        if part.variable not in by_itself or by_itself[part.variable].has_effect:
+            yield from _about_one_subspace(evidence, part)
+    yield from _flags_from(evidence, _dormant, _memorisation, _not_necessary, _weak_cause)
+    yield from _divergence(evidence)
+    yield from _unstable(evidence)
 
 
-def _poor_task(found: Evidence) -> Flag | None:
-    least, preference, task = found.limits.task, found.preference, found.controls.get("task")
-    if not (task and found.is_binary and found.task_metric == found.metric):
+def _flags_from(evidence: Evidence, *checks: Callable[[Evidence], Flag | None]) -> Iterator[Flag]:
+    for check in checks:
+        if flag := check(evidence):
+            yield flag
+
+
+def _is_tested(evidence: Evidence, variable: str) -> bool:
+    """Whether some swap of `variable` may change the answer."""
+    return bool((evidence.swaps[variable] & (evidence.changes != 0)).any())
+
+
+def _evidence_by_variable(evidence: Evidence) -> dict[str, Evidence]:
+    """If there are several variables, the scores on the examples that swap each one alone."""
+    if len(evidence.swaps) < 2:
+        return {}
+    by_itself = {}
+    for variable in evidence.swaps:
+        examples = swaps_only(evidence.swaps, variable)
+        if _is_tested(evidence, variable) and examples.any():
+            by_itself[variable] = evidence.within(examples)
+    return by_itself
+
+
+def _title(evidence: Evidence) -> str:
+    return facts_by_name(evidence.metric).title
+
+
+def _leakage(evidence: Evidence) -> Flag | None:
+    count = len(evidence.changes)
+    if not evidence.leaked or evidence.leaked / count <= evidence.limits.leakage:
+        return None
+    return Flag(
+        f"Leakage: {evidence.leaked} of the {count} test examples have an input that training or "
+        f"validation also had, so the {_title(evidence)} is not wholly held out.",
+        "leakage",
+    )
+
+
+def _untested(evidence: Evidence) -> Flag | None:
+    untested = [variable for variable in evidence.swaps if not _is_tested(evidence, variable)]
+    if not untested:
+        return None
+    return Flag(
+        f"Untested: no test example has a swap of {' or '.join(untested)} that should change the "
+        f"answer, so the {_title(evidence)} does not show that it is aligned. Add such examples.",
+        "untested",
+    )
+
+
+def _poor_task(evidence: Evidence) -> Flag | None:
+    least = evidence.limits.task
+    preference = evidence.preference
+    task = evidence.controls.get("task")
+    if task is None or not evidence.is_binary or evidence.task_metric != evidence.metric:
         if preference is None or preference >= least:
             return None
         return Flag(
@@ -65,7 +101,7 @@ def _poor_task(found: Evidence) -> Flag | None:
     if task.mean >= least:
         return None
     text = f"The model's own accuracy is only {task.mean:.2f}"
-    if preference is None or not found.accuracy:
+    if preference is None or not evidence.has_classes:
         text += ", so the IIA mixes its mistakes with those of the alignment."
     elif preference < least:
         text += (
@@ -81,12 +117,12 @@ def _poor_task(found: Evidence) -> Flag | None:
     return Flag(text, "poor_task")
 
 
-def _averaging(found: Evidence) -> Flag | None:
-    if found.from_itself is None:
+def _averaging(evidence: Evidence) -> Flag | None:
+    if evidence.from_itself is None:
         return None
-    task = found.controls["task"]
-    itself = Scores(found.from_itself, task.among)
-    if not replace(found, sign=found.task_sign).leads(task, itself):
+    task = evidence.controls["task"]
+    itself = Scores(evidence.from_itself, task.among)
+    if not replace(evidence, sign=evidence.task_sign).leads(task, itself):
         return None
     return Flag(
         "Averaging has an effect of its own: across='mean' gives every selected token the same "
@@ -96,136 +132,150 @@ def _averaging(found: Evidence) -> Flag | None:
     )
 
 
-def lacks_only_examples(found: Evidence) -> bool:
+def _lacks_only_examples(evidence: Evidence) -> bool:
     """Whether the learned score would beat every control, if the intervals were narrower."""
-    baselines = (found.controls[name] for name in _BASELINES if name in found.controls)
-    return all(found.is_ahead(found.learned, control) for control in baselines)
+    baselines = (evidence.controls[name] for name in _BASELINES if name in evidence.controls)
+    return all(evidence.is_ahead(evidence.learned, control) for control in baselines)
 
 
-def needs_more_examples(found: Evidence, flag: Flag) -> bool:
+def needs_more_examples(evidence: Evidence, flag: Flag) -> bool:
     """Whether `flag` says that a lead is not clear, where a larger test could make it so."""
     if flag.name == "no_effect":
-        parts = [part for part in found.contributions if flag.startswith(_no_effect_of(part))]
-        return all(found.is_ahead(part.alone, found.controls["none"]) for part in parts)
+        parts = [part for part in evidence.contributions if flag.startswith(_no_effect_of(part))]
+        return all(evidence.is_ahead(part.alone, evidence.controls["none"]) for part in parts)
     if flag.name != "no_better":
         return False
     if flag.variable is not None:
-        found = found.within(swaps_only(found.swaps, flag.variable))
-    return lacks_only_examples(found)
+        evidence = evidence.within(swaps_only(evidence.swaps, flag.variable))
+    return _lacks_only_examples(evidence)
 
 
-def _no_better(found: Evidence) -> Flag | None:
-    learned, controls = found.learned, found.controls
-    unbeaten = [n for n in _BASELINES if n in controls and not found.leads(learned, controls[n])]
+def _no_better(evidence: Evidence) -> Flag | None:
+    learned, controls = evidence.learned, evidence.controls
+    baselines = [name for name in _BASELINES if name in controls]
+    unbeaten = [name for name in baselines if not evidence.leads(learned, controls[name])]
     if not unbeaten:
         return None
     judgement = "not clearly better than the controls"
-    if lacks_only_examples(found):
-        inputs = found.clusters.among(learned.among).inputs
-        bases, sources = (len(set(own[own >= 0])) for own in (inputs[:1], inputs[1:]))
-        count, what = min((bases, "base"), (sources, "source"))
+    if _lacks_only_examples(evidence):
+        inputs = evidence.clusters.among(learned.among).inputs
+        bases, sources = inputs[:1], inputs[1:]
+        base_count = len(set(bases[bases >= 0]))
+        source_count = len(set(sources[sources >= 0]))
+        count = min(base_count, source_count)
+        role = "base" if base_count <= source_count else "source"
+        roles = f"{role}s" if count > 1 else role
         judgement = (
-            f"not clearly above the controls, with only {count} distinct "
-            f"{what}{'s' * (count > 1)} in the test"
+            f"not clearly above the controls, with only {count} distinct {roles} in the test"
         )
     scores = ", ".join(f"{name} {controls[name].mean:.2f}" for name in unbeaten)
-    title = facts_by_name(found.metric).title
-    return Flag(f"The {title} of {learned.mean:.2f} is {judgement}: {scores}.", "no_better")
+    text = f"The {_title(evidence)} of {learned.mean:.2f} is {judgement}: {scores}."
+    return Flag(text, "no_better")
 
 
-def _random_model(found: Evidence) -> Flag | None:
-    # By accuracy, since the logits of an untrained model are on a scale of their own.
-    own = found.by_accuracy()
-    if not (own and (untrained := own.controls.get("random_model")) and own.has_effect):
+def _random_model(evidence: Evidence) -> Flag | None:
+    # This goes by accuracy, since the logits of an untrained model are on a scale of their own.
+    accuracies = evidence.by_accuracy()
+    if accuracies is None:
         return None
-    guesses = [own.controls[name] for name in ("none", "majority") if name in own.controls]
+    controls = accuracies.controls
+    untrained = controls.get("random_model")
+    if untrained is None or not accuracies.has_effect:
+        return None
+    guesses = [controls[name] for name in ("none", "majority") if name in controls]
     chance = max(guesses, key=lambda scores: scores.mean)
-    if own.falls_short(untrained.mean, own.limits.random_model, chance.mean):
+    if accuracies.falls_short(untrained.mean, evidence.limits.random_model, chance.mean):
         return None
-    if not own.leads(untrained, chance):
+    if not accuracies.leads(untrained, chance):
         return None
     return Flag(
         f"Untrained model: the same fit reaches an IIA of {untrained.mean:.2f} in a model with "
-        f"random weights, against {own.learned.mean:.2f} in this one and {chance.mean:.2f} by "
-        "chance. The basis may compute the variable itself.",
+        f"random weights, against {accuracies.learned.mean:.2f} in this one and "
+        f"{chance.mean:.2f} by chance. The basis may compute the variable itself.",
         "random_model",
     )
 
 
-def _excess(found: Evidence) -> Flag | None:
-    if not (found.has_effect and (moved := effects.movements(found))):
+def _excess(evidence: Evidence) -> Flag | None:
+    movements = effects.movements(evidence)
+    if movements is None or not evidence.has_effect:
         return None
-    ours, whole = moved
-    beyond = Scores(ours.values - found.limits.excess * whole.values, ours.among)
-    if min(found.interval(ours)[0], found.interval(beyond)[0]) <= 0:
+    subspace, whole = movements
+    beyond = Scores(subspace.values - evidence.limits.excess * whole.values, subspace.among)
+    if min(evidence.interval(subspace)[0], evidence.interval(beyond)[0]) <= 0:
         return None
-    unit = " in log odds" * bool(found.accuracy)
+    unit = " in log odds" if evidence.has_classes else ""
     return Flag(
-        f"Excess: the subspace moves the answer by {ours.mean:.2f}{unit}, and the whole vector by "
-        f"only {whole.mean:z.2f}. The swap may build a mechanism that the model lacks, unless the "
-        "sources also differ in something at this site that works against the variable.",
+        f"Excess: the subspace moves the answer by {subspace.mean:.2f}{unit}, and the whole vector "
+        f"by only {whole.mean:z.2f}. The swap may build a mechanism that the model lacks, unless "
+        "the sources also differ in something at this site that works against the variable.",
         "excess",
     )
 
 
-def _not_selective(found: Evidence) -> Flag | None:
-    if not (found.has_effect and (gains := effects.gains(found))):
+def _not_selective(evidence: Evidence) -> Flag | None:
+    gains = effects.gains(evidence)
+    if gains is None or not evidence.has_effect:
         return None
-    ours, arbitrary = gains
-    beyond = Scores(arbitrary.values - found.limits.arbitrary_labels * ours.values, ours.among)
-    if found.interval(beyond)[0] <= 0:
+    real, arbitrary = gains
+    beyond = Scores(arbitrary.values - evidence.limits.arbitrary_labels * real.values, real.among)
+    if evidence.interval(beyond)[0] <= 0:
         return None
     return Flag(
         f"Not selective: the same fit gains {arbitrary.mean:.2f} over no swap on arbitrary labels, "
-        f"against {ours.mean:.2f} on the real ones, so it can make the model give answers that it "
+        f"against {real.mean:.2f} on the real ones, so it can make the model give answers that it "
         "has no reason to give.",
         "not_selective",
     )
 
 
-def _dormant(found: Evidence) -> Flag | None:
-    learned, row = found.learned, found.controls.get("row_space")
-    if not (
-        row
-        and found.falls_short(row.mean, found.limits.row_space)
-        and found.has_effect
-        and found.leads(learned, row)
-    ):
+def _dormant(evidence: Evidence) -> Flag | None:
+    learned = evidence.learned
+    row_space = evidence.controls.get("row_space")
+    if row_space is None or not evidence.falls_short(row_space.mean, evidence.limits.row_space):
+        return None
+    if not (evidence.has_effect and evidence.leads(learned, row_space)):
         return None
     return Flag(
         "Possible dormant pathway: the part of the subspace that the next layer reads "
-        f"scores only {row.mean:.2f}, against {learned.mean:.2f} for the whole. The swap may "
+        f"scores only {row_space.mean:.2f}, against {learned.mean:.2f} for the whole. The swap may "
         "work by a path that the model does not use. This test is disputed.",
         "dormant",
     )
 
 
-def _incomplete(found: Evidence) -> Flag | None:
-    other = found.controls.get("complement")
-    if not other or found.falls_short(other.mean, found.limits.complement):
+def _incomplete(evidence: Evidence) -> Flag | None:
+    outside = evidence.controls.get("complement")
+    if outside is None or evidence.falls_short(outside.mean, evidence.limits.complement):
         return None
-    if not (found.has_effect and found.leads(other, found.controls["none"])):
+    if not (evidence.has_effect and evidence.leads(outside, evidence.controls["none"])):
         return None
     return Flag(
-        f"Not complete: a refit outside the subspace reaches {other.mean:.2f}, so the variable "
+        f"Not complete: a refit outside the subspace reaches {outside.mean:.2f}, so the variable "
         "may be duplicated at this site.",
         "incomplete",
     )
 
 
-def _not_isolated(found: Evidence) -> Flag | None:
-    if not ((kept := found.controls.get("isolation")) and found.has_effect):
+def _not_isolated(evidence: Evidence) -> Flag | None:
+    after = evidence.controls.get("isolation")
+    if after is None or not evidence.has_effect:
         return None
-    if found.is_binary:
-        before = Scores(found.controls["none"].values, kept.among)
-        if before.mean - kept.mean <= found.limits.isolation or not found.leads(before, kept):
+    if evidence.is_binary:
+        before = Scores(evidence.controls["none"].values, after.among)
+        if before.mean - after.mean <= evidence.limits.isolation or not evidence.leads(
+            before, after
+        ):
             return None
-        harm = f"lowers accuracy from {before.mean:.2f} to {kept.mean:.2f}"
-    else:  # the metric itself may be blind here, as a logit difference of equal labels is
-        if (cost := found.cost_of_a_miss) <= 0:
+        harm = f"lowers accuracy from {before.mean:.2f} to {after.mean:.2f}"
+    else:
+        # The metric itself may be blind here, as a logit difference of equal labels is.
+        cost = evidence.cost_of_a_miss
+        if cost <= 0:
             return None
-        lost = Scores((found.closeness["none"] - found.closeness["learned"]) / cost, kept.among)
-        if lost.mean <= found.limits.isolation or found.interval(lost)[0] <= 0:
+        lost_closeness = evidence.closeness["none"] - evidence.closeness["learned"]
+        lost = Scores(lost_closeness / cost, after.among)
+        if lost.mean <= evidence.limits.isolation or evidence.interval(lost)[0] <= 0:
             return None
         harm = f"does {lost.mean:.0%} of the harm of a wrong answer"
     return Flag(
@@ -239,12 +289,12 @@ def _no_effect_of(part: Contribution) -> str:
     return f"No clear effect of {part.variable} at {part.site}:"
 
 
-def _about_one_subspace(found: Evidence, part: Contribution) -> Iterator[Flag]:
-    learned, none = (
-        Scores(own.values, part.alone.among) for own in (found.learned, found.controls["none"])
-    )
-    # One test would not do: either of two copies is spare, and neither of two halves works alone.
-    if not found.leads(part.alone, none) and not found.leads(learned, part.without):
+def _about_one_subspace(evidence: Evidence, part: Contribution) -> Iterator[Flag]:
+    learned = Scores(evidence.learned.values, part.alone.among)
+    none = Scores(evidence.controls["none"].values, part.alone.among)
+    # Both tests are needed. Either of two copies of a variable can be left out at no loss, and
+    # neither of two halves of one works alone.
+    if not evidence.leads(part.alone, none) and not evidence.leads(learned, part.without):
         yield Flag(
             f"{_no_effect_of(part)} on its swaps that should change "
             f"the answer, it scores {part.alone.mean:.2f} alone, against {none.mean:.2f} with no "
@@ -253,22 +303,22 @@ def _about_one_subspace(found: Evidence, part: Contribution) -> Iterator[Flag]:
             "no_effect",
             part.variable,
         )
-    elif part.row_space and not _dormant(found):
+    elif part.row_space is not None and not _dormant(evidence):
         controls = {"none": none, "row_space": part.row_space}
-        if flag := _dormant(replace(found, learned=part.alone, controls=controls)):
+        if flag := _dormant(replace(evidence, learned=part.alone, controls=controls)):
             yield Flag(
                 f"For {part.variable} at {part.site} alone: {flag}", flag.name, part.variable
             )
 
 
-def _memorisation(found: Evidence) -> Flag | None:
-    shuffled = found.controls.get("shuffled_labels")
-    if not (shuffled and found.leads(found.learned, shuffled)):
+def _memorisation(evidence: Evidence) -> Flag | None:
+    shuffled = evidence.controls.get("shuffled_labels")
+    if shuffled is None or not evidence.leads(evidence.learned, shuffled):
         return None
     fitted = shuffled.details.get("train_value", shuffled.details.get("train_iia"))
     if fitted is None:
         return None
-    if found.falls_short(fitted, found.limits.memorisation, shuffled.mean):
+    if evidence.falls_short(fitted, evidence.limits.memorisation, shuffled.mean):
         return None
     return Flag(
         f"Memorisation: a refit reaches {fitted:.2f} on shuffled training labels, so this fit has "
@@ -277,23 +327,29 @@ def _memorisation(found: Evidence) -> Flag | None:
     )
 
 
-def _not_necessary(found: Evidence) -> Flag | None:
-    if (ablated := found.controls.get("ablated")) is None or ablated.among is None:
+def _not_necessary(evidence: Evidence) -> Flag | None:
+    ablated = evidence.controls.get("ablated")
+    if ablated is None or ablated.among is None:
         return None
-    limits, among = found.limits, ablated.among
-    before, after = found.closeness["task"], found.closeness["ablated"]
-    if found.accuracy:
+    limits = evidence.limits
+    before, after = evidence.closeness["task"], evidence.closeness["ablated"]
+    # Each surplus is what survives the ablation, less what must survive for this flag.
+    if evidence.has_classes:
         # Accuracy alone would mislead: a faint remainder of the variable can still tip the answer.
-        spare_by = [
-            found.accuracy["ablated"] - limits.ablated_accuracy * found.accuracy["task"],
+        surpluses = [
+            evidence.accuracy["ablated"] - limits.ablated_accuracy * evidence.accuracy["task"],
             after.double().exp() - limits.ablated_probability * before.double().exp(),
         ]
-    elif (cost := found.cost_of_a_miss) > 0:
-        spare_by = [(after - before) / cost + (1 - limits.ablated_accuracy)]
+    elif evidence.cost_of_a_miss > 0:
+        surpluses = [(after - before) / evidence.cost_of_a_miss + (1 - limits.ablated_accuracy)]
     else:
         return None
-    means = [by_variable(found.swaps, own, among) for own in spare_by]
-    if not (spare := [name for name in means[0] if all(own[name] >= 0 for own in means)]):
+    mean_surpluses = [by_variable(evidence.swaps, surplus, ablated.among) for surplus in surpluses]
+    spare = []
+    for variable in mean_surpluses[0]:
+        if all(means[variable] >= 0 for means in mean_surpluses):
+            spare.append(variable)
+    if not spare:
         return None
     return Flag(
         f"Not necessary: the model does its task about as well with {', '.join(spare)} ablated, so "
@@ -302,39 +358,47 @@ def _not_necessary(found: Evidence) -> Flag | None:
     )
 
 
-def _weak_cause(found: Evidence) -> Flag | None:
-    if found.is_binary and "cause" in found.controls:
-        causes, fail = found.controls["cause"].details, "do not"
-    elif found.margins:
-        causes = by_variable(found.swaps, found.margins["learned"] > 0, found.changing)
-        fail = "leave it closer to base_label than to label"
+def _weak_cause(evidence: Evidence) -> Flag | None:
+    if evidence.is_binary and "cause" in evidence.controls:
+        shares = evidence.controls["cause"].details
+        failure = "do not"
+    elif evidence.margins:
+        shares = by_variable(evidence.swaps, evidence.margins["learned"] > 0, evidence.changing)
+        failure = "leave it closer to base_label than to label"
     else:
         return None
-    if not (weak := [f"{name} {x:.2f}" for name, x in causes.items() if x < found.limits.cause]):
+    weak = [
+        f"{name} {share:.2f}" for name, share in shares.items() if share < evidence.limits.cause
+    ]
+    if not weak:
         return None
     return Flag(
-        f"Weak cause: too many swaps that should change the answer {fail} (the share that works: "
-        f"{', '.join(weak)}).",
+        f"Weak cause: too many swaps that should change the answer {failure} (the share that "
+        f"works: {', '.join(weak)}).",
         "weak_cause",
     )
 
 
-def _overshoots(found: Evidence) -> bool:
+def _overshoots(evidence: Evidence) -> bool:
     """Whether the swaps clearly go further than both the whole vector and a real input would."""
-    if not (found.cost_of_a_miss > 0 and (moved := effects.movements(found))):
+    movements = effects.movements(evidence)
+    if movements is None or evidence.cost_of_a_miss <= 0:
         return False
-    ours, whole = moved
+    subspace, whole = movements
     # An input with the other label would have about the base's own margin, the other way round.
-    real = -2 * found.margins["none"].double()
-    beyond = (ours.values - found.limits.overshoot * other for other in (whole.values, real))
-    return all(found.interval(Scores(own, ours.among))[0] > 0 for own in beyond)
+    real_input = -2 * evidence.margins["none"].double()
+    for movement in (whole.values, real_input):
+        beyond = Scores(subspace.values - evidence.limits.overshoot * movement, subspace.among)
+        if evidence.interval(beyond)[0] <= 0:
+            return False
+    return True
 
 
-def _about_the_directions(found: Evidence) -> Iterator[Flag]:
-    limits = found.limits
-    for site, ratio in found.divergence.items():
+def _divergence(evidence: Evidence) -> Iterator[Flag]:
+    limits = evidence.limits
+    for site, ratio in evidence.divergence.items():
         # A sound subspace can diverge too, in directions that make no difference to the answer.
-        overshoots = ratio > limits.divergence_with_overshoot and _overshoots(found)
+        overshoots = ratio > limits.divergence_with_overshoot and _overshoots(evidence)
         if overshoots or ratio > limits.divergence:
             text = (
                 f"Divergence: at {site}, the swaps move in directions that rarely vary. There, the "
@@ -344,12 +408,16 @@ def _about_the_directions(found: Evidence) -> Iterator[Flag]:
             if overshoots:
                 text += " They also make it surer of the answer than real inputs do."
             yield Flag(text, "divergence")
-    others = found.controls.get("other_seeds")
-    for worst in others.details.values() if others else ():
-        if found.falls_short(worst, found.limits.other_seeds):
+
+
+def _unstable(evidence: Evidence) -> Iterator[Flag]:
+    other_seeds = evidence.controls.get("other_seeds")
+    if other_seeds is not None:
+        (worst,) = other_seeds.details.values()
+        if evidence.falls_short(worst, evidence.limits.other_seeds):
             yield Flag(f"Unstable: another seed reaches only {worst:.2f}.", "unstable_score")
-    for name, angles in found.angles.items():
-        if angles[0] > found.limits.angle:
+    for name, angles in evidence.angles.items():
+        if angles[0] > evidence.limits.angle:
             yield Flag(
                 f"Unstable: for {name}, another seed finds no direction within {angles[0]:.0f} "
                 "degrees of this subspace, so these directions are not the only ones.",

@@ -1,20 +1,25 @@
 """One call for all of a fit's controls."""
 
 import contextlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from typing import Unpack
 
 from torch import Tensor
 
-from intervene.analysis.audit.audit_set import AuditSet, Scores, Unavailable
-from intervene.analysis.audit.controls import dormant, simple as controls
+from intervene.analysis.audit.audit_set import NEEDS_FIT, AuditSet, Unavailable
+from intervene.analysis.audit.controls import CONTROLS, simple
 from intervene.analysis.audit.controls.contributions import contributions
 from intervene.analysis.audit.controls.divergence import divergence
 from intervene.analysis.audit.controls.leakage import leaked
-from intervene.analysis.audit.controls.refits import Refitter, method_of
+from intervene.analysis.audit.controls.refits import (
+    angles_to_other_seeds,
+    method_of,
+    no_swap_on_arbitrary_labels,
+)
 from intervene.analysis.audit.evidence import Evidence
 from intervene.analysis.audit.limits import Limits
 from intervene.analysis.audit.report import Audit
+from intervene.analysis.audit.scores import Scores, accuracy_of, closeness_of
 from intervene.analysis.audit.verdict import SWITCHED_OFF
 from intervene.architectures.network import network_of
 from intervene.data.encoding import rereadable
@@ -22,25 +27,12 @@ from intervene.data.examples import Example
 from intervene.errors import InputError, suggest
 from intervene.execution.config import ExecutionConfig, RunOptions
 from intervene.interventions.alignment import Alignment
-from intervene.interventions.bases import Coordinates
-from intervene.interventions.intervention import Intervention, swaps
 from intervene.metrics import MetricLike, as_metric
 from intervene.model import IntervenableModel
-from intervene.results.scores import Groups, is_binary
-from intervene.sites import Location
+from intervene.results.scores import ExampleScores, Groups, is_binary
 from intervene.training.fit import require_alignment
-from intervene.training.result import Fit
+from intervene.training.result import Fit, TrainingRun
 from intervene.utils.indexing import whole_number
-
-_REFITS = (
-    "shuffled_labels",
-    "arbitrary_labels",
-    "random_model",
-    "complement",
-    "other_seeds",
-    "mean",
-)
-_UNKNOWN = "it needs the Fit that train_das or sweep_das returned"
 
 
 def audit(
@@ -87,117 +79,122 @@ def audit(
     """
     if not isinstance(fit, Fit | Alignment):
         raise InputError(f"fit must be an iv.Fit or an iv.Alignment, not {type(fit).__name__}.")
-    alignment, run = (fit.intervention, fit._run) if isinstance(fit, Fit) else (fit, None)
-    alignment = require_alignment(alignment, model)
-    wanted, seed = _wanted(refit), whole_number(seed, "seed", minimum=0)
+    run = fit._run if isinstance(fit, Fit) else None
+    alignment = require_alignment(fit.intervention if isinstance(fit, Fit) else fit, model)
+    refits = _chosen_refits(refit)
+    seed = whole_number(seed, "seed", minimum=0)
     if batch_size is None:
         batch_size = 32 if run is None else max(32, run.config.batch_size)
     config = ExecutionConfig.of(audit, options, batch_size)
-    test, scorer = rereadable(test, "test"), as_metric(metric)
+    examples = rereadable(test, "test")
     if metric is None and run is not None:
-        scorer = run.config.scored[1]
-    found: dict[str, Scores] = {}
+        metric = run.config.scored[1]  # the loss comes before the fit's first metric
+    scorer = as_metric(metric)
+
+    with AuditSet.open(
+        network_of(model), alignment, examples, scorer, config, run=run, seed=seed, refits=refits
+    ) as audited:
+        if not audited.has_swap.any():
+            raise InputError("No test example has a source, so there is nothing to audit.")
+        groups = Groups.of(audited.data, audited.test)
+        evidence, skipped = _measure(audited, run, groups)
+    return Audit._of(
+        ", ".join(f"{basis!r} at {site}" for site, basis in alignment.items()),
+        evidence,
+        skipped,
+        ExampleScores(evidence.learned.values, scorer.facts, groups),
+    )
+
+
+def _measure(
+    audited: AuditSet, run: TrainingRun | None, groups: Groups
+) -> tuple[Evidence, dict[str, str]]:
+    """Run every control and diagnostic. Gives their evidence, and why any of them was skipped."""
     skipped: dict[str, str] = {}
 
     @contextlib.contextmanager
-    def trying(*names: str) -> Iterator[None]:
+    def unless_unavailable(name: str) -> Iterator[None]:
         try:
             yield
         except Unavailable as reason:
-            skipped.update(dict.fromkeys(names, str(reason)))
+            skipped[name] = str(reason)
 
-    with AuditSet.open(network_of(model), alignment, test, scorer, config) as audited:
-        if not any(own.any() for own in audited.swaps.values()):
-            raise InputError("No test example has a source, so there is nothing to audit.")
-        swapped = {"learned": alignment, "full": swaps(dict.fromkeys(alignment.locations))}
-        learned, found["full"] = map(Scores, audited.measure(swapped, audited.test, scorer))
-        found["none"] = Scores(audited.measure({"none": Intervention()}, audited.test, scorer)[0])
-        simple: dict[str, Callable[[], Scores]] = {
-            "majority": lambda: controls.majority(audited),
-            "random": lambda: controls.random(audited, seed),
-            "task": lambda: controls.task(audited),
-            "cause": lambda: controls.of_kind(audited, learned, changed=True),
-            "isolation": lambda: controls.of_kind(audited, learned, changed=False),
-            "ablated": lambda: controls.ablated(audited),
-        }
-        for name, measure in simple.items():
-            with trying(name):
-                found[name] = measure()
-        among_answers = controls.among_answers(audited, swapped)
-        margins: dict[str, Tensor] = {}
-        with trying("excess"):
-            if "task" in skipped:
-                raise Unavailable(skipped["task"])
-            margins = controls.margins(audited, swapped)
-        task_metric, from_itself = audited.task_metric or scorer, None
-        if "task" in found and any(site.across == "mean" for site in alignment):
-            from_itself = audited.executor.score([alignment], audited.task, task_metric)[0, 0]
-        row_spaces: dict[Location, Coordinates] = {}
-        with trying("row_space", "null_space"):
-            found["row_space"], found["null_space"], row_spaces = dormant.parts(audited)
-        each = list(contributions(audited, row_spaces))
-        ratios, angles, arbitrary_none = {}, dict[str, list[float]](), None
-        for site, basis in alignment.items():
-            with trying("divergence" + f" at {site}" * (len(alignment.sites) > 1)):
-                ratios[repr(site)] = divergence(audited, site, basis)
+    learned = simple.learned(audited)
+    controls: dict[str, Scores] = {}
+    for name, control in CONTROLS.items():
+        if not control.is_refit:
+            with unless_unavailable(name):
+                controls[name] = control.measure(audited)
 
-        skipped |= {name: SWITCHED_OFF for name in _REFITS if name not in wanted}
-        if run is None:
-            skipped |= dict.fromkeys([*wanted, "leakage"], _UNKNOWN)
-        else:
-            refitter, outside, starts = Refitter(audited, run, test, seed), None, {}
-            for name in (own for own in _REFITS if own in wanted):
-                with trying(name):
-                    if name == "complement":
-                        outside = refitter.outside()
-                    elif name == "other_seeds":
-                        starts = refitter.other_starts()
-                    elif name == "arbitrary_labels":
-                        found[name], arbitrary_none = refitter.arbitrary_labels()
-                    else:
-                        found[name] = getattr(refitter, name)()
-            more, angles = refitter.elsewhere(outside, starts)  # these share their passes
-            found |= more
+    margins: dict[str, Tensor] = {}
+    with unless_unavailable("excess"):
+        margins = simple.margins(audited)
+    ratios = {}
+    for site, basis in audited.alignment.items():
+        name = f"divergence at {site}" if len(audited.alignment.sites) > 1 else "divergence"
+        with unless_unavailable(name):
+            ratios[repr(site)] = divergence(audited, site, basis)
 
-    are_binary = is_binary(learned.values) and is_binary(found["none"].values)
-    groups = Groups.of(audited.data, audited.test)
-    method = method_of(run)
+    skipped |= {name: SWITCHED_OFF for name in _refit_names() if name not in audited.refits}
+    if run is None:
+        skipped |= dict.fromkeys([*audited.refits, "leakage"], NEEDS_FIT)
+    for name in _refit_names():
+        if name not in skipped:
+            with unless_unavailable(name):
+                controls[name] = CONTROLS[name].measure(audited)
+
+    every_score = {"learned": learned, **controls}
+    accuracy = accuracy_of(every_score)
+    if audited.has_classes:  # the flags need this even where the control `majority` is skipped
+        accuracy["majority"] = simple.majority_accuracy(audited)
+    arbitrary_none = None
+    if "arbitrary_labels" in controls:
+        arbitrary_none = no_swap_on_arbitrary_labels(audited)
+    metric = audited.metric
+    task_metric = audited.task_metric or metric
+    has_binary_scores = is_binary(learned.values) and is_binary(controls["none"].values)
+    method = None if run is None else method_of(run)
     evidence = Evidence(
-        metric=scorer.name,
+        metric=metric.name,
         sign=audited.sign,
-        is_binary=scorer.higher_is_better and scorer.facts.may_be_share and are_binary,
+        is_binary=metric.higher_is_better and metric.facts.may_be_share and has_binary_scores,
         task_metric=task_metric.name,
         task_sign=task_metric.sign,
         learned=learned,
-        controls=found,
+        controls=controls,
         clusters=groups.clusters,
         changes=audited.changes,
         swaps=audited.swaps,
-        closeness=audited.closeness,
+        closeness=closeness_of(every_score),
         margins=margins,
-        accuracy=audited.accuracy,
-        among_answers=among_answers,
-        from_itself=from_itself,
+        accuracy=accuracy,
+        among_answers=simple.among_answers(audited),
+        from_itself=simple.from_itself(audited) if "task" in controls else None,
         arbitrary_none=arbitrary_none,
-        contributions=each,
+        contributions=contributions(audited),
         divergence=ratios,
-        angles=angles,
+        angles=angles_to_other_seeds(audited) if "other_seeds" in controls else {},
         leaked=None if run is None else leaked(run.executor.data, audited.data),
-        method=method.name if method else None,
-        natural=bool(run and run.start is not None and run.config.natural),
+        method=None if method is None else method.name,
+        natural=run is not None and run.start is not None and bool(run.config.natural),
         limits=Limits(),
     )
-    described = ", ".join(f"{basis!r} at {site}" for site, basis in alignment.items())
-    return Audit._of(described, evidence, skipped, groups)
+    return evidence, skipped
 
 
-def _wanted(refit: bool | Iterable[str]) -> list[str]:
+def _refit_names() -> list[str]:
+    return [name for name, control in CONTROLS.items() if control.is_refit]
+
+
+def _chosen_refits(refit: bool | Iterable[str]) -> list[str]:
+    """The names that a user means by `refit=`."""
+    known = _refit_names()
     if isinstance(refit, bool):
-        return list(_REFITS) if refit else []
+        return known if refit else []
     names = list(refit) if isinstance(refit, Iterable) and not isinstance(refit, str) else [refit]
     for name in names:
-        if name not in _REFITS:
+        if name not in known:
             raise InputError(
-                f"refit has {name!r}, which is not a refit. {suggest(str(name), _REFITS)}"
+                f"refit has {name!r}, which is not a refit. {suggest(str(name), known)}"
             )
     return [str(name) for name in names]

@@ -1,14 +1,19 @@
 """An audit in plain words: what was found, how far to trust it, and what to try next."""
 
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING
+from typing import NamedTuple
 
+from intervene.analysis.audit.findings import Findings
 from intervene.analysis.audit.flags import needs_more_examples
-from intervene.metrics import facts_by_name
 from intervene.results.flags import Flag
 
-if TYPE_CHECKING:
-    from intervene.analysis.audit.report import Audit
+
+class _Words(NamedTuple):
+    """What a flag means, and what to try."""
+
+    meaning: str
+    advice: str
+
 
 SWITCHED_OFF = "it was switched off"
 _MOST_ADVICE = 3
@@ -17,77 +22,82 @@ _SIMPLER = "Use a lower rank or more training examples, and keep to a linear bas
 _LONGER = "Train for longer or on more examples, and report several seeds."
 _MORE_INPUTS = "Test on more distinct inputs."
 _CHOICES = "Give each example choices, or use the metric logit_difference."
-_HIGHER_RANK = ("incomplete", "not_necessary")
-_LOWER_RANK = {"random_model", "memorisation", "not_isolated"}
+_WANT_HIGHER_RANK = ("incomplete", "not_necessary")
+_WANT_LOWER_RANK = {"random_model", "memorisation", "not_isolated"}
 _NATURAL = "natural=True (--natural on the command line)"
-# For each flag, the gravest first: what it means, and what to try. The advice for the two that have
-# none depends on how the alignment was found.
+# These flags suggest that the effect is not the model's own. The gravest comes first. The advice on
+# `excess` and `divergence` depends on how the alignment was found, so `_about_natural` gives it.
 _DOUBTS = {
-    "leakage": ("the test is not wholly held out", "Test on inputs that training never had."),
-    "poor_task": (
+    "leakage": _Words("the test is not wholly held out", "Test on inputs that training never had."),
+    "poor_task": _Words(
         "the model itself often fails the task",
         "Use prompts or a model with which it does the task. If it is well above chance, keep the "
         "examples that it gets right (iv.keep_correct).",
     ),
-    "random_model": ("the same fit does well in an untrained model", _SIMPLER),
-    "dormant": (
+    "random_model": _Words("the same fit does well in an untrained model", _SIMPLER),
+    "dormant": _Words(
         "the swap may work by a path that the model leaves idle",
         "Compare with a difference of means, and try a site whose whole vector moves the answer.",
     ),
-    "excess": ("the subspace moves the answer much further than the whole vector does", ""),
-    "divergence": ("the swapped activations are unlike the model's own", ""),
-    "not_selective": (
+    "excess": _Words("the subspace moves the answer much further than the whole vector does", ""),
+    "divergence": _Words("the swapped activations are unlike the model's own", ""),
+    "not_selective": _Words(
         "the same fit also makes the model give arbitrary labels",
         "Report the selectivity beside the score, and compare with a difference of means.",
     ),
-    "memorisation": ("the fit is free enough to learn shuffled labels", _SIMPLER),
-    "averaging": (
+    "memorisation": _Words("the fit is free enough to learn shuffled labels", _SIMPLER),
+    "averaging": _Words(
         "averaging over tokens changes the answer by itself",
         "Select one token, or use across='each'.",
     ),
 }
+# These flags say that the effect supports the claim only in part.
 _SHORTFALLS = {
-    "untested": (
+    "untested": _Words(
         "a variable was not tested",
         "Add test examples whose swap of each variable should change the answer.",
     ),
-    "no_better": ("a variable does not clearly beat the controls", _ELSEWHERE),
-    "no_effect": (
+    "no_better": _Words("a variable does not clearly beat the controls", _ELSEWHERE),
+    "no_effect": _Words(
         "a part of the alignment has no clear effect",
         "Leave that part out, or move it to another site.",
     ),
-    "weak_cause": ("most swaps that should change the answer do not", _ELSEWHERE),
-    "not_isolated": (
+    "weak_cause": _Words("most swaps that should change the answer do not", _ELSEWHERE),
+    "not_isolated": _Words(
         "the swap moves more than the variable",
         "Train with isolation=0.5 (--isolation on the command line), or lower the rank.",
     ),
-    "incomplete": ("the site may hold another copy of the variable", "Try DAS at a higher rank."),
-    "not_necessary": (
+    "incomplete": _Words(
+        "the site may hold another copy of the variable", "Try DAS at a higher rank."
+    ),
+    "not_necessary": _Words(
         "the model does its task without it",
         "Look for another copy: align several sites together, or try DAS at a higher rank.",
     ),
-    "unstable_score": ("another seed does much worse", _LONGER),
-    "unstable_direction": ("other seeds find other directions", _LONGER),
+    "unstable_score": _Words("another seed does much worse", _LONGER),
+    "unstable_direction": _Words("other seeds find other directions", _LONGER),
 }
+_WORDS = _DOUBTS | _SHORTFALLS
 
 
-def verdict(report: "Audit") -> str:
-    """A line for each of the three."""
-    if among := report.among_answers:
+def verdict(report: Findings) -> str:
+    """Three lines: what was found, how far to trust it, and what to try next."""
+    among = report.among_answers
+    if among:
         low, high = among["learned"].interval
         return (
             f"Found: Among the task's answers, the swaps reach a test accuracy of "
             f"{among['learned'].value:.2f} (95% interval {low:.2f} to {high:.2f}), against "
             f"{among['none'].value:.2f} with no swap and {among['full'].value:.2f} with the whole "
-            f"vector. Over the whole vocabulary the IIA is {report.value:.2f}.\n"
+            f"vector. Over the whole vocabulary the IIA is {report.learned.value:.2f}.\n"
             "Trust: The model's top token is mostly none of the answers, so controls that count "
             "only the top token cannot judge this result.\n"
             "Next: Audit with metric='accuracy_among_answers', or give each example choices."
         )
-    flags = [own if isinstance(own, Flag) else Flag(own) for own in report.flags]
+    flags = [flag if isinstance(flag, Flag) else Flag(flag) for flag in report.flags]
     failed = any(flag.name == "no_better" and flag.variable is None for flag in flags)
     names = {flag.name for flag in flags}
-    advice = [*dict.fromkeys(_advice(report, flags, failed=failed))][:_MOST_ADVICE]
+    advice = list(dict.fromkeys(_advice(report, flags, failed=failed)))[:_MOST_ADVICE]
     return (
         f"Found: {_found(report)}\n"
         f"Trust: {_trust(report, names, failed=failed)}\n"
@@ -95,38 +105,38 @@ def verdict(report: "Audit") -> str:
     )
 
 
-def _found(report: "Audit") -> str:
-    others = {"none": "no swap", "full": "the whole vector", "mean": "a difference of means"}
+def _found(report: Findings) -> str:
+    comparisons = {"none": "no swap", "full": "the whole vector", "mean": "a difference of means"}
     against = [
         f"{report.controls[name].value:z.2f} with {words}"
-        for name, words in others.items()
+        for name, words in comparisons.items()
         if name in report.controls
     ]
     low, high = report.learned.interval
-    title = facts_by_name(report.metric).title
     return (
-        f"The swaps reach a test {title} of {report.value:z.2f} (95% interval "
-        f"{low:z.2f} to {high:z.2f}), against {_listed(against)}."
+        f"The swaps reach a test {report._facts.title} of {report.learned.value:z.2f} "
+        f"(95% interval {low:z.2f} to {high:z.2f}), against {_listed(against)}."
     )
 
 
-def _trust(report: "Audit", names: set[str], *, failed: bool) -> str:
-    doubts, shortfalls = (
-        [meaning for name, (meaning, _) in table.items() if name in names]
-        for table in (_DOUBTS, _SHORTFALLS)
-    )
+def _trust(report: Findings, names: set[str], *, failed: bool) -> str:
+    doubts = [words.meaning for name, words in _DOUBTS.items() if name in names]
+    shortfalls = [words.meaning for name, words in _SHORTFALLS.items() if name in names]
     if failed:
-        text = "This is no evidence that the model holds the variable here, since it is not "
-        text += "clearly better than the controls."
-        return text + f" Also, {_listed(doubts)}." * bool(doubts)
+        return (
+            "This is no evidence that the model holds the variable here, since it is not clearly "
+            f"better than the controls.{_also(doubts)}"
+        )
     if doubts:
-        text = f"Do not yet take this for the model's own mechanism: {_listed(doubts)}."
-        return text + f" Also, {_listed(shortfalls)}." * bool(shortfalls)
+        return (
+            f"Do not yet take this for the model's own mechanism: {_listed(doubts)}."
+            f"{_also(shortfalls)}"
+        )
     if shortfalls:
         return (
             f"The swaps have an effect, but support the claim only in part: {_listed(shortfalls)}."
         )
-    if names:  # from a file that has only the flags' text
+    if names:  # these flags have no names, since their file has only their text
         return "Read the flags before you rely on this result."
     if _is_whole(report):
         return "No check found a fault, but a swap of the whole vector singles out no variable."
@@ -138,35 +148,41 @@ def _trust(report: "Audit", names: set[str], *, failed: bool) -> str:
     )
 
 
-def _is_whole(report: "Audit") -> bool:
+def _is_whole(report: Findings) -> bool:
     return "random" in report.skipped  # only the whole vector has no random subspace of its size
 
 
-def _missing(report: "Audit") -> list[str]:
+def _missing(report: Findings) -> list[str]:
     """The weightier checks that did not run."""
-    groups = {
-        "the checks that need a base_label": ["task"],
-        "the refits that did not run": ["random_model", "complement"],
-    }
-    missing = [words for words, names in groups.items() if report.skipped.keys() & {*names}]
-    return missing + ["the check for leakage, which needs the fit"] * (report.leakage is None)
+    missing = []
+    if "task" in report.skipped:
+        missing.append("the checks that need a base_label")
+    if "random_model" in report.skipped or "complement" in report.skipped:
+        missing.append("the refits that did not run")
+    if report.leakage is None:
+        missing.append("the check for leakage, which needs the fit")
+    return missing
 
 
-def _advice(report: "Audit", flags: Sequence[Flag], *, failed: bool) -> Iterator[str]:
+def _advice(report: Findings, flags: Sequence[Flag], *, failed: bool) -> Iterator[str]:
     names = {flag.name for flag in flags}
     if failed:
         # Each of these explains the failure, so another site would do no better.
-        causes = [name for name in ("untested", "poor_task", "random_model") if name in names]
-        yield from (_advice_on(report, flag) for flag in flags if flag.name in causes)
+        causes = [flag for flag in flags if flag.name in ("untested", "poor_task", "random_model")]
+        for flag in causes:
+            yield _advice_on(report, flag)
         if not causes:
-            yield next(_advice_on(report, flag) for flag in flags if flag.name == "no_better")
+            no_better = next(flag for flag in flags if flag.name == "no_better")
+            yield _advice_on(report, no_better)
         return
     if names & {"excess", "divergence"}:
         yield _about_natural(report)
-    for name in _DOUBTS | _SHORTFALLS:
-        if name in _HIGHER_RANK and (names & _LOWER_RANK or _is_whole(report)):
+    for name, words in _WORDS.items():
+        if name in _WANT_HIGHER_RANK and (names & _WANT_LOWER_RANK or _is_whole(report)):
             continue  # a higher rank is impossible, or would make another fault worse
-        yield from filter(None, (_advice_on(report, flag) for flag in flags if flag.name == name))
+        for flag in flags:
+            if flag.name == name and words.advice:
+                yield _advice_on(report, flag)
     if _is_whole(report):
         yield "Look for a subspace at this site, with DAS or a difference of means."
     if "task" in report.skipped:
@@ -179,19 +195,20 @@ def _advice(report: "Audit", flags: Sequence[Flag], *, failed: bool) -> Iterator
         yield "Test on inputs of another kind, and against a rival causal model."
 
 
-def _advice_on(report: "Audit", flag: Flag) -> str:
+def _advice_on(report: Findings, flag: Flag) -> str:
     """The usual advice for `flag`, unless the scores show that it would not help."""
-    if (evidence := report._evidence) is not None:
+    evidence = report._evidence
+    if evidence is not None:
         if needs_more_examples(evidence, flag):
             return _MORE_INPUTS
         # Such a model knows the answers, and keep_correct would drop most examples for nothing.
-        ranks_rightly = evidence.accuracy and (evidence.preference or 0) >= evidence.limits.task
+        ranks_rightly = evidence.has_classes and (evidence.preference or 0) >= evidence.limits.task
         if flag.name == "poor_task" and ranks_rightly:
             return _CHOICES
-    return (_DOUBTS | _SHORTFALLS)[flag.name][1]
+    return _WORDS[flag.name].advice
 
 
-def _about_natural(report: "Audit") -> str:
+def _about_natural(report: Findings) -> str:
     evidence = report._evidence
     if evidence is not None and evidence.natural:
         return "Give natural= a larger weight, or try another site."
@@ -201,7 +218,15 @@ def _about_natural(report: "Audit") -> str:
     return f"Try DAS with {_NATURAL}, {keeps}."
 
 
+def _also(parts: Sequence[str]) -> str:
+    """A further sentence that lists `parts`, if there are any."""
+    return f" Also, {_listed(parts)}." if parts else ""
+
+
 def _listed(parts: Sequence[str]) -> str:
-    if len(parts) < 3:
-        return ", and ".join(parts) if any(len(x) > 30 for x in parts) else " and ".join(parts)
+    """`parts` as a list in a sentence. Two short ones need no comma."""
+    if len(parts) == 1:
+        return parts[0]
+    if len(parts) < 3 and all(len(part) <= 30 for part in parts):
+        return " and ".join(parts)
     return f"{', '.join(parts[:-1])}, and {parts[-1]}"

@@ -14,7 +14,7 @@ from intervene.analysis.audit.audit_set import AuditSet, Unavailable
 from intervene.data.causal.infos import CausalValues
 from intervene.data.dataset import EncodedDataset
 from intervene.data.examples import Example
-from intervene.data.values import info_keys, value_key
+from intervene.data.values import value_key, values_in_info
 from intervene.utils.activations import Ints
 
 # For each split, the class of each label and then of each base label, or `None` if it has none.
@@ -22,7 +22,7 @@ Classes = dict[str, list[Hashable]]
 _COMMON_TOKENS = 10_000  # most vocabularies list the commoner tokens first
 
 
-def arbitrary_labels(
+def draw_arbitrary_labels(
     audited: AuditSet,
     training: EncodedDataset,
     splits: Mapping[str, Iterable[Example]],
@@ -35,32 +35,35 @@ def arbitrary_labels(
     """
     if not audited.has_classes:
         raise Unavailable("the labels are not classes")
-    by_label = {x: _labels(audited.data if x == "test" else training, x) for x in splits}
-    used = {token for key in _distinct(by_label) if isinstance(key, tuple) for token in key}
-    order = [at for at in random.permutation(_outputs(audited)).tolist() if at not in used]
-    for classes in filter(None, (_values(audited, splits), by_label)):
-        keys = _distinct(classes)
-        if len(outputs := [*itertools.islice(_words_first(audited, order), len(keys))]) == len(
-            keys
-        ):
-            break
+    by_label = {
+        split: _label_classes(audited.data if split == "test" else training, split)
+        for split in splits
+    }
+    spare_outputs = _spare_outputs(audited, by_label, random)
+
+    by_value = _value_classes(audited, splits)
+    if by_value is not None and len(_distinct(by_value)) <= len(spare_outputs):
+        classes = by_value
     else:
-        keys = [keys[at] for at in random.permutation(len(keys))]
-        outputs = [key[0] for key in keys[1:] + keys[:1] if isinstance(key, tuple) and not key[1:]]
-        if len(outputs) < len(keys):
-            raise Unavailable("the model has too few outputs to give each label another")
-    if len(keys) < 2:
+        classes = by_label
+    distinct = _distinct(classes)
+    if len(distinct) <= len(spare_outputs):
+        output_of = dict(zip(distinct, _words_first(audited, spare_outputs), strict=False))
+    else:
+        output_of = _exchanged_labels(distinct, random)
+
+    if len(distinct) < 2:
         raise Unavailable("all examples have one label")
-    seen, tested = {*classes["train"]}, classes["test"][: len(audited.test)]
-    if 2 * sum(key in seen for key in tested) < len(tested):
+    trained_on = set(classes["train"])
+    tested_on = classes["test"][: len(audited.test)]
+    if 2 * sum(key in trained_on for key in tested_on) < len(tested_on):
         raise Unavailable(
             "most test labels are not in training, so give the variable's values in each "
             "example's info"
         )
-    new = dict(zip(keys, outputs, strict=True))
     return {
-        name: np.array([new.get(key, -1) for key in own]).reshape(2, -1)
-        for name, own in classes.items()
+        split: np.array([output_of.get(key, -1) for key in keys]).reshape(2, -1)
+        for split, keys in classes.items()
     }
 
 
@@ -68,49 +71,74 @@ def _distinct(classes: Classes) -> list[Hashable]:
     return [key for key in dict.fromkeys(itertools.chain(*classes.values())) if key is not None]
 
 
-def _labels(data: EncodedDataset, split: str) -> list[Hashable]:
-    found: list[Hashable] = []
+def _label_classes(data: EncodedDataset, split: str) -> list[Hashable]:
+    """The tokens of each label of `split`, and then those of each base label."""
+    examples = data.splits[split]
+    classes: list[Hashable] = []
     for labels in (data.labels, data.base_labels):
-        values, examples = labels.values.tolist(), data.splits[split]
-        places = zip(
-            labels.offsets[examples].tolist(), labels.counts[examples].tolist(), strict=True
-        )
-        found += [tuple(values[at : at + n]) if values[at] >= 0 else None for at, n in places]
-    return found
+        tokens = labels.values.tolist()
+        starts = labels.offsets[examples].tolist()
+        counts = labels.counts[examples].tolist()
+        for start, count in zip(starts, counts, strict=True):
+            is_known = tokens[start] >= 0
+            classes.append(tuple(tokens[start : start + count]) if is_known else None)
+    return classes
 
 
-def _values(audited: AuditSet, splits: Mapping[str, Iterable[Example]]) -> Classes | None:
+def _value_classes(audited: AuditSet, splits: Mapping[str, Iterable[Example]]) -> Classes | None:
     """The value in each source and then in each base, if the user's `info` always has both."""
-    variable, *others = audited.swaps
-    keys = info_keys(variable)[::-1]
-    if others or not all(
-        e.sources and e.info.keys() >= {*keys} and not isinstance(e.info, CausalValues)
-        for examples in splits.values()
-        for e in examples
-    ):
+    if len(audited.swaps) > 1:
         return None
-    # In a tuple, since `None` is a value too.
-    return {
-        name: [value_key((e.info[key],), by_identity=True) for key in keys for e in examples]
-        for name, examples in splits.items()
-    }
+    (variable,) = audited.swaps
+    classes = {}
+    for split, examples in splits.items():
+        of_bases, of_sources = [], []
+        for example in examples:
+            if not example.sources or isinstance(example.info, CausalValues):
+                return None
+            values = values_in_info(example, variable)
+            if values is None:
+                return None
+            of_bases.append(values[0])
+            of_sources.append(values[1])
+        # Each value goes in a tuple, since `None` is a value too.
+        classes[split] = [value_key((value,), by_identity=True) for value in of_sources + of_bases]
+    return classes
 
 
-def _outputs(audited: AuditSet) -> int:
-    """The number of classes, or of the commoner tokens."""
+def _spare_outputs(audited: AuditSet, by_label: Classes, random: np.random.Generator) -> list[int]:
+    """The classes, or the commoner tokens, that no label uses. They are in random order."""
     count = audited.executor.logits(audited.test[:1]).shape[-1]
-    return count if audited.network.architecture.classifies else min(count, _COMMON_TOKENS)
+    if not audited.network.architecture.classifies:
+        count = min(count, _COMMON_TOKENS)
+    used: set[int] = set()
+    for tokens in _distinct(by_label):
+        if isinstance(tokens, tuple):
+            used.update(tokens)
+    return [output for output in random.permutation(count).tolist() if output not in used]
+
+
+def _exchanged_labels(labels: list[Hashable], random: np.random.Generator) -> dict[Hashable, int]:
+    """For each label, the one that follows it in a random circle."""
+    circle = [labels[index] for index in random.permutation(len(labels))]
+    output_of = {}
+    for label, following in zip(circle, circle[1:] + circle[:1], strict=True):
+        if not isinstance(following, tuple) or len(following) > 1:
+            raise Unavailable("the model has too few outputs to give each label another")
+        output_of[label] = following[0]
+    return output_of
 
 
 def _words_first(audited: AuditSet, outputs: list[int]) -> Iterator[int]:
     """`outputs`, with a language model's whole words before its other tokens."""
-    tokenizer, others = audited.network.collator.tokenizer, []
+    tokenizer = audited.network.collator.tokenizer
     has_words = tokenizer is not None and audited.network.architecture.language_head is not None
+    not_words = []
     for output in outputs:
-        text = tokenizer.decode([output] * 2) if has_words and output < len(tokenizer) else ""
+        twice = tokenizer.decode([output] * 2) if has_words and output < len(tokenizer) else ""
         # After another token, a whole word has a space before it in every kind of vocabulary.
-        if re.fullmatch(r" ?([a-z]{3,}) \1", text):
+        if re.fullmatch(r" ?([a-z]{3,}) \1", twice):
             yield output
         else:
-            others.append(output)
-    yield from others
+            not_words.append(output)
+    yield from not_words

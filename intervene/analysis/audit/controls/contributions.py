@@ -1,12 +1,11 @@
 """What each variable does at each of its sites, so that a good one cannot hide a useless one."""
 
-from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
-from intervene.analysis.audit.audit_set import AuditSet, Scores, subspaces_of
-from intervene.interventions.bases import Coordinates
+from intervene.analysis.audit.audit_set import AuditSet, subspaces_of
+from intervene.analysis.audit.controls.dormant import row_space_parts
+from intervene.analysis.audit.scores import Scores
 from intervene.interventions.intervention import swaps
-from intervene.sites import Location
 
 
 @dataclass(frozen=True)
@@ -26,17 +25,30 @@ class Contribution:
     row_space: Scores | None
 
 
-def contributions(
-    audited: AuditSet, row_spaces: Mapping[Location, Coordinates]
-) -> Iterator[Contribution]:
+def contributions(audited: AuditSet) -> list[Contribution]:
     """One for each variable at each site, if the alignment has several."""
-    every = subspaces_of(audited.alignment)
-    for location, subspace in every.items() if len(every) > 1 else ():
-        site, variable = location.site, str(location.variable)
-        if not (among := audited.should_change(variable)).any():
+    subspaces = subspaces_of(audited.alignment)
+    if len(subspaces) < 2:
+        return []
+    row_parts = row_space_parts(audited)
+    results = []
+    for location, subspace in subspaces.items():
+        variable = str(location.variable)
+        among = audited.should_change(variable)
+        if not among.any():
             continue
-        variants = [{own: x for own, x in every.items() if own != location}, {location: subspace}]
-        variants += [{location: row_spaces[location]}] if location in row_spaces else []
-        scores = audited.scores([*map(swaps, variants)])
-        without, alone, *row = (Scores(own, among) for own in scores)
-        yield Contribution(variable, repr(site), alone, without, row[0] if row else None)
+        rest = dict(subspaces)
+        del rest[location]
+        interventions = [swaps(rest), swaps({location: subspace})]
+        if location in row_parts:
+            interventions.append(swaps({location: row_parts[location]}))
+        scores = [Scores(values, among) for values in audited.scores(interventions)]
+        contribution = Contribution(
+            variable=variable,
+            site=repr(location.site),
+            without=scores[0],
+            alone=scores[1],
+            row_space=scores[2] if location in row_parts else None,
+        )
+        results.append(contribution)
+    return results

@@ -1,5 +1,8 @@
 """How far swapped activations lie from those that the model computes by itself."""
 
+import math
+from collections.abc import Mapping
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -9,9 +12,11 @@ from intervene.interventions.bases import Basis
 from intervene.sites import Site
 from intervene.utils.activations import Activations, Ints, at_least_float32, length_mask
 
-_MOST_EXAMPLES, _MOST_POINTS, _FEWEST_INPUTS = 1000, 2000, 10
+_MOST_EXAMPLES = 1000
+_MOST_POINTS = 2000
+_FEWEST_INPUTS = 10
 _FLOOR_OF_VARIANCE = 0.05  # of the mean variance; it stands for directions that never vary
-_MOST_OF_THE_CHANGE = 0.9
+_MOST_OF_THE_CHANGE = 0.9  # the share of the swaps' change that the measured directions carry
 
 
 def divergence(audited: AuditSet, site: Site, basis: Basis) -> float:
@@ -20,56 +25,77 @@ def divergence(audited: AuditSet, site: Site, basis: Basis) -> float:
     It is the root mean square of the Mahalanobis distance, in the directions that the swaps move.
     Each half of the inputs is measured by the mean and covariance of the other half.
     """
-    examples = audited.test[np.any([audited.swaps[name] for name in basis], axis=0)][
-        :_MOST_EXAMPLES
-    ]
+    swaps_here = np.any([audited.swaps[variable] for variable in basis], axis=0)
+    examples = audited.test[swaps_here][:_MOST_EXAMPLES]
     bases = audited.bases[examples]
-    sources = {name: audited.data.sources[name][examples] for name in basis}
-    rows = np.setdiff1d(np.concatenate([bases, *sources.values()]), [-1])
-    if len(rows) < _FEWEST_INPUTS:
+    sources = {variable: audited.data.sources[variable][examples] for variable in basis}
+    inputs = np.setdiff1d(np.concatenate([bases, *sources.values()]), [-1])
+    if len(inputs) < _FEWEST_INPUTS:
         raise Unavailable(f"it needs {_FEWEST_INPUTS} distinct inputs")
-    natural, before = (
-        audited.executor.activations(site, rows),
-        audited.executor.activations(site, bases),
-    )
-    after = before.values.clone()
-    for name, own in sources.items():
-        if len(used := (own >= 0).nonzero()[0]):
-            source = audited.executor.activations(site, own[used])
-            source = source.with_values(basis[name].encode(source.values))
-            features = source.averaged().values if site.across == "mean" else source.values
-            tokens = after.shape[1] if site.across == "mean" else features.shape[1]
-            part = after[used, :tokens]
-            after[used, :tokens] = basis[name].update(part, features.expand(-1, tokens, -1))
+    natural = audited.executor.activations(site, inputs)
+    before = audited.executor.activations(site, bases)
+    after = _after_swaps(audited, site, basis, before, sources)
 
-    halves, totals = np.random.default_rng(0).permutation(len(rows)) % 2, torch.zeros(2)
+    half_of_input = np.random.default_rng(0).permutation(len(inputs)) % 2
+    half_of_base = half_of_input[inputs.searchsorted(bases)]
+    totals = torch.zeros(2)
     for half in (0, 1):
-        reference = _points(natural, (halves == half).nonzero()[0])
-        if len(others := (halves[rows.searchsorted(bases)] != half).nonzero()[0]):
-            swapped, unswapped = (_points(x, others) for x in (before.with_values(after), before))
+        held_out = np.flatnonzero(half_of_base != half)
+        if len(held_out):
+            reference = _points(natural, np.flatnonzero(half_of_input == half))
+            swapped, unswapped = _points(after, held_out), _points(before, held_out)
             totals += _squared_distances(swapped, unswapped, reference)
-    return float(((totals[0] + 1e-6) / (totals[1] + 1e-6)).sqrt())
+    swapped_total, unswapped_total = totals + 1e-6
+    return float((swapped_total / unswapped_total).sqrt())
 
 
-def _points(reading: Activations, rows: Ints) -> Tensor:
-    row, token = length_mask(reading.counts[rows], reading.values.shape[1]).nonzero()
-    every = -(-len(row) // _MOST_POINTS)
-    return at_least_float32(reading.values[rows[row[::every]], token[::every]])
+def _after_swaps(
+    audited: AuditSet, site: Site, basis: Basis, before: Activations, sources: Mapping[str, Ints]
+) -> Activations:
+    """`before`, with each variable taken from its source's row of the table, or kept for -1."""
+    after = before.values.clone()
+    for variable, source_rows in sources.items():
+        swapping = np.flatnonzero(source_rows >= 0)
+        if not len(swapping):
+            continue
+        subspace = basis[variable]
+        source = audited.executor.activations(site, source_rows[swapping])
+        encoded = source.with_values(subspace.encode(source.values))
+        if site.across == "mean":
+            features = encoded.averaged().values.expand(-1, after.shape[1], -1)
+        else:
+            features = encoded.values
+        tokens = features.shape[1]
+        after[swapping, :tokens] = subspace.update(after[swapping, :tokens], features)
+    return before.with_values(after)
+
+
+def _points(activations: Activations, rows: Ints) -> Tensor:
+    """`[points, width]`: the real tokens of `rows`, thinned out evenly if there are many."""
+    places, tokens = length_mask(activations.counts[rows], activations.values.shape[1]).nonzero()
+    stride = math.ceil(len(places) / _MOST_POINTS)
+    return at_least_float32(activations.values[rows[places[::stride]], tokens[::stride]])
 
 
 def _squared_distances(swapped: Tensor, unswapped: Tensor, reference: Tensor) -> Tensor:
-    """Their two sums, from the reference's mean."""
+    """The summed squared Mahalanobis distances of `swapped` and of `unswapped` from `reference`."""
+    points = _whitened(torch.stack([swapped, unswapped]), reference)
+    # In all directions at once, the many that the swap leaves alone would hide those that it moves.
+    _, lengths, directions = torch.linalg.svd(points[0] - points[1], full_matrices=False)
+    change = lengths.square()
+    count = int((change.cumsum(0) < _MOST_OF_THE_CHANGE * change.sum()).sum()) + 1
+    sums: Tensor = (points @ directions[:count].T).square().sum((1, 2)).cpu()
+    return sums
+
+
+def _whitened(points: Tensor, reference: Tensor) -> Tensor:
+    """`points`, in coordinates where `reference` has the mean 0 and a floored covariance of 1."""
     mean = reference.mean(0)
-    _, lengths, directions = torch.linalg.svd(reference - mean, full_matrices=False)
+    _, lengths, components = torch.linalg.svd(reference - mean, full_matrices=False)
     variances = lengths**2 / len(reference)
     floor = (_FLOOR_OF_VARIANCE * variances.sum() / reference.shape[1]).clamp(min=1e-12)
-    points = torch.stack([swapped, unswapped]) - mean
-    along = points @ directions.T * ((variances + floor).rsqrt() - floor.rsqrt())
-    points = points * floor.rsqrt() + along @ directions
-    # In all directions at once, the many that the swap leaves alone would hide those that it moves.
-    _, lengths, moved = torch.linalg.svd(points[0] - points[1], full_matrices=False)
-    count = (
-        int((lengths.square().cumsum(0) < _MOST_OF_THE_CHANGE * lengths.square().sum()).sum()) + 1
-    )
-    sums: Tensor = (points @ moved[:count].T).square().sum((1, 2)).cpu()
-    return sums
+    centred = points - mean
+    # Every direction is scaled as if its variance were the floor. The components are then mended.
+    correction = centred @ components.T * ((variances + floor).rsqrt() - floor.rsqrt())
+    whitened: Tensor = centred * floor.rsqrt() + correction @ components
+    return whitened

@@ -6,6 +6,7 @@ al., 2023).
 """
 
 import contextlib
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -15,10 +16,11 @@ from torch import Tensor, nn
 from intervene.analysis.audit.audit_set import (
     NOT_LINEAR,
     AuditSet,
-    Scores,
     Unavailable,
+    once_per_audit,
     subspaces_of,
 )
+from intervene.analysis.audit.scores import Scores
 from intervene.hooks.core import Hook, forward
 from intervene.interventions.bases import Coordinates
 from intervene.interventions.bases.coordinates import Projection, SoftMasked
@@ -30,39 +32,72 @@ from intervene.utils.activations import Ints, at_least_float32
 from intervene.utils.indexing import resolve
 from intervene.utils.tolerance import mismatch
 
-_NOTHING = 1e-5  # of the largest singular value
+_NEGLIGIBLE = 1e-5  # a singular value counts as zero below this share of the largest
 
 
-def parts(audited: AuditSet) -> tuple[Scores, Scores, dict[Location, Coordinates]]:
-    """The scores with the row-space parts and with the null-space parts, and each row-space part.
+def row_space(audited: AuditSet) -> Scores:
+    """Swaps of the part of each subspace that the next layer reads."""
+    return _split_subspaces(audited).row_scores
+
+
+def null_space(audited: AuditSet) -> Scores:
+    """Swaps of the part of each subspace that the next layer cannot read."""
+    return _split_subspaces(audited).null_scores
+
+
+def row_space_parts(audited: AuditSet) -> dict[Location, Coordinates]:
+    """The part that the next layer reads, for each subspace that can be split."""
+    try:
+        return _split_subspaces(audited).row_parts
+    except Unavailable:
+        return {}
+
+
+@dataclass(frozen=True)
+class _SplitSubspaces:
+    row_parts: dict[Location, Coordinates]
+    row_scores: Scores
+    null_scores: Scores
+
+
+@once_per_audit
+def _split_subspaces(audited: AuditSet) -> _SplitSubspaces:
+    """Split each subspace, and score both parts in the same passes.
 
     At a site that has no known null space, the whole subspace counts as read.
     """
-    seen, reasons = {}, []
+    read_at: dict[Site, Tensor] = {}
+    reasons = []
     for site in audited.alignment:
         try:
-            seen[site] = _row_space(audited, site)
+            read_at[site] = _directions_read(audited, site)
         except Unavailable as reason:
-            reasons.append(reason)
-    if not seen:
-        raise reasons[0]
-    row_spaces: dict[Location, Coordinates] = {}
-    null_spaces: dict[Location, Coordinates] = {}
-    inside, total, whole = 0.0, 0, subspaces_of(audited.alignment)
-    for location in whole:
+            reasons.append(str(reason))
+    if not read_at:
+        raise Unavailable(reasons[0])
+
+    subspaces = subspaces_of(audited.alignment)
+    row_parts: dict[Location, Coordinates] = {}
+    null_parts: dict[Location, Coordinates] = {}
+    squared_length_read = 0.0
+    dimensions = 0
+    for location in subspaces:
         columns = audited.alignment[location.site]._columns(location.variable)
-        if columns is not None and (rows := seen.get(location.site)) is not None:
-            columns = columns.to(rows)
-            visible = rows @ (rows.T @ columns)
-            row_spaces[location] = _by_length(visible)
-            null_spaces[location] = Projection(leading(columns - visible, 1e-3))
-            inside, total = inside + float(visible.square().sum()), total + columns.shape[1]
-    row, null = audited.scores([swaps(whole | row_spaces), swaps(null_spaces)])
-    share = inside / max(total, 1)
-    return (
-        Scores(row, details={"share": share}),
-        Scores(null, details={"share": 1 - share}),
-        row_spaces,
+        read = read_at.get(location.site)
+        if columns is None or read is None:
+            continue
+        columns = columns.to(read)
+        visible = read @ (read.T @ columns)
+        row_parts[location] = _by_length(visible)
+        null_parts[location] = Projection(leading(columns - visible, 1e-3))
+        squared_length_read += float(visible.square().sum())
+        dimensions += columns.shape[1]
+    row_values, null_values = audited.scores([swaps(subspaces | row_parts), swaps(null_parts)])
+    share = squared_length_read / max(dimensions, 1)
+    return _SplitSubspaces(
+        row_parts=row_parts,
+        row_scores=Scores(row_values, details={"share": share}),
+        null_scores=Scores(null_values, details={"share": 1 - share}),
     )
 
 
@@ -79,62 +114,71 @@ def _by_length(part: Tensor) -> Coordinates:
     return SoftMasked(Projection(directions), squares / squares[0])
 
 
-def _row_space(audited: AuditSet, site: Site) -> Tensor:
+def _directions_read(audited: AuditSet, site: Site) -> Tensor:
     """Orthonormal columns for all that the model reads at `site`."""
     if audited.alignment[site]._is_nonlinear:
         raise Unavailable(NOT_LINEAR)
     point = audited.network.architecture.locate(site)
-    swapped = np.any([audited.swaps[name] for name in audited.alignment[site]], axis=0)
-    examples = audited.test[swapped][:2]
+    swaps_here = np.any([audited.swaps[variable] for variable in audited.alignment[site]], axis=0)
+    examples = audited.test[swaps_here][:2]
     if site.across == "concat":
         raise Unavailable("they are not defined across concatenated tokens")
-    if not len(examples) or not (weights := _readers(audited, site, examples)):
+    weights = _weights_that_read(audited, site, examples) if len(examples) else []
+    if not weights:
         raise Unavailable("the operation after the site is not a linear layer")
-    matrix = torch.cat(
-        [at_least_float32(weight.detach()).to(weights[0].device) for weight in weights]
-    )
+    device = weights[0].device
+    matrix = torch.cat([at_least_float32(weight.detach()).to(device) for weight in weights])
     matrix = matrix[:, list(point.view.columns or range(matrix.shape[1]))]
     matrix = matrix[:, list(resolve(site.dims, matrix.shape[1]))]
     directions, lengths, _ = torch.linalg.svd(matrix.T, full_matrices=False)
-    rows: Tensor = directions[:, lengths > _NOTHING * lengths[0]]
-    if rows.shape[1] == len(rows):
+    read: Tensor = directions[:, lengths > _NEGLIGIBLE * lengths[0]]
+    if read.shape[1] == len(read):
         raise Unavailable("the linear layer after the site has no null space")
-
-    # A linear layer alone would be blind to a long push along the null space.
-    push = torch.randn(len(rows), generator=torch.Generator().manual_seed(0)).to(rows)
-    push = nn.functional.normalize(push - rows @ (rows.T @ push), dim=0)
-    edit = Apply(site, lambda x: torch.addcmul(x, push.to(x), x.norm(dim=-1, keepdim=True)))
-    pushed = audited.executor.logits(examples, OnPrompts([edit]))
-    unedited = audited.executor.logits(examples)
-    if mismatch(pushed, unedited, audited.network.net):
+    if _notices_null_space(audited, site, examples, read):
         raise Unavailable("more than linear layers read the site")
-    return rows
+    return read
 
 
-def _readers(audited: AuditSet, site: Site, examples: Ints) -> list[Tensor]:
+def _notices_null_space(audited: AuditSet, site: Site, examples: Ints, read: Tensor) -> bool:
+    """Whether a long push outside `read` changes the logits. Linear layers alone would miss it."""
+    push = torch.randn(len(read), generator=torch.Generator().manual_seed(0)).to(read)
+    push = nn.functional.normalize(push - read @ (read.T @ push), dim=0)
+
+    def pushed(activation: Tensor) -> Tensor:
+        length = activation.norm(dim=-1, keepdim=True)
+        return torch.addcmul(activation, push.to(activation), length)
+
+    edited = audited.executor.logits(examples, OnPrompts([Apply(site, pushed)]))
+    unedited = audited.executor.logits(examples)
+    return bool(mismatch(edited, unedited, audited.network.net))
+
+
+def _weights_that_read(audited: AuditSet, site: Site, examples: Ints) -> list[Tensor]:
     """The `[outputs, inputs]` weights of the linear layers that are given the site's tensor."""
-    marked: list[Tensor] = []
-    found: list[Tensor] = []
+    marked: Tensor | None = None
+    weights: list[Tensor] = []
 
-    def mark(x: Tensor) -> Tensor:
-        marked.append(x.clone())
-        return marked[0]
+    def mark(activation: Tensor) -> Tensor:
+        """Replace the site's tensor by a copy, which can be known again by its address."""
+        nonlocal marked
+        if marked is None:
+            marked = activation.clone()
+        return marked
 
-    def note(module: Any, args: tuple[Any, ...]) -> None:
-        if (
-            marked
-            and args
-            and args[0].data_ptr() == marked[0].data_ptr()
-            and not marked[0]._version
-        ):
-            weight = module.weight if isinstance(module, nn.Linear) else module.weight.T
-            if weight.is_floating_point() and weight.shape[1] == marked[0].shape[-1]:
-                found.append(weight)
+    def note_weight(module: Any, args: tuple[Any, ...]) -> None:
+        if marked is None or not args or args[0].data_ptr() != marked.data_ptr():
+            return
+        if marked._version:  # something has changed the tensor in place since the site
+            return
+        weight = module.weight if isinstance(module, nn.Linear) else module.weight.T
+        if weight.is_floating_point() and weight.shape[1] == marked.shape[-1]:
+            weights.append(weight)
 
-    network, inputs = audited.network, audited.data.table.batch(audited.data.bases[examples])
+    network = audited.network
+    inputs = audited.data.table.batch(audited.data.bases[examples])
     with contextlib.ExitStack() as stack:
         for module in network.net.modules():
             if isinstance(module, nn.Linear) or type(module).__name__ == "Conv1D":
-                stack.enter_context(module.register_forward_pre_hook(note))
+                stack.enter_context(module.register_forward_pre_hook(note_weight))
         forward(network.net, inputs, [Hook(network.architecture.locate(site), mark)])
-    return [] if any(weight.is_meta for weight in found) else found
+    return [] if any(weight.is_meta for weight in weights) else weights

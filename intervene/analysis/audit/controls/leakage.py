@@ -12,21 +12,30 @@ from intervene.utils.activations import Ints
 
 def leaked(training: EncodedDataset, test: EncodedDataset) -> int:
     """How many test examples have a base or a source that training or validation had, as either."""
-    seen = set(_keys(training.table, _rows(training, training.not_in("test"))).values())
-    rows = _rows(test, test.splits["test"])
-    known = [row for row, key in _keys(test.table, rows).items() if key in seen]
-    return int(np.isin(rows, known).any(0).sum())
+    training_rows = _input_rows(training, training.not_in("test"))
+    seen = set(_input_keys(training.table, training_rows).values())
+    test_rows = _input_rows(test, test.splits["test"])
+    leaked_rows = [row for row, key in _input_keys(test.table, test_rows).items() if key in seen]
+    return int(np.isin(test_rows, leaked_rows).any(0).sum())
 
 
-def _rows(data: EncodedDataset, examples: Ints) -> Ints:
+def _input_rows(data: EncodedDataset, examples: Ints) -> Ints:
+    """`[1 + variables, examples]`: the table row of each base and source, or -1 for no source."""
     return np.stack([data.bases, *data.sources.values()])[:, examples]
 
 
-def _keys(table: Table, rows: Ints) -> dict[int, Hashable]:
+def _input_keys(table: Table, rows: Ints) -> dict[int, Hashable]:
     """What the model is given for each of `rows`, apart from any teacher-forced answer."""
     distinct = np.setdiff1d(rows, [-1]).tolist()
     if isinstance(table, TokenTable):
-        return {at: table.rows[at].fields["input_ids"][: table.rows[at].length] for at in distinct}
-    columns = [own[distinct].cpu().reshape(len(distinct), -1) for own in table.columns.values()]
-    raw = torch.cat([column.view(torch.uint8) for column in columns], dim=1).numpy()
-    return {at: data.tobytes() for at, data in zip(distinct, raw, strict=True)}
+        prompts: dict[int, Hashable] = {}
+        for index in distinct:
+            row = table.rows[index]
+            prompts[index] = row.fields["input_ids"][: row.length]
+        return prompts
+    as_bytes = [
+        column[distinct].cpu().reshape(len(distinct), -1).view(torch.uint8)
+        for column in table.columns.values()
+    ]
+    contents = torch.cat(as_bytes, dim=1).numpy()
+    return {index: content.tobytes() for index, content in zip(distinct, contents, strict=True)}

@@ -1,7 +1,8 @@
 """The same examples with other labels. Where it can, an executor keeps its cache for them."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from typing import Protocol
 
 import numpy as np
 import torch
@@ -9,6 +10,7 @@ import torch
 from intervene.data.dataset import EncodedDataset
 from intervene.data.examples import Example
 from intervene.data.labels import Labels
+from intervene.data.values import info_keys
 from intervene.execution.executor import Executor
 from intervene.methods.base import Method
 from intervene.utils.activations import Ints
@@ -19,55 +21,93 @@ def keeps_inputs(data: EncodedDataset) -> bool:
     return bool(data.labels.counts.max() == 1 and not data.answers)
 
 
-def shuffled_data(data: EncodedDataset, random: np.random.Generator) -> EncodedDataset:
-    """`data`, with the labels of each split dealt out at random."""
-    order = np.arange(len(data))
-    for examples in data.splits.values():
-        order[examples] = random.permutation(examples)
-    labels = Labels.one_each(data.labels.values[torch.from_numpy(order)])
-    base_labels = Labels.one_each(data.base_labels.values[data.base_labels.offsets[order].tolist()])
-    return replace(data, labels=labels, base_labels=base_labels, changes=data.changes[order])
+class Relabelling(Protocol):
+    """A change of labels, which can be made to encoded examples or to those that a user gave."""
+
+    def of_data(self, data: EncodedDataset, splits: Iterable[str]) -> EncodedDataset:
+        """`data`, with other labels in at least `splits`. `keeps_inputs` must hold for it."""
+
+    def of_examples(self, examples: Iterable[Example], split: str) -> list[Example]:
+        """The examples of `split`, with other labels."""
 
 
-def shuffled_examples(given: Iterable[Example], random: np.random.Generator) -> list[Example]:
-    """The same for examples that are yet to be encoded."""
-    examples = list(given)
-    others = [examples[at] for at in random.permutation(len(examples))]
-    return [
-        replace(example, label=other.label, base_label=other.base_label, choices=other.choices)
-        for example, other in zip(examples, others, strict=True)
-    ]
+@dataclass(frozen=True)
+class ShuffledLabels:
+    """Deals out the labels of each split at random."""
+
+    random: np.random.Generator
+
+    def of_data(self, data: EncodedDataset, splits: Iterable[str]) -> EncodedDataset:
+        order = np.arange(len(data))
+        for examples in data.splits.values():
+            order[examples] = self.random.permutation(examples)
+        labels = Labels.one_each(data.labels.values[torch.from_numpy(order)])
+        base_label_offsets = data.base_labels.offsets[order].tolist()
+        base_labels = Labels.one_each(data.base_labels.values[base_label_offsets])
+        return replace(data, labels=labels, base_labels=base_labels, changes=data.changes[order])
+
+    def of_examples(self, examples: Iterable[Example], split: str) -> list[Example]:
+        examples = list(examples)
+        donors = [examples[index] for index in self.random.permutation(len(examples))]
+        return [
+            replace(example, label=donor.label, base_label=donor.base_label, choices=donor.choices)
+            for example, donor in zip(examples, donors, strict=True)
+        ]
+
+
+@dataclass(frozen=True)
+class NewLabels:
+    """Gives each example a chosen label and base label.
+
+    Attributes:
+        by_split: For each split, `[2, examples]`: the labels, and the base labels or -1 for none.
+    """
+
+    by_split: Mapping[str, Ints]
+
+    def of_data(self, data: EncodedDataset, splits: Iterable[str]) -> EncodedDataset:
+        # The other splits are dropped, so that their answers do not compete with the new ones.
+        kept_splits = {name: data.splits[name] for name in splits}
+        old_base_labels = data.base_labels.values.numpy()[data.base_labels.offsets]
+        both = np.stack([data.labels.values, old_base_labels])
+        for name, examples in kept_splits.items():
+            both[:, examples] = self.by_split[name]
+        labels, base_labels = both
+        return replace(
+            data,
+            splits=kept_splits,
+            labels=Labels.one_each(torch.from_numpy(labels)),
+            base_labels=Labels.one_each(torch.from_numpy(base_labels)),
+            changes=np.where(base_labels < 0, -1, labels != base_labels),
+        )
+
+    def of_examples(self, examples: Iterable[Example], split: str) -> list[Example]:
+        # An example that has choices gets all of the new labels as its choices.
+        every_label = np.concatenate(list(self.by_split.values()), axis=1)
+        choices = np.setdiff1d(every_label, [-1]).tolist()
+        pairs = self.by_split[split].T.tolist()
+        return [
+            replace(
+                example,
+                label=label,
+                base_label=None if base_label < 0 else base_label,
+                choices=choices if example.choices else example.choices,
+            )
+            for example, (label, base_label) in zip(examples, pairs, strict=True)
+        ]
 
 
 def shuffled_values(executor: Executor, method: Method, random: np.random.Generator) -> Executor:
     """`executor`, with any values of the variables that `method` learns from dealt at random."""
-    if (values := method.facts(executor)) is None:
+    classes_by_variable = method.facts(executor)
+    if classes_by_variable is None:
         return executor
-    data, examples = executor.data, list(executor.splits["train"])
-    for variable, classes in zip(data.sources, values, strict=True):
+    data = executor.data
+    examples = list(executor.splits["train"])
+    for variable, classes in zip(data.sources, classes_by_variable, strict=True):
+        base_key, source_key = info_keys(variable)
         pairs = random.permutation(classes).reshape(-1, 2).tolist()
-        for at, (base, source) in zip(data.swapping(variable, "train"), pairs, strict=True):
-            info = {**examples[at].info, variable: base, f"source_{variable}": source}
-            examples[at] = replace(examples[at], info=info)
-    other = executor.with_data(data, executor.config)
-    other.splits = {"train": examples}
-    return other
-
-
-def relabelled_data(data: EncodedDataset, new: Mapping[str, Ints]) -> EncodedDataset:
-    """`data`, with a label and a base label `[2, examples]` for some splits. -1 is none."""
-    both = np.stack([data.labels.values, data.base_labels.values.numpy()[data.base_labels.offsets]])
-    for name, own in new.items():
-        both[:, data.splits[name]] = own
-    labels, base_labels = map(Labels.one_each, torch.from_numpy(both))
-    changes = np.where(both[1] < 0, -1, both[0] != both[1])
-    splits = {name: data.splits[name] for name in new}  # the others' answers no longer compete
-    return replace(data, splits=splits, labels=labels, base_labels=base_labels, changes=changes)
-
-
-def relabelled_examples(given: Iterable[Example], new: Ints, choices: list[int]) -> list[Example]:
-    """The same for examples that are yet to be encoded. Those that have choices get `choices`."""
-    return [
-        replace(e, label=label, base_label=None if own < 0 else own, choices=e.choices and choices)
-        for e, (label, own) in zip(given, new.T.tolist(), strict=True)
-    ]
+        for index, (base, source) in zip(data.swapping(variable, "train"), pairs, strict=True):
+            info = {**examples[index].info, base_key: base, source_key: source}
+            examples[index] = replace(examples[index], info=info)
+    return executor.with_data(data, executor.config, {"train": examples})

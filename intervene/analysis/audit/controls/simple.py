@@ -1,152 +1,182 @@
-"""The controls that need no training."""
+"""The controls that need no training, and the measurements that share their passes."""
 
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from intervene.analysis.audit.audit_set import AuditSet, Scores, Unavailable, by_variable
+from intervene.analysis.audit.audit_set import AuditSet, Unavailable, once_per_audit
+from intervene.analysis.audit.scores import Scores, by_variable, closeness_of, extreme_mean
 from intervene.data.example_batch import ExampleBatch
 from intervene.interventions.alignment import Alignment
 from intervene.interventions.bases import Basis, Rotation
 from intervene.interventions.bases.whole import Whole
 from intervene.interventions.builtin import Set
 from intervene.interventions.edit import Edit
-from intervene.interventions.intervention import Intervention
-from intervene.metrics import AMONG_ANSWERS, Metric
-from intervene.sites import Location
+from intervene.interventions.intervention import Intervention, swaps
+from intervene.metrics import Metric
+from intervene.sites import Location, Site
 
 _RANDOM_DRAWS = 5
-_MOST_ROWS = 4096
+_MOST_ROWS = 4096  # from which the mean for an ablation is taken
+_NO_BASE_LABEL = "no test example has a base_label"
 # Added to seeds, so that no random subspace is one from which a fit is likely to have begun.
 SEED_OFFSET = 2**31
 
 
-def rebuilt(alignment: Alignment, change: Callable[[Basis, int], Basis]) -> Alignment:
-    """`alignment` with `change(basis, its number)` in place of each basis."""
-    bases = dict.fromkeys(basis for _, basis in alignment.items())
-    new = {basis: change(basis, index) for index, basis in enumerate(bases)}
-    return Alignment({site: new[basis] for site, basis in alignment.items()})
+def with_new_bases(
+    alignment: Alignment, new_basis: Callable[[Basis, int], Basis], first_seed: int
+) -> Alignment:
+    """`alignment` with `new_basis(basis, seed)` in place of each basis. Each has its own seed."""
+    distinct = dict.fromkeys(basis for _, basis in alignment.items())
+    new_bases = {basis: new_basis(basis, seed) for seed, basis in enumerate(distinct, first_seed)}
+    return Alignment({site: new_bases[basis] for site, basis in alignment.items()})
 
 
-def random(audited: AuditSet, seed: int) -> Scores:
+def learned(audited: AuditSet) -> Scores:
+    """The alignment's own swaps."""
+    return _scores_of_swaps(audited)["learned"]
+
+
+def full(audited: AuditSet) -> Scores:
+    """Swaps of the whole vector."""
+    return _scores_of_swaps(audited)["full"]
+
+
+@once_per_audit
+def none(audited: AuditSet) -> Scores:
+    """The unedited model, against the labels that the swaps should give."""
+    (scores,) = audited.detailed_scores([Intervention()], audited.test, audited.metric)
+    return scores
+
+
+def _swaps(audited: AuditSet) -> dict[str, Intervention]:
+    """The alignment, and the swap of the whole vector at its sites."""
+    alignment = audited.alignment
+    return {"learned": alignment, "full": swaps(dict.fromkeys(alignment.locations))}
+
+
+@once_per_audit
+def _scores_of_swaps(audited: AuditSet) -> dict[str, Scores]:
+    by_name = _swaps(audited)
+    scores = audited.detailed_scores(list(by_name.values()), audited.test, audited.metric)
+    return dict(zip(by_name, scores, strict=True))
+
+
+def random(audited: AuditSet) -> Scores:
     """The mean over several random subspaces of the same sizes."""
     if all(isinstance(basis, Whole) for _, basis in audited.alignment.items()):
         raise Unavailable("the whole vector is the only subspace of its size")
-
-    def draw(first: int) -> Alignment:
-        def one(basis: Basis, index: int) -> Basis:
-            other = basis._random_control(first + index)
-            return (
-                Rotation(basis.width, basis.sizes, seed=first + index) if other is None else other
-            )
-
-        return rebuilt(audited.alignment, one)
-
-    seeds = [SEED_OFFSET + 1000 * (_RANDOM_DRAWS * seed + n) for n in range(_RANDOM_DRAWS)]
-    found = audited.scores([draw(first) for first in seeds])
-    return Scores(found.mean(0), details=extreme(found, is_highest=audited.sign > 0))
+    draws = []
+    for draw in range(_RANDOM_DRAWS):
+        first_seed = SEED_OFFSET + 1000 * (_RANDOM_DRAWS * audited.seed + draw)
+        draws.append(with_new_bases(audited.alignment, _random_basis, first_seed))
+    scores = audited.scores(draws)
+    return Scores(scores.mean(0), details=extreme_mean(scores, is_highest=audited.sign > 0))
 
 
-def extreme(scores: Tensor, *, is_highest: bool) -> dict[str, float]:
-    """The highest or the lowest mean of `scores` `[draws, examples]`, under that name."""
-    means = scores.double().mean(1)
-    return {"highest": means.max().item()} if is_highest else {"lowest": means.min().item()}
+def _random_basis(basis: Basis, seed: int) -> Basis:
+    """A random basis of the same kind if `basis` can give one, and otherwise a rotation."""
+    same_kind = basis._random_control(seed)
+    return Rotation(basis.width, basis.sizes, seed=seed) if same_kind is None else same_kind
 
 
 def majority(audited: AuditSet) -> Scores:
     """The best constant answer: the commonest test label, or for numbers their mean."""
-    labels, name = audited.data.labels, audited.metric.name
-    values = labels.take(audited.test)[0]
-    if name == "squared_error":
-        values = values.reshape(len(values), -1).float()
-        return Scores((values - values.mean(0)).square().mean(1))
-    if audited.has_classes:
-        answers = [tuple(x.tolist()) for x in values.split(labels.counts[audited.test].tolist())]
-        ((commonest, _),) = Counter(answers).most_common(1)
-        audited.accuracy["majority"] = torch.tensor([float(x == commonest) for x in answers])
-        if name in ("accuracy", AMONG_ANSWERS, "exact_match"):
-            return Scores(audited.accuracy["majority"])
+    if audited.metric._is_squared_error:
+        targets = audited.data.labels.take(audited.test)[0]
+        targets = targets.reshape(len(targets), -1).float()
+        return Scores((targets - targets.mean(0)).square().mean(1))
+    if audited.metric._is_right_or_wrong and audited.has_classes:
+        return Scores(majority_accuracy(audited))
     raise Unavailable("it is defined for accuracy, exact_match and squared_error")
 
 
-def among_answers(audited: AuditSet, swapped: Mapping[str, Intervention]) -> dict[str, Tensor]:
-    """`Evidence.among_answers` for no swap and for each of `swapped`."""
-    *added, _ = audited.executor.leading([audited.metric])
-    if not added:
-        return {}
-    interventions = {"none": Intervention(), **swapped}
-    (scores,) = audited.executor.score([*interventions.values()], audited.test, *added)
-    return dict(zip(interventions, scores, strict=True))
+@once_per_audit
+def majority_accuracy(audited: AuditSet) -> Tensor:
+    """Whether each test label is the commonest one. The labels must be classes."""
+    labels = audited.data.labels
+    tokens = labels.take(audited.test)[0]
+    lengths = labels.counts[audited.test].tolist()
+    answers = [tuple(answer.tolist()) for answer in tokens.split(lengths)]
+    commonest, _ = Counter(answers).most_common(1)[0]
+    return torch.tensor([float(answer == commonest) for answer in answers])
 
 
+def cause(audited: AuditSet) -> Scores:
+    """The learned scores on the swaps that should change the label."""
+    return _learned_where(audited, label_changes=True)
+
+
+def isolation(audited: AuditSet) -> Scores:
+    """The learned scores on the swaps that should leave the label as it is."""
+    return _learned_where(audited, label_changes=False)
+
+
+def _learned_where(audited: AuditSet, *, label_changes: bool) -> Scores:
+    if (audited.changes < 0).all():
+        raise Unavailable(_NO_BASE_LABEL)
+    among = (audited.changes == label_changes) & audited.has_swap
+    if not among.any():
+        relation = "differs from" if label_changes else "equals"
+        raise Unavailable(f"no test example has a label that {relation} its base_label")
+    values = learned(audited).values
+    return Scores(values, among, by_variable(audited.swaps, values, among))
+
+
+@once_per_audit
 def task(audited: AuditSet) -> Scores:
     """The unedited model against the base labels."""
-    if not (known := audited.changes >= 0).any():
-        raise Unavailable("no test example has a base_label")
-    (scores,) = audited.measure({"task": Intervention()}, audited.task, task_metric(audited))
-    return Scores(scores, known)
+    has_base_label = audited.changes >= 0
+    if not has_base_label.any():
+        raise Unavailable(_NO_BASE_LABEL)
+    (scores,) = audited.detailed_scores([Intervention()], audited.task, _task_metric(audited))
+    return replace(scores, among=has_base_label)
 
 
-def task_metric(audited: AuditSet) -> Metric:
+def _task_metric(audited: AuditSet) -> Metric:
     """The metric of `task` and `ablated`."""
     if audited.task_metric is None:
         raise Unavailable(f"{audited.metric.name} does not say how well the model does its task")
     return audited.task_metric
 
 
-def margins(audited: AuditSet, swapped: Mapping[str, Intervention]) -> dict[str, Tensor]:
-    """`Evidence.margins` for no swap and for each of `swapped`. It follows `task`."""
-    if not (differs := audited.changes == 1).any():
-        raise Unavailable("no test example has a label that differs from its base_label")
-    metric, closeness = audited.by_closeness or task_metric(audited), audited.closeness
-    stayed = metric.sign * audited.executor.score(
-        [*swapped.values()], audited.stay[differs], metric
-    )
-    mask = torch.from_numpy(differs)
-    found = {
-        name: torch.zeros(len(mask)).masked_scatter(mask, closeness[name][mask] - own)
-        for name, own in zip(["none", *swapped], [closeness["task"][mask], *stayed[0]], strict=True)
-    }
-    if not any(own.any() for own in found.values()):
-        raise Unavailable(f"{metric.name} does not tell a label from its base_label")
-    return found
-
-
-def of_kind(audited: AuditSet, learned: Scores, *, changed: bool) -> Scores:
-    """The learned scores on the swaps that should change the label, or on those that should not."""
-    among = (audited.changes == changed) & np.any([*audited.swaps.values()], axis=0)
-    if (audited.changes < 0).all():
-        raise Unavailable("no test example has a base_label")
-    if not among.any():
-        what = "differs from" if changed else "equals"
-        raise Unavailable(f"no test example has a label that {what} its base_label")
-    return Scores(learned.values, among, by_variable(audited.swaps, learned.values, among))
-
-
 def ablated(audited: AuditSet) -> Scores:
     """The task, with the variables that each example swaps set to their means."""
-    known = (audited.changes >= 0) & np.any([*audited.swaps.values()], axis=0)
-    if not known.any():
-        raise Unavailable("no test example has a base_label")
-    metric, means = task_metric(audited), {}
-    for site, name in audited.alignment.locations:
-        if name is not None and len(swapped := audited.test[audited.swaps[name]]):
-            # The bases alone may all have one value of the variable, which their mean would keep.
-            rows = np.stack([audited.bases[swapped], audited.data.sources[name][swapped]], 1)
-            rows, size = rows.ravel()[:_MOST_ROWS], audited.executor.config.batch_size
-            subspace, features = audited.alignment[site][name], []
-            for start in range(0, len(rows), size):
-                natural = audited.executor.activations(site, rows[start : start + size])
-                encoded = natural.with_values(subspace.encode(natural.values))
-                features.append(encoded.averaged().values)
-            mean = torch.cat(features).mean((0, 1))
-            means[Location(site, name)] = Set(site, mean, subspace=subspace)
-    (scores,) = audited.measure({"ablated": _WhereSwapped(means)}, audited.task, metric)
-    return Scores(scores, known, by_variable(audited.swaps, scores, known))
+    among = (audited.changes >= 0) & audited.has_swap
+    if not among.any():
+        raise Unavailable(_NO_BASE_LABEL)
+    metric = _task_metric(audited)
+    ablations = {}
+    for site, variable in audited.alignment.locations:
+        if variable is not None and audited.swaps[variable].any():
+            mean = _mean_features(audited, site, variable)
+            subspace = audited.alignment[site][variable]
+            ablations[Location(site, variable)] = Set(site, mean, subspace=subspace)
+    (scores,) = audited.detailed_scores([_WhereSwapped(ablations)], audited.task, metric)
+    return replace(scores, among=among, details=by_variable(audited.swaps, scores.values, among))
+
+
+def _mean_features(audited: AuditSet, site: Site, variable: str) -> Tensor:
+    """The mean of a variable's features, over the bases and sources of the examples that swap it.
+
+    The bases alone may all have one value of the variable, which their mean would keep.
+    """
+    examples = audited.test[audited.swaps[variable]]
+    pairs = np.stack([audited.bases[examples], audited.data.sources[variable][examples]], axis=1)
+    rows = pairs.ravel()[:_MOST_ROWS]
+    subspace = audited.alignment[site][variable]
+    batch_size = audited.executor.config.batch_size
+    features = []
+    for start in range(0, len(rows), batch_size):
+        natural = audited.executor.activations(site, rows[start : start + batch_size])
+        encoded = natural.with_values(subspace.encode(natural.values))
+        features.append(encoded.averaged().values)
+    return torch.cat(features).mean((0, 1))
 
 
 class _WhereSwapped(Intervention):
@@ -157,5 +187,51 @@ class _WhereSwapped(Intervention):
         self._locations = tuple(edits)
 
     def _for_batch(self, batch: ExampleBatch) -> Sequence[Edit]:
-        rows: list[Any] = [batch.has_source(str(variable)) for _, variable in self.locations]
-        return [edit._with(rows=own) for edit, own in zip(self._edits, rows, strict=True)]
+        edits = []
+        for edit, (_, variable) in zip(self._edits, self.locations, strict=True):
+            rows: Any = batch.has_source(str(variable))
+            edits.append(edit._with(rows=rows))
+        return edits
+
+
+def among_answers(audited: AuditSet) -> dict[str, Tensor]:
+    """`Evidence.among_answers`: the accuracy among the task's answers, where that is needed."""
+    *added_metrics, _ = audited.executor.leading([audited.metric])
+    if not added_metrics:
+        return {}
+    by_name = {"none": Intervention(), **_swaps(audited)}
+    (scores,) = audited.executor.score(list(by_name.values()), audited.test, *added_metrics)
+    return dict(zip(by_name, scores, strict=True))
+
+
+def margins(audited: AuditSet) -> dict[str, Tensor]:
+    """`Evidence.margins`: how much closer each answer is to the label than to `base_label`."""
+    task_scores = task(audited)
+    differs = audited.changes == 1
+    if not differs.any():
+        raise Unavailable("no test example has a label that differs from its base_label")
+    metric = audited.closeness_metric or _task_metric(audited)
+    closeness = closeness_of(
+        {"task": task_scores, "none": none(audited), **_scores_of_swaps(audited)}
+    )
+
+    mask = torch.from_numpy(differs)
+    swapped = _swaps(audited)
+    (stayed,) = audited.executor.score(list(swapped.values()), audited.stay[differs], metric)
+    to_base_label = {"none": closeness["task"][mask]}
+    to_base_label.update(zip(swapped, metric.sign * stayed, strict=True))
+
+    by_name = {}
+    for name in to_base_label:
+        margin = closeness[name][mask] - to_base_label[name]
+        by_name[name] = torch.zeros(len(mask)).masked_scatter(mask, margin)
+    if not any(margin.any() for margin in by_name.values()):
+        raise Unavailable(f"{metric.name} does not tell a label from its base_label")
+    return by_name
+
+
+def from_itself(audited: AuditSet) -> Tensor | None:
+    """`Evidence.from_itself`: the task when each base is its own source, if a site takes a mean."""
+    if not any(site.across == "mean" for site in audited.alignment):
+        return None
+    return audited.executor.score([audited.alignment], audited.task, _task_metric(audited))[0, 0]

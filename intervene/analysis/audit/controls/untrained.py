@@ -25,11 +25,11 @@ def untrained_copy(network: Network, seed: int) -> nn.Module:
         for card in cards:
             torch.cuda.default_generators[card].manual_seed(SEED_OFFSET + seed)
         try:
-            other: nn.Module = copy.deepcopy(net)
+            untrained: nn.Module = copy.deepcopy(net)
         except (RuntimeError, TypeError) as error:
             raise Unavailable(f"the model could not be copied: {error}") from None
-        _initialise(other)
-    return other
+        _initialise(untrained)
+    return untrained
 
 
 def _initialise(net: nn.Module) -> None:
@@ -37,14 +37,18 @@ def _initialise(net: nn.Module) -> None:
     from transformers import PreTrainedModel
 
     for module in net.modules():
-        if callable(reset := getattr(module, "reset_parameters", None)):
+        reset = getattr(module, "reset_parameters", None)
+        if callable(reset):
             reset()
-        else:  # no trained value may survive, even in a module that nothing knows how to draw
-            for weight in module.parameters(recurse=False):
-                if weight.ndim > 1:
-                    weight.normal_(std=weight.shape[-1] ** -0.5)
-                else:
-                    weight.fill_(float(weight is getattr(module, "weight", None)))
+            continue
+        # No trained value may survive, even in a module that does not say how to draw it.
+        for weight in module.parameters(recurse=False):
+            if weight.ndim > 1:
+                weight.normal_(std=weight.shape[-1] ** -0.5)
+            elif weight is getattr(module, "weight", None):  # a scale, as in a norm
+                weight.fill_(1.0)
+            else:
+                weight.zero_()
     # Hugging Face passes over whatever it has marked as loaded or drawn.
     for part in (*net.modules(), *net.parameters()):
         vars(part).pop("_is_hf_initialized", None)
