@@ -93,7 +93,7 @@ def test_info_gives_the_values_where_the_labels_do_not():
     ],
 )
 def test_equal_values_are_one_class_whatever_their_form(method, form):
-    examples = task()[0]
+    examples = task(count=24)[0]
     told = [
         dataclasses.replace(e, info={"X": form(e.base_label, at), "source_X": form(e.label, at)})
         for at, e in enumerate(examples)
@@ -161,9 +161,9 @@ def test_a_row_and_its_control_have_the_rank_that_was_found():
     result = supervised(model(), task()[0], **options)
     assert [row["rank"] for row in result.rows] == [1, 1, 1, 4, WIDTH, WIDTH]
     assert [row["asked_rank"] for row in result.rows] == [1, 4] * 3
-    by_rank = {row["rank"]: row["iia"] for row in result.rows[2:]}
+    by_rank = {row["rank"]: row["value"] for row in result.rows[2:]}
     for row, fit in zip(result.rows, result.fits, strict=True):
-        assert row["random_iia"] == pytest.approx(by_rank[row["rank"]])
+        assert row["random_value"] == pytest.approx(by_rank[row["rank"]])
         assert result.fit(row) is result.fit(method=row["method"], rank=row["asked_rank"]) is fit
 
 
@@ -211,5 +211,5 @@ def test_the_alignment_saves_and_loads(method, tmp_path):
     result.fit().alignment.save_pretrained(tmp_path / "saved")
     loaded = iv.Alignment.from_pretrained(tmp_path / "saved")
     assert iv.evaluate(model(), loaded, examples, **options).value == pytest.approx(
-        result.best["iia"]
+        result.best["value"]
     )

@@ -35,8 +35,8 @@ def planted_examples(count, seed):
     for index, (base, left, right) in enumerate(draws):
         sources = {name: {"X": left, "Y": right}[name] for name in ("X", "Y", "XY")[index % 3]}
         label = 2 * int(sources.get("X", base)[0] > 0) + int(sources.get("Y", base)[1] > 0)
-        own = 2 * int(base[0] > 0) + int(base[1] > 0)
-        examples.append(iv.Example(base, sources, label, base_label=own))
+        base_label = 2 * int(base[0] > 0) + int(base[1] > 0)
+        examples.append(iv.Example(base, sources, label, base_label=base_label))
     return examples
 
 
@@ -175,9 +175,9 @@ def test_a_custom_loss_and_a_graded_metric():
     options = {"loss": nn.functional.mse_loss, "metric": closeness, "batch_size": 10}
     fit = both_paths(model, alignment, examples, **options)
     result = evaluate(model, alignment, examples, metric=closeness)
-    assert result.iia == pytest.approx(-fit.losses[0])
+    assert result.value == pytest.approx(-fit.losses[0])
     half = 2.262157 * result.scores.std().item() / math.sqrt(10)
-    assert result.interval == pytest.approx((result.iia - half, result.iia + half))
+    assert result.interval == pytest.approx((result.value - half, result.value + half))
     with pytest.raises(iv.InputError, match="or pass loss="):
         train(model, alignment, examples)
 

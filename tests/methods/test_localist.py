@@ -42,8 +42,8 @@ def test_every_window_against_hand_written_hooks(replay):
 
 def test_a_shared_basis_moves_as_one_and_others_apart():
     sites = [iv.Site("block_output", layer=1, token=token) for token in (0, 1, -1)]
-    shared, own = iv.Rotation(16, {"X": 8}, seed=0), iv.Neurons(16, {"Y": 4})
-    shape = iv.Alignment(dict(zip(sites, (shared, shared, own), strict=True)))
+    shared, apart = iv.Rotation(16, {"X": 8}, seed=0), iv.Neurons(16, {"Y": 4})
+    shape = iv.Alignment(dict(zip(sites, (shared, shared, apart), strict=True)))
     found = iv.brute_force(wrap("bert"), shape, text_examples(), starts=[0, 8, 12])
     assert len(found.rows) == 2 * 3
     assert found.alignment[sites[0]] is found.alignment[sites[1]]

@@ -26,7 +26,7 @@ def test_its_rows_are_the_scores_of_its_alignments_on_the_plain_path(name, where
     assert not result.fit().plan.fallbacks
     for row, fit in zip(result.rows, result.fits, strict=True):
         plain = iv.evaluate(wrap("gpt2"), fit.alignment, TEST, metric="probability", replay=False)
-        assert (row["method"], row["iia"]) == (name, pytest.approx(plain.iia, abs=1e-5))
+        assert (row["method"], row["value"]) == (name, pytest.approx(plain.value, abs=1e-5))
 
 
 def test_it_learns_nothing_from_the_test_examples(name):

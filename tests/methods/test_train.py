@@ -119,8 +119,8 @@ def test_examples_with_sources():
     whole = iv.Intervention([iv.Swap(site, iv.SourceOf("X"))])
     options = {"metric": "cross_entropy", "progress": False}
     blended, scaled, plain = (
-        iv.evaluate(model, own, pairs, **options)
-        for own in (Blend(site, "X"), whole.scaled(0.25), whole)
+        iv.evaluate(model, edits, pairs, **options)
+        for edits in (Blend(site, "X"), whole.scaled(0.25), whole)
     )
     assert_close(blended.scores, scaled.scores)
     assert abs(plain.value - blended.value) > 0.01
@@ -190,11 +190,11 @@ def test_an_interrupted_call_goes_on(tmp_path, monkeypatch):
 @pytest.mark.parametrize("load", [adapted, quantised])
 def test_beside_an_adapter_and_on_a_quantised_model(load, tmp_path):
     model = iv.IntervenableModel(load(families.build("llama"), tmp_path), tokenizer=zoo.tokenizer())
-    edit, trains = made(iv.LoReFT), [own.requires_grad for own in model.net.parameters()]
+    edit, trains = made(iv.LoReFT), [weight.requires_grad for weight in model.net.parameters()]
     fit, plain = (iv.train(model, edit, EXAMPLES, replay=x, **OPTIONS) for x in (True, False))
     assert fit.losses == pytest.approx(plain.losses, abs=1e-3)
     assert fit.losses[-1] < fit.losses[0]
-    assert trains == [own.requires_grad for own in model.net.parameters()]
+    assert trains == [weight.requires_grad for weight in model.net.parameters()]
     together = model.generate(PROMPTS[:2], fit.intervention, **GREEDY).tokens
     assert together[1] == model.generate(PROMPTS[1], fit.intervention, **GREEDY).tokens[0]
 
@@ -241,7 +241,7 @@ def test_an_edit_that_cannot_reach_the_answer():
         iv.train(wrap("gpt2"), idle, EXAMPLES, **OPTIONS)
     with warnings.catch_warnings(record=True, action="always") as caught:
         iv.train(wrap("gpt2"), [made(iv.LoReFT), idle], EXAMPLES, **OPTIONS)
-    (warning,) = [own for own in caught if "no gradient" in str(own.message)]
+    (warning,) = [warning for warning in caught if "no gradient" in str(warning.message)]
     assert ("layer=2" in str(warning.message), warning.filename) == (True, __file__)
 
 

@@ -52,31 +52,31 @@ def test_all_metrics_in_one_call(name, kind, replay):
     assert expected["log_odds"].abs().max() > 0.05
     assert "accuracy" not in expected or 0 < expected["accuracy"].mean() < 1
     for metric, values in expected.items():
-        own = result.metrics[metric]
-        assert_scores(own.scores, values, metric)
-        assert_scores(torch.tensor(own.value), values.mean(), metric)
-        assert_scores(torch.tensor(own.no_intervention.value), unedited[metric].mean(), metric)
-    assert result.iia == result.metrics[next(iter(expected))].value
+        scored = result.metrics[metric]
+        assert_scores(scored.scores, values, metric)
+        assert_scores(torch.tensor(scored.value), values.mean(), metric)
+        assert_scores(torch.tensor(scored.no_intervention.value), unedited[metric].mean(), metric)
+    assert result.value == result.metrics[next(iter(expected))].value
 
 
 @pytest.mark.parametrize("kind", ["one token", "several tokens", "choices", "numbers"])
 def test_each_metric_alone(kind):
     """Alone, a metric may read the head's input in place of the logits."""
-    own, cache = setup("gpt2"), iv.Cache()
+    by_hand, cache = setup("gpt2"), iv.Cache()
     for metric, values in expected_of("gpt2", kind).items():
-        result = own.evaluate(examples_of("gpt2", kind), metric, cache=cache)
+        result = by_hand.evaluate(examples_of("gpt2", kind), metric, cache=cache)
         assert "fuse_kernels" in result.plan.shortcuts
         assert_scores(result.scores, values, metric)
 
 
 @pytest.mark.parametrize("replay", [True, False], ids=["tuned", "plain"])
 def test_several_metrics_take_no_more_passes_than_accuracy(replay, unseen_hooks):
-    own, examples, counts = setup("gpt2"), examples_of("gpt2", "one token"), []
+    by_hand, examples, counts = setup("gpt2"), examples_of("gpt2", "one token"), []
     for metric in ("accuracy", list(expected_of("gpt2", "one token"))):
         rows = []
-        last = own.net.transformer.ln_f
+        last = by_hand.net.transformer.ln_f
         with zoo.hooked(last, "output", lambda x, rows=rows: rows.append(len(x)) or x):
-            plan = own.evaluate(examples, metric, replay=replay).plan
+            plan = by_hand.evaluate(examples, metric, replay=replay).plan
         counts.append(rows)
         assert bool(plan.shortcuts) == replay
     assert counts[0] == counts[1] != []
@@ -84,10 +84,10 @@ def test_several_metrics_take_no_more_passes_than_accuracy(replay, unseen_hooks)
 
 GRADIENTS = [
     *(
-        ("gpt2", kind, metric)
+        ("gpt2", kind, name)
         for kind in ("one token", "any of")
-        for metric, own in METRICS.items()
-        if own.is_differentiable and metric != "squared_error"
+        for name, metric in METRICS.items()
+        if metric.is_differentiable and name != "squared_error"
     ),
     ("gpt2", "several tokens", "cross_entropy"),
     ("gpt2", "numbers", "squared_error"),
@@ -106,19 +106,19 @@ def graphs_of(name, kind):
 @pytest.mark.parametrize("replay", [True, False], ids=["tuned", "plain"])
 @pytest.mark.parametrize(("name", "kind", "metric"), GRADIENTS)
 def test_as_a_loss_it_gives_the_gradient_of_its_definition(name, kind, metric, replay):
-    own, examples, seen = setup(name), examples_of(name, kind), []
+    by_hand, examples, seen = setup(name), examples_of(name, kind), []
     values = graphs_of(name, kind)[metric]
     loss = values.mean() if metric in ("kl", "squared_error") else -values.mean()
     if metric == "cross_entropy":
-        loss = values.sum() / sum(len(own.forms(example.label)[0]) for example in examples)
-    (expected,) = torch.autograd.grad(loss, own.rotation.weight, retain_graph=True)
+        loss = values.sum() / sum(len(by_hand.forms(example.label)[0]) for example in examples)
+    (expected,) = torch.autograd.grad(loss, by_hand.rotation.weight, retain_graph=True)
 
     class Recorder(torch.optim.SGD):
         def step(self):
             seen.append(self.param_groups[0]["params"][0].grad.clone())
 
     options = {"epochs": 1, "batch_size": len(examples), "optimizer": Recorder, "replay": replay}
-    fit = train(own.model, own.alignment, examples, loss=metric, metric=metric, **options)
+    fit = train(by_hand.model, by_hand.alignment, examples, loss=metric, metric=metric, **options)
     assert bool(fit.plan.shortcuts) == replay
     assert float(fit.losses[0]) == pytest.approx(loss.item(), rel=1e-3)
     assert_close(seen[0], expected, atol=1e-3 * expected.abs().max(), rtol=0)
@@ -126,14 +126,14 @@ def test_as_a_loss_it_gives_the_gradient_of_its_definition(name, kind, metric, r
 
 @pytest.mark.parametrize("kind", ["any of", "long choices"])
 def test_interventions_that_share_a_pass_each_get_their_own_answers(kind):
-    own, examples = setup("gpt2"), examples_of("gpt2", kind)
-    sites, names = [own.site, replace(own.site, layer=1)], list(expected_of("gpt2", kind))
+    by_hand, examples = setup("gpt2"), examples_of("gpt2", kind)
+    sites, names = [by_hand.site, replace(by_hand.site, layer=1)], list(expected_of("gpt2", kind))
     options = {"sites": sites, "ranks": 5, "epochs": 1, "metric": names, "progress": False}
-    sweep = iv.sweep_das(own.model, examples, examples, **options)
+    sweep = iv.sweep_das(by_hand.model, examples, examples, **options)
     assert "share_passes" in sweep.fits[0].plan.shortcuts
     for row, fit in zip(sweep.rows, sweep.fits, strict=True):
         plain = {"metric": names, "replay": False, "progress": False}
-        alone = iv.evaluate(own.model, fit.alignment, examples, **plain).metrics
+        alone = iv.evaluate(by_hand.model, fit.alignment, examples, **plain).metrics
         for name in names:
             assert_scores(torch.tensor(row[name]), torch.tensor(alone[name].value), name)
 
@@ -163,4 +163,4 @@ def test_while_the_model_trains_it_is_compared_with_its_present_weights(metric):
         model, shared.alignment, examples, validation=examples, epochs=3, lr=0.02, **options
     )
     afresh = iv.evaluate(model, fit.alignment, examples, replay=False, **options)
-    assert fit.history[-1]["val_iia"] == pytest.approx(afresh.value, rel=1e-3)
+    assert fit.history[-1]["val_value"] == pytest.approx(afresh.value, rel=1e-3)

@@ -13,16 +13,16 @@ from tests.support import zoo
 from tests.support.metrics_by_hand import setup
 
 
-def ordinary(own, ids):
-    return [x for x in ids if x not in own.tokenizer.all_special_ids]
+def ordinary(by_hand, ids):
+    return [x for x in ids if x not in by_hand.tokenizer.all_special_ids]
 
 
 @pytest.mark.parametrize("name", ["gpt2", "llama", "encoder", "decoder"])
 def test_it_equals_generate_under_hooks(name):
-    own = setup(name)
-    prompts = own.prompts(8)
-    edited = [ordinary(own, own.greedy(example, 6)) for example in prompts]
-    unedited = [ordinary(own, own.greedy(example, 6, edited=False)) for example in prompts]
+    by_hand = setup(name)
+    prompts = by_hand.prompts(8)
+    edited = [ordinary(by_hand, by_hand.greedy(example, 6)) for example in prompts]
+    unedited = [ordinary(by_hand, by_hand.greedy(example, 6, edited=False)) for example in prompts]
     labels = [(edited if at % 3 else unedited)[at][: 3 - at // 6] or [4] for at in range(8)]
     examples = [replace(x, label=label) for x, label in zip(prompts, labels, strict=True)]
     expected, control = (
@@ -31,7 +31,7 @@ def test_it_equals_generate_under_hooks(name):
     )
     assert expected != control
     for replay in (True, False):
-        result = own.evaluate(examples, ["exact_match", "probability"], replay=replay)
+        result = by_hand.evaluate(examples, ["exact_match", "probability"], replay=replay)
         assert bool(result.plan.shortcuts) == replay
         assert result.scores.tolist() == expected
         assert result.no_intervention.value == sum(control) / 8
@@ -46,23 +46,27 @@ def test_it_equals_generate_under_hooks(name):
     ids=["concat", "mean"],
 )
 def test_a_site_of_all_tokens_edits_the_prompt_as_accuracy_does(site, width):
-    own, basis = setup("gpt2"), iv.Rotation(width, {"X": width // 2, "Y": width // 2}, seed=0)
-    examples = [replace(x, label=[word, word]) for x in own.prompts(6) for word in (5, 6, 18, 22)]
+    by_hand, basis = setup("gpt2"), iv.Rotation(width, {"X": width // 2, "Y": width // 2}, seed=0)
+    examples = [
+        replace(x, label=[word, word]) for x in by_hand.prompts(6) for word in (5, 6, 18, 22)
+    ]
     options = {"metric": ["exact_match", "accuracy"], "progress": False}
-    result = iv.evaluate(own.model, iv.Alignment({site: basis}), examples, **options)
+    result = iv.evaluate(by_hand.model, iv.Alignment({site: basis}), examples, **options)
     assert result.value > 0
     assert result.scores.tolist() == result.metrics["accuracy"].scores.tolist()
 
 
 def test_a_checkpoint_that_asks_for_sampling_still_generates_greedily():
-    own = setup("gpt2")
-    examples = [replace(x, label=ordinary(own, own.greedy(x, 4))) for x in own.prompts(4)]
+    by_hand = setup("gpt2")
+    examples = [
+        replace(x, label=ordinary(by_hand, by_hand.greedy(x, 4))) for x in by_hand.prompts(4)
+    ]
     net = zoo.build("gpt2")
     net.generation_config.update(
         do_sample=True, temperature=50.0, repetition_penalty=9.0, num_return_sequences=2
     )
-    model = iv.IntervenableModel(net, tokenizer=own.tokenizer)
-    result = iv.evaluate(model, own.alignment, examples, metric="exact_match", progress=False)
+    model = iv.IntervenableModel(net, tokenizer=by_hand.tokenizer)
+    result = iv.evaluate(model, by_hand.alignment, examples, metric="exact_match", progress=False)
     assert result.value == 1
 
 
@@ -131,9 +135,9 @@ def test_the_text_must_begin_with_the_label_as_whole_words(says, text, label, is
     ],
 )
 def test_what_cannot_be_generated_is_an_error(name, label, message):
-    own = setup(name)
+    by_hand = setup(name)
     with pytest.raises(iv.InputError, match=message):
-        own.evaluate([replace(own.prompts(1)[0], label=label)], "exact_match", replay=False)
+        by_hand.evaluate([replace(by_hand.prompts(1)[0], label=label)], "exact_match", replay=False)
 
 
 def test_it_needs_a_tokenizer():

@@ -16,9 +16,9 @@ pytestmark = pytest.mark.parametrize("name", METRICS)
 
 @functools.cache
 def examples_for(is_numeric):
-    own, examples = setup("gpt2"), []
-    for at, example in enumerate(own.prompts(9)):
-        label = own.greedy(example, 1)[0] if at % 2 else 4 + at
+    by_hand, examples = setup("gpt2"), []
+    for at, example in enumerate(by_hand.prompts(9)):
+        label = by_hand.greedy(example, 1)[0] if at % 2 else 4 + at
         if is_numeric:
             examples.append(replace(example, label=at / 3, choices=[4 + at, 20]))
         else:
@@ -38,12 +38,12 @@ def test_each_example_gets_one_value_on_any_path_and_in_any_batch(name):
 
 
 def test_as_a_loss_it_improves_or_is_refused(name):
-    own, examples = setup("gpt2"), examples_for(name == "squared_error")
+    by_hand, examples = setup("gpt2"), examples_for(name == "squared_error")
     options = {"loss": name, "metric": name, "validation": examples, "epochs": 4}
     if not METRICS[name].is_differentiable:
         with pytest.raises(iv.InputError, match="has no gradient"):
-            train(own.model, own.alignment, examples, **options)
+            train(by_hand.model, by_hand.alignment, examples, **options)
         return
-    fit = train(own.model, own.alignment, examples, **options)
-    scores = [METRICS[name].sign * row["val_iia"] for row in fit.history]
+    fit = train(by_hand.model, by_hand.alignment, examples, **options)
+    scores = [METRICS[name].sign * row["val_value"] for row in fit.history]
     assert scores[fit.epoch - 1] == max(scores) > scores[0]

@@ -39,7 +39,7 @@ class Setup:
     def forms(self, answer):
         """The ids of each form of an answer."""
         if isinstance(answer, iv.AnyOf):
-            return [form for own in answer.answers for form in self.forms(own)]
+            return [form for member in answer.answers for form in self.forms(member)]
         if not isinstance(answer, str):
             return [tuple(answer) if isinstance(answer, list) else (answer,)]
         if self.classifies:

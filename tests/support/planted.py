@@ -1,5 +1,7 @@
 """Small networks whose answers are known. Each has its site at module "0", scrambled by `MIX`."""
 
+from functools import partial
+
 import torch
 from torch import nn
 
@@ -7,6 +9,8 @@ import intervene as iv
 
 WIDTH, SITE = 12, iv.Site.module("0")
 MIX = torch.linalg.qr(torch.randn(WIDTH, WIDTH, generator=torch.Generator().manual_seed(0))).Q
+# These networks are so small that the number of batches decides how long an audit takes.
+audit = partial(iv.audit, batch_size=600, progress=False)
 
 
 class Function(nn.Module):
@@ -49,10 +53,11 @@ def two_classes(score):
 def examples(count, seed, rule=lambda x: x[0] > 0, after=None):
     """Swaps of X. `rule` labels an input, and `after(base, source)` a swap."""
     pairs = torch.randn(count, 2, WIDTH, generator=torch.Generator().manual_seed(seed))
-    return [
-        iv.Example(b, {"X": s}, int(after(b, s) if after else rule(s)), base_label=int(rule(b)))
-        for b, s in pairs
-    ]
+    swaps = []
+    for base, source in pairs:
+        label = after(base, source) if after else rule(source)
+        swaps.append(iv.Example(base, {"X": source}, int(label), base_label=int(rule(base))))
+    return swaps
 
 
 def fitted(model, basis=None, data=examples, **options):

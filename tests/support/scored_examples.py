@@ -59,26 +59,27 @@ CLOSE = {"atol": 1e-4, "rtol": 2e-4}
 @functools.cache
 def examples_of(name, kind):
     """One in three gets the label that the edited model gives, so that accuracy is not all 0."""
-    own, answers, examples = setup(name), ANSWERS[kind], []
-    for at, example in enumerate(own.prompts(7, masks=1 + (kind == "two masks"))):
+    by_hand, answers, examples = setup(name), ANSWERS[kind], []
+    masks = 2 if kind == "two masks" else 1
+    for at, example in enumerate(by_hand.prompts(7, masks)):
         label, base_label, choices = answers[at % len(answers)]
         example = replace(example, label=label, base_label=base_label, choices=choices)
         if at % 3 == 0 and not isinstance(label, float):
-            example = replace(example, label=likeliest(own, example))
+            example = replace(example, label=likeliest(by_hand, example))
         examples.append(example)
     return examples
 
 
 @torch.no_grad()
-def likeliest(own, example):
+def likeliest(by_hand, example):
     if example.choices:
-        each = [own.metrics(replace(example, label=x))["probability"] for x in example.choices]
+        each = [by_hand.metrics(replace(example, label=x))["probability"] for x in example.choices]
         return example.choices[each.index(max(each))]
-    if own.classifies:
-        return own.logits(example, [0], True).argmax().item()
+    if by_hand.classifies:
+        return by_hand.logits(example, [0], True).argmax().item()
     ids = []
-    for step in range(len(own.forms(example.label)[0])):
-        ids.append(own.logits(example, [*ids, 0], True)[step].argmax().item())
+    for step in range(len(by_hand.forms(example.label)[0])):
+        ids.append(by_hand.logits(example, [*ids, 0], True)[step].argmax().item())
     return iv.AnyOf(" the house", ids) if isinstance(example.label, iv.AnyOf) else ids
 
 

@@ -7,10 +7,11 @@ import pytest
 import torch
 
 import intervene as iv
-from intervene.analysis.audit.flags import Flag
+from intervene.results.flags import Flag
+from tests.support import planted
 from tests.support.planted import MIX, SITE, WIDTH, examples, fitted, linear, network, reading
 
-audit = partial(iv.audit, refit=False, progress=False)
+audit = partial(planted.audit, refit=False)
 TRUE = iv.Alignment({SITE: iv.Rotation.from_matrix(MIX[:, :1], {"X": 1})})
 SIGN = network(lambda x: x, reading(1.0))
 # Its class is 2 * X + Y of the signs of the first two features, which are all that it reads.

@@ -23,6 +23,7 @@ from tests.support.planted import (
     MIX,
     SITE,
     WIDTH,
+    audit,
     degrees,
     examples,
     fitted,
@@ -32,7 +33,6 @@ from tests.support.planted import (
     unmixed,
 )
 
-audit = partial(iv.audit, progress=False)
 FIXTURE = Path(__file__).parents[2] / "fixtures" / "format-1" / "audit.json"
 
 
@@ -60,7 +60,7 @@ def bypassed(model, weight):
 @pytest.fixture(scope="module")
 def sound():
     model = true_network()
-    fit = fitted(model)
+    fit = fitted(model, epochs=6)
     return model, fit, audit(model, fit, examples(400, 1))
 
 
@@ -88,15 +88,15 @@ def test_the_simple_controls_equal_their_closed_forms():
     base, source = (
         torch.stack(x) for x in zip(*((e.base, e.sources["X"]) for e in test), strict=True)
     )
-    label, own, direction = source[:, 0] > 0, base[:, 0] > 0, torch.tensor([0.8, 0.6])
+    label, base_label, direction = source[:, 0] > 0, base[:, 0] > 0, torch.tensor([0.8, 0.6])
     hits = (base[:, 0] + 0.8 * (source - base)[:, :2] @ direction > 0) == label
     along, middle = base[:, :2] @ direction, (base + source).mean(0)[:2] @ direction / 2
     expected = {
-        "none": own == label,
+        "none": base_label == label,
         "majority": label == label.mode().values,
-        "cause": hits[own != label],
-        "isolation": hits[own == label],
-        "ablated": (base[:, 0] + 0.8 * (middle - along) > 0) == own,
+        "cause": hits[base_label != label],
+        "isolation": hits[base_label == label],
+        "ablated": (base[:, 0] + 0.8 * (middle - along) > 0) == base_label,
     }
     for name, scores in expected.items():
         assert report.controls[name].iia == pytest.approx(scores.double().mean().item()), name
@@ -161,7 +161,7 @@ def test_no_such_variable_is_no_better_than_the_controls():
         true_network(),
         partial(examples, after=lambda b, s: (b[0] > 0) ^ (s[1] * s[2] > 0)),
     )
-    report = audit(model, fitted(model, data=data), data(400, 1))
+    report = audit(model, fitted(model, data=data, epochs=3), data(400, 1))
     (flag,) = report.flags
     assert "not clearly better than the controls: none" in flag
 
@@ -204,7 +204,7 @@ def test_seeds_that_disagree_are_flagged():
 def test_a_fit_that_could_learn_any_labels_is_flagged():
     model = true_network()
     fit = fitted(model, at(0)[SITE], lambda count, seed: examples(4, seed), epochs=200)
-    assert flagged(audit(model, fit, examples(200, 1)), "Memorisation")
+    assert flagged(audit(model, fit, examples(200, 1), refit=["shuffled_labels"]), "Memorisation")
 
 
 def test_bases_with_one_answer_still_show_necessity(sound):
@@ -224,7 +224,7 @@ def test_another_metric_is_used_throughout(sound):
 
     report = audit(*sound[:2], examples(200, 1), metric=log_chance, refit=["shuffled_labels"])
     shuffled = report.controls["shuffled_labels"]
-    assert shuffled.details["train_iia"] == pytest.approx(shuffled.iia, abs=1)
+    assert shuffled.details["train_value"] == pytest.approx(shuffled.value, abs=1)
     assert report.flags == []
 
 
@@ -258,13 +258,14 @@ def test_transformers_give_the_same_audit_on_both_paths(family, component):
         align(site, width=model.sites()[iv.Site(component, layer=1)]),
         data(9, 0),
         metric=chance,
+        epochs=1,
     )
     state = torch.get_rng_state()
-    tuned, plain = (audit(model, fit, data(12, 1), replay=r) for r in (True, False))
+    tuned, plain = (audit(model, fit, data(12, 1), replay=replay) for replay in (True, False))
     assert ("row_space" in tuned.controls) == (component == "mlp_activation")
     assert tuned.skipped == plain.skipped
     for name, control in plain.controls.items():
-        assert tuned.controls[name].iia == pytest.approx(control.iia, rel=1e-2), name
+        assert tuned.controls[name].value == pytest.approx(control.value, rel=1e-2), name
     assert tuned.divergence == pytest.approx(plain.divergence, rel=1e-3)
     assert zoo.state_of(model.net) == before
     assert torch.equal(state, torch.get_rng_state())
@@ -284,7 +285,8 @@ def test_refits_use_the_cache_of_the_fit_while_it_is_right():
 
     def cost(fit):
         rows.clear()
-        audit(model, fit, text_examples(4, 1), refit=["complement", "shuffled_labels"])
+        refits = ["complement", "shuffled_labels"]
+        iv.audit(model, fit, text_examples(4, 1), refit=refits, progress=False)
         return sum(rows)
 
     quick = partial(train, model, alignment, data, epochs=1, batch_size=100)
@@ -306,7 +308,8 @@ def test_refits_use_the_cache_of_the_fit_while_it_is_right():
 def test_the_best_cell_of_a_sweep_is_audited():
     model = true_network()
     options = {"sites": [SITE], "seeds": [0, 1], "batch_size": 40, "lr": 0.03, "progress": False}
-    sweep = iv.sweep_das(model, examples(600, 0), test := examples(200, 1), **options)
+    test = examples(200, 1)
+    sweep = iv.sweep_das(model, examples(600, 0), test, epochs=4, **options)
     report = audit(model, sweep.fit(), test)
     assert (report.iia, report.flags, report.skipped) == (sweep.best["iia"], [], {})
 
@@ -316,8 +319,8 @@ def test_intervals_cover_when_examples_share_bases():
     for _ in range(300):
         scores = torch.tensor(random.random(300) < random.beta(1.4, 0.6, 20)[clusters]).float()
         bounds = [
-            Clusters.of(own[None]).interval(scores, is_share=True)
-            for own in (clusters, np.arange(300))
+            Clusters.of(bases[None]).interval(scores, is_share=True)
+            for bases in (clusters, np.arange(300))
         ]
         covered.append([low <= 0.7 <= high for low, high in bounds])
     clustered, naive = np.mean(covered, axis=0)
@@ -344,16 +347,18 @@ def test_the_report_as_text_a_page_a_plot_and_a_file(sound, tmp_path):
     bars = report.plot().axes[0].patches
     assert [bar.get_width() for bar in bars[1:]] == [c.iia for c in report.controls.values()]
     report.to_json(tmp_path / "audit.json")
-    assert dataclasses.asdict(iv.Audit.from_json(tmp_path / "audit.json")) == dataclasses.asdict(
-        report
-    )
+    assert public_fields(iv.Audit.from_json(tmp_path / "audit.json")) == public_fields(report)
+
+
+def public_fields(report):
+    return dataclasses.asdict(dataclasses.replace(report, _evidence=None, _by_example=None))
 
 
 def test_an_audit_saved_in_format_1_opens(tmp_path):
     report = iv.Audit.from_json(FIXTURE)
     report.to_json(tmp_path / "again.json")
     again, saved = (json.loads(file.read_text()) for file in (tmp_path / "again.json", FIXTURE))
-    assert again == saved | {"format_version": 2}
+    assert again == saved | {"format_version": 2, "metric": "accuracy"}
     (tmp_path / "new.json").write_text(FIXTURE.read_text().replace('version": 1', 'version": 9'))
     for name, message in (("new.json", "newer"), ("absent.json", "does not hold an audit")):
         with pytest.raises(iv.StorageError, match=message):

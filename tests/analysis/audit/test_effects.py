@@ -12,6 +12,7 @@ from scipy import stats
 from torch import nn
 
 import intervene as iv
+from tests.support import planted
 from tests.support.helpers import sentence, wrap
 from tests.support.planted import (
     MIX,
@@ -25,7 +26,7 @@ from tests.support.planted import (
     two_classes,
 )
 
-audit = partial(iv.audit, refit=False, progress=False)
+audit = partial(planted.audit, refit=False)
 LEANING = torch.tensor([0.6, 0.8])
 
 
@@ -138,7 +139,7 @@ def test_selectivity_is_the_odds_less_those_of_a_fit_on_unused_labels(weight, is
 
     odds = report.controls["arbitrary_labels"].value
     assert any(odds == pytest.approx(control_odds(new), abs=1e-3) for new in ([2, 3], [3, 2]))
-    assert report.selectivity.value == pytest.approx(report.iia - odds, abs=1e-4)
+    assert report.selectivity.value == pytest.approx(report.value - odds, abs=1e-4)
     assert report.selectivity.interval[0] < report.selectivity.value
     assert ("not_selective" in names(report)) == is_flagged
 

@@ -1,7 +1,6 @@
 """Audits by metrics other than accuracy, and of methods other than DAS."""
 
 import dataclasses
-from functools import partial
 
 import pytest
 import torch
@@ -12,6 +11,7 @@ from tests.support.planted import (
     MIX,
     SITE,
     WIDTH,
+    audit,
     examples,
     fitted,
     network,
@@ -20,7 +20,6 @@ from tests.support.planted import (
     unmixed,
 )
 
-audit = partial(iv.audit, progress=False)
 CONTINUOUS = ["log_odds", "probability_difference", "probability", "cross_entropy", "kl"]
 
 
@@ -50,11 +49,11 @@ def test_a_true_subspace_passes_and_a_random_one_does_not(metric):
         model, train, test, sites=[SITE], methods=["das", "mean", "random"], lr=0.05, **options
     )
     reports = {
-        row["method"]: iv.audit(model, fit, test, progress=False)
+        row["method"]: audit(model, fit, test)
         for row, fit in zip(result.rows, result.fits, strict=True)
     }
     for row in result.rows:
-        assert reports[row["method"]].iia == pytest.approx(row[metric], abs=1e-4)
+        assert reports[row["method"]].value == pytest.approx(row[metric], abs=1e-4)
     assert reports["das"].flags == reports["mean"].flags == []
     assert any("not clearly better" in flag.lower() for flag in reports["random"].flags)
     assert "IIA" not in str(reports["das"])
@@ -128,4 +127,23 @@ def test_a_metric_of_a_single_logit_needs_no_classes():
 
     first = iv.Alignment({SITE: iv.Neurons(WIDTH, {"X": [0]})})
     report = audit(model, first, examples(100, 1), metric=is_right)
-    assert (report.iia, report.excess.value, report.flags) == (1, 1, [])
+    assert (report.value, report.excess.value, report.flags) == (1, 1, [])
+
+
+def test_a_breakdown_keeps_to_the_bounds_of_a_users_metric():
+    class Gain(iv.Metric):
+        bounds = (0.0, 2.0)
+
+        def __call__(self, output, batch):
+            return 2 * (output.argmax(1) == batch.labels)
+
+    model = network(lambda x: x, reading(1.0, 0.2))
+    test = [
+        dataclasses.replace(example, info={"part": index % 8})
+        for index, example in enumerate(examples(80, 1))
+    ]
+    by_part = audit(model, at(0), test, metric=Gain()).by("part")
+    expected = iv.evaluate(model, at(0), test, metric=Gain(), progress=False).by("part")
+    assert any(score.value < 2 == score.interval[1] for score in by_part.values())
+    for part, score in by_part.items():
+        assert score.interval == pytest.approx(expected[part].interval)

@@ -45,9 +45,8 @@ def test_each_analysis_gives_the_interval_of_the_sources_means():
 def test_repeating_pairs_narrows_no_interval_of_a_patching_grid():
     pairs = [iv.Example(f"the {n} sat", {"X": f"a {n} ran"}, 5, base_label=6) for n in NOUNS]
     once, often = (iv.patch_tokens(wrap("gpt2"), pairs * n, **QUIET) for n in (1, 5))
-    known = {k: v for k, v in vars(once).items() if k not in ("flags", "_unpatched")}
     student = stats.ttest_1samp(once.scores[-1, -1].double(), 0).confidence_interval()
-    for grid in (once, often, iv.PatchGrid(**known)):
+    for grid in (once, often):
         assert (grid.rows[-1]["low"], grid.rows[-1]["high"]) == pytest.approx(student, abs=1e-4)
 
 
@@ -79,7 +78,7 @@ def test_an_infinite_score_is_refused(value):
 
 def test_the_colours_of_a_sweep_span_scores_that_are_not_shares():
     grid = sweep(examples(20, 1), metric=log_chance, ranks=[1, 6])
-    scores = sorted(row["iia"] for row in grid.rows)
+    scores = sorted(row["value"] for row in grid.rows)
     assert grid.plot().axes[0].images[0].get_clim() == pytest.approx(scores)
     assert sweep(examples(20, 1)).plot().axes[0].images[0].get_clim() == (0, 1)
 

@@ -15,10 +15,11 @@ from intervene.analysis.audit.controls.contributions import contributions
 from intervene.analysis.audit.controls.untrained import untrained_copy
 from intervene.execution.config import ExecutionConfig
 from intervene.metrics import as_metric
+from tests.support import planted
 from tests.support.helpers import text_examples, wrap
 from tests.support.planted import WIDTH, Function, examples, linear, two_classes
 
-audit = partial(iv.audit, refit=False, progress=False)
+audit = partial(planted.audit, refit=False)
 FIRST, SECOND = iv.Site.module("0"), iv.Site.module("2")
 
 
@@ -33,8 +34,8 @@ def swaps(*kinds):
     for at, (base, *given) in enumerate(torch.randn(400, 3, WIDTH, generator=seeded())):
         sources = dict(zip(kinds[at % len(kinds)], given, strict=False))
         x, y = sources.get("X", base)[0], sources.get("Y", base)[1]
-        label, own = (2 * int(a > 0) + int(b > 0) for a, b in ((x, y), base[:2]))
-        found.append(iv.Example(base, sources, label, base_label=own))
+        label, base_label = (2 * int(a > 0) + int(b > 0) for a, b in ((x, y), base[:2]))
+        found.append(iv.Example(base, sources, label, base_label=base_label))
     return found
 
 
@@ -131,8 +132,8 @@ def test_each_subspace_scores_as_an_alignment_of_its_own_does(family):
 
     network, config = model._network, ExecutionConfig(batch_size=4)
     with AuditSet.open(network, iv.Alignment(bases), test, as_metric(logit), config) as audited:
-        found = list(contributions(audited, {}))
-    for part, other, site in zip(found, reversed(found), sites, strict=True):
+        parts = contributions(audited)
+    for part, other, site in zip(parts, reversed(parts), sites, strict=True):
         alone = iv.Alignment({site: bases[site]})
         plain = iv.evaluate(model, alone, test, metric=logit, replay=False, progress=False).scores
         assert_close(part.alone.values, plain, atol=1e-4, rtol=1e-4)

@@ -5,7 +5,6 @@ import copy
 import json
 import pickle
 from dataclasses import fields, replace
-from functools import partial
 from pathlib import Path
 
 import pytest
@@ -14,9 +13,8 @@ import torch
 import intervene as iv
 from intervene.analysis.audit import flags, verdict
 from intervene.analysis.audit.limits import Limits
-from tests.support.planted import MIX, SITE, WIDTH, examples, fitted, network, reading
+from tests.support.planted import MIX, SITE, WIDTH, audit, examples, fitted, network, reading
 
-audit = partial(iv.audit, progress=False)
 ROOT = Path(__file__).parents[3]
 
 
@@ -68,7 +66,7 @@ def test_divergence_suggests_natural_to_a_fit_that_did_not_use_it(diverging):
     assert ["divergence" in diverging.flags, "leakage" in diverging.flags] == [True, False]
     assert "Do not yet" in diverging.verdict
     assert "Next: Train again with natural=True" in diverging.verdict
-    used = replace(diverging)._with(replace(diverging._evidence, natural=True))
+    used = replace(diverging, _evidence=replace(diverging._evidence, natural=True))
     assert "natural=True" not in used.verdict
     assert "larger weight" in used.verdict
 
@@ -83,10 +81,10 @@ def test_every_flag_has_words_in_the_verdict_and_a_row_in_the_docs():
     calls = ast.walk(ast.parse(Path(flags.__file__).read_text()))
     made = [x.args[1] for x in calls if isinstance(x, ast.Call) and ast.unparse(x.func) == "Flag"]
     named = {*verdict._DOUBTS, *verdict._SHORTFALLS}
-    assert {own.value for own in made if isinstance(own, ast.Constant)} == named
+    assert {name.value for name in made if isinstance(name, ast.Constant)} == named
     docs = (ROOT / "docs" / "reference" / "audit.md").read_text()
     assert [name for name in named if f"| `{name}` |" not in docs] == []
-    assert [own.name for own in fields(Limits) if f"`{own.name}`" not in docs] == []
+    assert [limit.name for limit in fields(Limits) if f"`{limit.name}`" not in docs] == []
 
 
 def test_a_flag_is_a_string_that_keeps_its_name(diverging, tmp_path):
