@@ -14,7 +14,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         with messages.one_line_warnings():
             importlib.import_module(f"{__name__}.{args.command}").run(args)
     except KeyboardInterrupt:
-        messages.say("Interrupted." + " Repeat the command to go on." * hasattr(args, "out"))
+        can_resume = hasattr(args, "out")
+        messages.say("Interrupted. Repeat the command to go on." if can_resume else "Interrupted.")
         return 130
     except BrokenPipeError:  # as when the output goes to `head`
         sys.stdout = None  # so that Python does not try to flush it again

@@ -29,7 +29,8 @@ class Adapter:
             import peft
         except ImportError:
             raise InputError(f"{folder} is a peft adapter. Run: pip install peft") from None
-        self.folder, self._peft = folder, peft
+        self.folder = folder
+        self._peft = peft
         try:
             config = peft.PeftConfig.from_pretrained(folder)
         except (ValueError, TypeError, KeyError) as error:
@@ -50,15 +51,17 @@ class Adapter:
     @property
     def classes(self) -> int | None:
         """The number of classes of the head that was saved with the adapter, if one was."""
-        heads = (x for key, x in self._weights().items() if _HEAD_WEIGHT.search(key))
-        return next(map(len, heads), None)
+        for key, weight in self._weights().items():
+            if _HEAD_WEIGHT.search(key):
+                return len(weight)
+        return None
 
     def supplies(self, key: str) -> bool:
         """Whether the adapter brings the model's weight `key`, as it does a new head's."""
-        return any(own.endswith(f".{key}") for own in self._weights())
+        return any(saved_key.endswith(f".{key}") for saved_key in self._weights())
 
     def applied_to(self, net: Any) -> Any:
-        """`net` with the adapter. A layer with no saved weights would silently do nothing."""
+        """`net` with the adapter. Raises if a layer has no saved weights, and so does nothing."""
         try:
             with warnings.catch_warnings():
                 warnings.filterwarnings("error", ".*missing adapter keys")

@@ -58,7 +58,8 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
             word = f"{words.pop()}={word}"
         words.append(word)
     top = parser()
-    args, flags = top.parse_args(words), [word.partition("=")[0] for word in words]
+    args = top.parse_args(words)
+    flags = [word.partition("=")[0] for word in words]
     for flag in _LIST_FLAGS:
         if flags.count(flag) > 1:
             top.error(f"give {flag} once, with commas between its values")
@@ -91,8 +92,12 @@ def _add_das_flags(command: argparse.ArgumentParser) -> None:
     add = command.add_argument_group("examples").add_argument
     add("--train", type=Path, required=True, metavar="FILE", help=_FILE_HELP)
     add("--test", type=Path, metavar="FILE", help="default: 20%% of --train, with no shared prompt")
-    text = "examples that choose the best epoch and site (default: 15%% of the training rows)"
-    add("--validation", type=Path, metavar="FILE", help=text)
+    add(
+        "--validation",
+        type=Path,
+        metavar="FILE",
+        help="examples that choose the best epoch and site (default: 15%% of the training rows)",
+    )
     _add_column_flags(add)
     add = command.add_argument_group("where to intervene", _LIST_HELP).add_argument
     add("--components", type=_names, default=["block_output"], help=_COMPONENT_HELP)
@@ -100,18 +105,34 @@ def _add_das_flags(command: argparse.ArgumentParser) -> None:
     add("--ranks", type=_counts, default=[1], help="how many directions to swap (default: 1)")
     add("--seeds", type=_numbers, default=[0], help="random seeds to try (default: 0)")
     add = command.add_argument_group("what to compare", "Part names with commas.").add_argument
-    text = "any of das, full, mean, probe, pca and random (default: das)"
-    add("--methods", type=_names, help=text)
-    text = f"any of {_METRICS}; the first chooses the best cell (default: accuracy)"
-    add("--metric", type=_names, help=text)
+    add(
+        "--methods",
+        type=_names,
+        help="any of das, full, mean, probe, pca and random (default: das)",
+    )
+    add(
+        "--metric",
+        type=_names,
+        help=f"any of {_METRICS}; the first chooses the best cell (default: accuracy)",
+    )
     add = command.add_argument_group("training").add_argument
     add("--epochs", type=_count, default=10, metavar="N", help="epochs to train (default: 10)")
     add("--batch-size", type=_count, default=20, metavar="N", help="rows per batch (default: 20)")
     add("--lr", type=_positive, default=1e-2, help="Adam's learning rate (default: 0.01)")
-    text = "the share of the loss that goes to rows whose label the swap does not change"
-    add("--isolation", type=float, metavar="SHARE", help=text)
-    text = "keep swapped activations among natural ones; a weight may follow (default: 0.005)"
-    add("--natural", nargs="?", const=True, type=_positive, metavar="WEIGHT", help=text)
+    add(
+        "--isolation",
+        type=float,
+        metavar="SHARE",
+        help="the share of the loss that goes to rows whose label the swap does not change",
+    )
+    add(
+        "--natural",
+        nargs="?",
+        const=True,
+        type=_positive,
+        metavar="WEIGHT",
+        help="keep swapped activations among natural ones; a weight may follow (default: 0.005)",
+    )
     add("--no-refit", action="store_true", help="skip the audit's controls that train again")
     _add_run_flags(command)
 
@@ -123,8 +144,12 @@ def _add_patch_flags(command: argparse.ArgumentParser) -> None:
     add = command.add_argument_group("where to intervene", _LIST_HELP).add_argument
     add("--component", default="block_output", help=_COMPONENT_HELP)
     _add_site_flags(add, "all")
-    text = "all, or head numbers: patch each head at all of --tokens together, not each token"
-    add("--heads", type=_heads, help=f"{text} (the component is then head_output by default)")
+    add(
+        "--heads",
+        type=_heads,
+        help="all, or head numbers: patch each head at all of --tokens together, not each token "
+        "(the component is then head_output by default)",
+    )
     measuring = command.add_argument_group("what to measure")
     measuring.add_argument(
         "--method",
@@ -132,9 +157,12 @@ def _add_patch_flags(command: argparse.ArgumentParser) -> None:
         default="exact",
         help="run every patch, or estimate all of them from one gradient (default: exact)",
     )
-    default = "logit_difference given base labels, else probability"
-    text = f"any of {_METRICS}, with commas between (default: {default})"
-    measuring.add_argument("--metric", type=_names, help=text)
+    measuring.add_argument(
+        "--metric",
+        type=_names,
+        help=f"any of {_METRICS}, with commas between (default: logit_difference given base "
+        "labels, else probability)",
+    )
     add("--batch-size", type=_count, default=20, metavar="N", help="rows per batch (default: 20)")
     _add_run_flags(command)
 
@@ -149,10 +177,13 @@ def _add_column_flags(add: Callable[..., object]) -> None:
     )
     add("--label-column", metavar="NAME", help="the column of answers after the swap")
     add("--base-label-column", metavar="NAME", help="the column of answers with no swap")
-    text = "the answers that accuracy chooses among, as in is,are (default: the whole vocabulary)"
-    add("--choices", metavar="A,B", help=text)
-    text = "the column of each row's choices"
-    add("--choices-column", metavar="NAME", help=text)
+    add(
+        "--choices",
+        metavar="A,B",
+        help="the answers that accuracy chooses among, as in is,are "
+        "(default: the whole vocabulary)",
+    )
+    add("--choices-column", metavar="NAME", help="the column of each row's choices")
     add(
         "--answer-space",
         choices=("auto", "yes", "no"),
@@ -170,29 +201,50 @@ def _add_column_flags(add: Callable[..., object]) -> None:
         choices=("alternatives", "sequence", "text"),
         help="what a list in a label's cell is: right answers, one answer's token ids, or text",
     )
-    text = "read each prompt as a list of token ids, such as [464, 8251]"
-    add("--prompts-are-ids", action="store_true", default=None, help=text)
-    text = "where a span's text occurs several times: first, last, or a number from 1"
-    add("--occurrence", metavar="WHICH", help=text)
-    text = "of text files, as in shift-jis (default: UTF-8, UTF-16 or else Windows-1252)"
-    add("--encoding", metavar="NAME", help=text)
+    add(
+        "--prompts-are-ids",
+        action="store_true",
+        default=None,
+        help="read each prompt as a list of token ids, such as [464, 8251]",
+    )
+    add(
+        "--occurrence",
+        metavar="WHICH",
+        help="where a span's text occurs several times: first, last, or a number from 1",
+    )
+    add(
+        "--encoding",
+        metavar="NAME",
+        help="of text files, as in shift-jis (default: UTF-8, UTF-16 or else Windows-1252)",
+    )
     add("--sheet", metavar="NAME", help="the sheet to read, if a workbook has several")
-    text = "also give the results for each value of these columns"
-    add("--by", type=_names, metavar="COLUMNS", help=text)
+    add(
+        "--by",
+        type=_names,
+        metavar="COLUMNS",
+        help="also give the results for each value of these columns",
+    )
 
 
-def _add_site_flags(add: Callable[..., object], tokens: str) -> None:
+def _add_site_flags(add: Callable[..., object], default_tokens: str) -> None:
     add("--layers", type=_layers, help="layer numbers, counted from 0 (default: all)")
-    text = "last, first, all, positions, spans, or a span's end as in NAME:last and NAME:first"
-    add("--tokens", type=_tokens, help=f"{text} (default: {tokens})")
+    add(
+        "--tokens",
+        type=_tokens,
+        help="last, first, all, positions, spans, or a span's end as in NAME:last and NAME:first "
+        f"(default: {default_tokens})",
+    )
     add(
         "--across",
         choices=("each", "mean", "concat"),
         default="each",
         help="how to treat a span of several tokens (default: each)",
     )
-    text = "which half of an encoder-decoder (default: encoder)"
-    add("--stack", choices=("encoder", "decoder"), help=text)
+    add(
+        "--stack",
+        choices=("encoder", "decoder"),
+        help="which half of an encoder-decoder (default: encoder)",
+    )
 
 
 def _add_model_flags(command: argparse.ArgumentParser) -> Callable[..., object]:
@@ -216,12 +268,18 @@ def _add_run_flags(command: argparse.ArgumentParser) -> None:
         help="auto keeps the checkpoint's dtype (default: float32 on a CPU, else auto)",
     )
     add = command.add_argument_group("output").add_argument
-    text = "the folder for the results; repeat the command to resume"
-    add("--out", type=Path, required=True, metavar="DIR", help=text)
+    add(
+        "--out",
+        type=Path,
+        required=True,
+        metavar="DIR",
+        help="the folder for the results; repeat the command to resume",
+    )
     add("--quiet", action="store_true", help="hide the progress bars")
 
 
 def _list(text: str, entry: Callable[[str], Sequence[Any]]) -> list[Any]:
+    """The distinct values of a list with commas. `entry` gives the values of one part."""
     parts = [part.strip() for part in text.split(",")]
     if not all(parts):
         raise argparse.ArgumentTypeError(f"{text!r} has an empty entry")
@@ -229,7 +287,8 @@ def _list(text: str, entry: Callable[[str], Sequence[Any]]) -> list[Any]:
 
 
 def _range(text: str) -> range:
-    if not (match := _RANGE.fullmatch(text)):
+    match = _RANGE.fullmatch(text)
+    if match is None:
         raise argparse.ArgumentTypeError(f"{text!r} is not a whole number, or a range such as 6-10")
     first, last = int(match[1]), int(match[2] or match[1])
     if first < 0 <= last or not 0 <= last - first < _LONGEST_RANGE:

@@ -1,6 +1,7 @@
 """`intervene das`: a sweep, the audit of its best cell, and a report."""
 
 import argparse
+import math
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
@@ -34,12 +35,15 @@ from intervene.errors import InterveneError
 from intervene.interventions.alignment import Alignment
 from intervene.metrics import AMONG_ANSWERS
 from intervene.report import breakdown
+from intervene.report.results import Results
+from intervene.report.tokens import TokenColumns
 from intervene.results.flags import printed_flag
 from intervene.saving import hub
 from intervene.saving.archive import read_json
 from intervene.saving.csv_writer import write_csv
 
 _SETTINGS = ("ranks", "seeds", "epochs", "batch_size", "lr", "isolation", "natural")
+_DEFAULT_METHODS, _DEFAULT_METRICS = ["das"], ["accuracy"]
 _EXPLAINED = 64  # the most test examples from which the report finds writers and readers
 _WHOLE_VECTOR = (
     "The best cell swaps the whole vector, which moves all that the site holds and singles out no "
@@ -50,17 +54,17 @@ _WHOLE_VECTOR = (
 def run(args: argparse.Namespace) -> None:
     """Run the sweep, the audit and the report, reusing what the output folder already holds."""
     files = {flag: getattr(args, flag) for flag in ("train", "validation", "test")}
-    methods, metrics = args.methods or ["das"], list(args.metric or ["accuracy"])
-    # A default is recorded as None, which is also what a folder from before these flags has.
+    methods = args.methods or _DEFAULT_METHODS
+    metrics = list(args.metric or _DEFAULT_METRICS)
     settings: dict[str, Any] = {name: getattr(args, name) for name in _SETTINGS}
-    settings |= {
-        "methods": None if methods == ["das"] else methods,
-        "metric": None if metrics == ["accuracy"] else list(metrics),
-    }
-    other_files = [METHODS_PLOT] * (len(methods) > 1)
+    # A default is recorded as None, which is also what a record that lacks the setting gives.
+    settings["methods"] = None if methods == _DEFAULT_METHODS else methods
+    settings["metric"] = None if metrics == _DEFAULT_METRICS else list(metrics)
+    other_files = [METHODS_PLOT] if len(methods) > 1 else []
     experiment = Experiment(args, files, args.components, settings, other_files)
     split_examples(experiment.pairs, lambda _: None)  # fail before the weights are fetched
-    model, out = experiment.load(), experiment.folder.path
+    model = experiment.load()
+    out = experiment.folder.path
     splits = split_examples(experiment.pairs, experiment.note)
     test = splits["test"]
     for text in requirements.notes(methods, metrics, splits["train"], args.ranks):
@@ -80,24 +84,24 @@ def run(args: argparse.Namespace) -> None:
             progress=not args.quiet,
             **options,
         )
-        has_among = AMONG_ANSWERS in sweep.best and AMONG_ANSWERS not in metrics
-        if has_among:
+        adds_among_answers = AMONG_ANSWERS in sweep.best and AMONG_ANSWERS not in metrics
+        if adds_among_answers:
             metrics.insert(metrics.index("accuracy"), AMONG_ANSWERS)
         results = report.results_of(model, sweep, test, metrics, args.batch_size)
         tokens = experiment.column_tokens(test)
         write_csv(out / RESULTS, results.csv_rows(tokens))
-        experiment.folder.write(HEATMAP, report.sweep_picture(sweep, tokens))
-        for name in metrics[1:]:
-            experiment.folder.write(heatmap_of(name), report.sweep_picture(sweep, tokens, name))
-        if len(methods) > 1:
-            experiment.folder.write(METHODS_PLOT, report.methods_picture(sweep))
-        sweep.fit().alignment.save_pretrained(out / BEST)
+        _write_pictures(experiment, results, tokens)
+        alignment = sweep.fit().alignment
+        alignment.save_pretrained(out / BEST)
         audited = _audit(experiment, sweep, test)
-        warned = [_WHOLE_VECTOR] * (sweep.best["method"] == "full")
-        warned += [summary.AMONG_ANSWERS_NOTE] if has_among else []
-        explained = _explanation(experiment, sweep.fit().alignment, test)
+        cautions = []
+        if sweep.best["method"] == "full":
+            cautions.append(_WHOLE_VECTOR)
+        if adds_among_answers:
+            cautions.append(summary.AMONG_ANSWERS_NOTE)
+        explanation = _explanation(experiment, alignment, test)
         by_group = breakdown.group_scores(
-            model, sweep.fit().alignment, test, experiment.by, metrics, args.batch_size
+            model, alignment, test, experiment.by, metrics, args.batch_size
         )
         if by_group:
             write_csv(out / BREAKDOWN, breakdown.csv_rows(by_group))
@@ -105,7 +109,7 @@ def run(args: argparse.Namespace) -> None:
             experiment.note("No test row has a value in the columns of --by.")
         provenance = experiment.provenance()
         page = report.sweep_page(
-            model, results, audited, explained, test, tokens, provenance, warned, by_group
+            model, results, audited, explanation, test, tokens, provenance, cautions, by_group
         )
         experiment.folder.write(REPORT, page.encode())
     parts = [
@@ -113,23 +117,35 @@ def run(args: argparse.Namespace) -> None:
         summary.scores(results),
         summary.groups(by_group),
         str(audited),
+        *(printed_flag(caution) for caution in cautions),  # these come last, where they are seen
+        f"The report is {out / REPORT}",
     ]
-    parts += map(printed_flag, warned)  # last, where they are seen
-    print(*filter(None, parts), f"The report is {out / REPORT}", sep="\n\n")
+    print("\n\n".join(part for part in parts if part))
+
+
+def _write_pictures(experiment: Experiment, results: Results, tokens: TokenColumns) -> None:
+    """Write a heatmap for each metric, and the comparison of the methods if there are several."""
+    folder, sweep = experiment.folder, results.sweep
+    folder.write(HEATMAP, report.sweep_picture(sweep, tokens))
+    for metric in results.metrics[1:]:
+        folder.write(heatmap_of(metric), report.sweep_picture(sweep, tokens, metric))
+    if len(results.best_by_method) > 1:
+        folder.write(METHODS_PLOT, report.methods_picture(sweep))
 
 
 def _explanation(
     experiment: Experiment, alignment: Alignment, test: Sequence[Example]
-) -> Explanation:
-    """What writes and reads the best cell. The rest of the report does not depend on it."""
-    args, few = experiment.args, test[:: -(-len(test) // _EXPLAINED)]
+) -> Explanation | None:
+    """What writes and reads the best cell. If that cannot be found, the report goes without."""
+    args = experiment.args
+    sample = test[:: math.ceil(len(test) / _EXPLAINED)]
     try:
         return explain(
-            experiment.model, alignment, few, batch_size=args.batch_size, progress=not args.quiet
+            experiment.model, alignment, sample, batch_size=args.batch_size, progress=not args.quiet
         )
     except InterveneError as error:
         experiment.note(f"The best cell's writers and readers were not found. {error}")
-        return Explanation(metric="")
+        return None
 
 
 def _format_of(file: Path) -> object:
@@ -139,7 +155,8 @@ def _format_of(file: Path) -> object:
 
 def _audit(experiment: Experiment, sweep: Sweep, test: Sequence[Example]) -> Audit:
     """Load the saved audit. Run it if it is missing, or lacks refits that are asked for."""
-    file, args = experiment.folder.path / BEST / hub.AUDIT, experiment.args
+    args = experiment.args
+    file = experiment.folder.path / BEST / hub.AUDIT
     if file.exists() and _format_of(file) == 1:
         file.replace(file.with_name("audit-format-1.json"))  # format 1 has too narrow intervals
     if file.exists():
@@ -149,9 +166,15 @@ def _audit(experiment: Experiment, sweep: Sweep, test: Sequence[Example]) -> Aud
         elif args.no_refit or SWITCHED_OFF not in saved.skipped.values():
             return saved
     if not args.quiet:
-        say("Auditing the best cell" + ", with its refits" * (not args.no_refit) + ".")
-    model, fit = experiment.model, sweep.fit()
-    refit, progress = not args.no_refit, not args.quiet
-    result = audit(model, fit, test, refit=refit, metric=sweep.chosen_by, progress=progress)
+        refits = "" if args.no_refit else ", with its refits"
+        say(f"Auditing the best cell{refits}.")
+    result = audit(
+        experiment.model,
+        sweep.fit(),
+        test,
+        refit=not args.no_refit,
+        metric=sweep.chosen_by,
+        progress=not args.quiet,
+    )
     result.to_json(file)
     return Audit.from_json(file)

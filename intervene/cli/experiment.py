@@ -15,11 +15,12 @@ from typing import Any
 import matplotlib
 
 from intervene import __version__
+from intervene.architectures import Architecture
 from intervene.architectures.grid import layers_of
 from intervene.cli import requirements
 from intervene.cli.loading import Checkpoint, checked_device, hide_transformers_warnings
 from intervene.cli.masks import MASK, with_mask_spans
-from intervene.cli.messages import say
+from intervene.cli.messages import counted, say
 from intervene.cli.run_folder import BREAKDOWN, RunFolder, fingerprint_of, flags_of, heatmap_of
 from intervene.data.examples import Example
 from intervene.errors import InputError
@@ -28,7 +29,7 @@ from intervene.execution.storage.fingerprint import of_weights
 from intervene.inputs.batch import as_batch
 from intervene.model import IntervenableModel
 from intervene.report import Provenance
-from intervene.report.tokens import Tokens, tokens_of
+from intervene.report.tokens import TokenColumns, tokens_of
 from intervene.sites import Site
 
 _ALL_TOKENS = "all"
@@ -60,65 +61,44 @@ class Experiment:
         other_files: Sequence[str] = (),
     ) -> None:
         matplotlib.use("Agg")
-        self.args, self.notes = args, list[str]()
+        self.args = args
+        self.notes: list[str] = []
         self.files = {flag: file for flag, file in files.items() if file is not None}
+        self._heads = getattr(args, "heads", None)
         if "attention_weights" in components:
             raise InputError("attention_weights cannot be swapped here. Try head_output.")
-        self.device, self.checkpoint = checked_device(args.device), Checkpoint(args)
+        self.device = checked_device(args.device)
+        self.checkpoint = Checkpoint(args)
+
         tokens = args.tokens
         if tokens is None and args.command == "das" and self.checkpoint.is_masked:
             tokens = [MASK]
-        named = [t for t in tokens or () if isinstance(t, str) and t != _ALL_TOKENS]
-        spans = list(dict.fromkeys(re.sub(r"(?<=.):(first|last)$", "", t) for t in named))
-        at_masks = self.checkpoint.is_masked and MASK in spans
-        spans = [name for name in spans if not (at_masks and name == MASK)]
+        spans = _span_names(tokens or ())
+        uses_masks = self.checkpoint.is_masked and MASK in spans
+        if uses_masks:
+            spans.remove(MASK)  # this span is found in the prompts, and needs no column
         self.pairs = {flag: _read(file, args, spans) for flag, file in self.files.items()}
         scored = next(self.pairs[flag] for flag in ("test", "train", "pairs") if flag in self.pairs)
         self.by = requirements.breakdown_columns(args.by or [], scored)
         self.metrics: list[str] = args.metric or []
         requirements.check_metrics(self.metrics, self.pairs.values())
-        requirements.check_methods(vars(args).get("methods") or [], self.pairs.get("train"))
+        requirements.check_methods(getattr(args, "methods", None) or [], self.pairs.get("train"))
+
         self.model = self.checkpoint.with_tokenizer()
-        architecture = self.model._network.architecture
-        if "exact_match" in self.metrics and architecture.language_head is None:
-            kind = "masked language model" if architecture.is_masked_lm else "classifier"
-            raise InputError(f"exact_match generates text, which a {kind} cannot. Use accuracy.")
-        if at_masks:
-            tokenizer = self.model.tokenizer
-            self.pairs = {flag: with_mask_spans(x, tokenizer) for flag, x in self.pairs.items()}
-        self.stack: str | None = args.stack
-        if architecture.is_encoder_decoder and self.stack is None:
-            self.stack = "encoder"
-            self.note("The sites are in the encoder. For the other half, give --stack decoder.")
-        elif self.stack and not architecture.is_encoder_decoder:
-            raise InputError(f"--stack is for an encoder-decoder, which {args.model} is not.")
-        self.decoder_tokens = self._decoder_tokens(components, named)
+        requirements.check_generation(self.metrics, self._architecture)
+        if uses_masks:
+            for flag, pairs in self.pairs.items():
+                self.pairs[flag] = with_mask_spans(pairs, self.model.tokenizer)
+        self.stack = self._stack()
+        self.decoder_tokens = self._decoder_tokens(components)
         with hide_transformers_warnings():
             self.tokens = self._tokens(tokens)
-            selections = self._together() if vars(args).get("heads") else self.tokens
-            self.sites = [
-                Site(component, layer=layer, token=token, across=args.across, stack=self.stack)
-                for component in components
-                for layer in layers_of(architecture, component, args.layers, self.stack)
-                for token in selections
-            ]
-            if (heads := vars(args).get("heads")) is not None:
-                architecture.locate(
-                    replace(self.sites[0], head=slice(None) if heads == "all" else heads)
-                )
-            for pairs in self.pairs.values():
-                pairs.check(self.model._network, self.sites)
-        self.settings: dict[str, Any] = {
-            "model": self.checkpoint.name,
-            "components": list(components),
-            "layers": [n for n in dict.fromkeys(s.layer for s in self.sites) if n is not None],
-            "tokens": self.tokens,
-            "stack": self.stack,
-            **{name.replace("_", "-"): value for name, value in settings.items()},
-        }
-        self.settings |= {k: x for k, x in flags_of(args).items() if k not in self.settings}
-        other_files = [*other_files, *map(heatmap_of, self.metrics[1:])]
-        other_files += [BREAKDOWN] * bool(args.by)
+            self.sites = self._checked_sites(components)
+
+        self.settings = self._settings(components, settings)
+        other_files = [*other_files, *(heatmap_of(metric) for metric in self.metrics[1:])]
+        if args.by:
+            other_files.append(BREAKDOWN)
         self.folder = RunFolder(args.out, args.command, self.settings, other_files)
 
     def load(self) -> IntervenableModel:
@@ -141,14 +121,12 @@ class Experiment:
         """Lock the output folder. Raises if its run had other examples or other weights."""
         digests = {f"{name} examples": _digest(examples) for name, examples in splits.items()}
         choices = [example.choices for examples in splits.values() for example in examples]
-        return self.folder.locked(
-            {
-                **digests,
-                "choices": _hash(choices) if any(choices) else None,
-                "weights or dtype": of_weights(self.model.net),
-            },
-            fingerprint_of(self.model._network, itertools.chain(*splits.values())),
-        )
+        fingerprint = fingerprint_of(self.model._network, itertools.chain(*splits.values()))
+        model_and_choices = {
+            "choices": _hash(choices) if any(choices) else None,
+            "weights or dtype": of_weights(self.model.net),
+        }
+        return self.folder.locked({**digests, **model_and_choices}, fingerprint)
 
     def provenance(self) -> Provenance:
         """What a reader needs to repeat the run."""
@@ -162,68 +140,130 @@ class Experiment:
             examples = self.pairs[flag].examples
             settings[flag] = f"{file}: {len(examples)} rows, digest {_digest(examples)[:16]}"
         versions = {"intervene": __version__, "Python": platform.python_version()}
-        versions |= {n: importlib.metadata.version(n) for n in ("torch", "transformers", "numpy")}
+        for package in ("torch", "transformers", "numpy"):
+            versions[package] = importlib.metadata.version(package)
         return Provenance(self.args.typed, settings, versions, self.notes)
 
-    def column_tokens(self, examples: Sequence[Example]) -> Tokens:
+    def column_tokens(self, examples: Sequence[Example]) -> TokenColumns:
         """The text at each of `tokens`, for the columns of a heatmap."""
         return tokens_of(self.model, examples, self.tokens, self.decoder_tokens)
 
-    def _decoder_tokens(self, components: Sequence[str], spans: Sequence[str]) -> tuple[int, ...]:
+    @property
+    def _architecture(self) -> Architecture:
+        return self.model._network.architecture
+
+    def _stack(self) -> str | None:
+        stack: str | None = self.args.stack
+        if self._architecture.is_encoder_decoder and stack is None:
+            self.note("The sites are in the encoder. For the other half, give --stack decoder.")
+            return "encoder"
+        if stack and not self._architecture.is_encoder_decoder:
+            raise InputError(f"--stack is for an encoder-decoder, which {self.args.model} is not.")
+        return stack
+
+    def _checked_sites(self, components: Sequence[str]) -> list[Site]:
+        """A site for each component, layer and token. Raises unless every prompt has them."""
+        selections = [self._tokens_of_heads()] if self._heads else self.tokens
+        sites = [
+            Site(component, layer=layer, token=token, across=self.args.across, stack=self.stack)
+            for component in components
+            for layer in layers_of(self._architecture, component, self.args.layers, self.stack)
+            for token in selections
+        ]
+        if self._heads:
+            heads = slice(None) if self._heads == "all" else self._heads
+            self._architecture.locate(replace(sites[0], head=heads))
+        for pairs in self.pairs.values():
+            pairs.check(self.model._network, sites)
+        return sites
+
+    def _settings(
+        self, components: Sequence[str], command_settings: Mapping[str, Any]
+    ) -> dict[str, Any]:
+        """What the output folder records of this run. A command's own entries replace its flags."""
+        layers = [site.layer for site in self.sites if site.layer is not None]
+        settings: dict[str, Any] = {
+            "model": self.checkpoint.name,
+            "components": list(components),
+            "layers": list(dict.fromkeys(layers)),
+            "tokens": self.tokens,
+            "stack": self.stack,
+        }
+        for name, value in command_settings.items():
+            settings[name.replace("_", "-")] = value
+        for name, value in flags_of(self.args).items():
+            settings.setdefault(name, value)
+        return settings
+
+    def _decoder_tokens(self, components: Sequence[str]) -> tuple[int, ...]:
         """The tokens that a decoder starts from, if the sites count those and not the prompt's."""
         if self.stack != "decoder":
             return ()
-        if len(on_prompt := {name in _ON_THE_PROMPT for name in components}) > 1:
+        are_on_prompt = [component in _ON_THE_PROMPT for component in components]
+        if all(are_on_prompt):
+            return ()
+        if any(are_on_prompt):
             raise InputError(
                 f"{' and '.join(_ON_THE_PROMPT)} count the encoder's tokens, and other components "
                 "the decoder's. Give them in separate runs."
             )
-        if True in on_prompt:
-            return ()
-        start = self.model._network.architecture.decoder_start
+        start = self._architecture.decoder_start
         for token in self.args.tokens or ():
-            if token in spans or (isinstance(token, int) and not -len(start) <= token < len(start)):
+            is_in_start = isinstance(token, int) and -len(start) <= token < len(start)
+            if not is_in_start and token != _ALL_TOKENS:
                 raise InputError(
                     f"--tokens {token} is not in the decoder, which has only its "
-                    f"{len(start)} start token{'s' * (len(start) > 1)} before the answer. Use "
-                    "--tokens last, or --stack encoder for the prompt's tokens."
+                    f"{counted(len(start), 'start token')} before the answer. Use --tokens last, "
+                    "or --stack encoder for the prompt's tokens."
                 )
         return start
 
     def _tokens(self, tokens: Sequence[int | str] | None) -> list[int | str]:
-        architecture = self.model._network.architecture
+        """The positions and spans that --tokens means, or else the command's default."""
         if tokens is None and self.args.command == "das":
-            return [0 if architecture.classifies and not architecture.is_causal else -1]
-        if vars(self.args).get("heads") and _ALL_TOKENS in (tokens or [_ALL_TOKENS]):
-            return [_ALL_TOKENS]  # each row's own, however many it has
+            reads_first = self._architecture.classifies and not self._architecture.is_causal
+            return [0 if reads_first else -1]
+        tokens = tokens or [_ALL_TOKENS]
+        if self._heads and _ALL_TOKENS in tokens:
+            return [_ALL_TOKENS]  # heads are patched at all of a row's tokens, however many it has
         expanded: list[int | str] = []
-        for entry in tokens or [_ALL_TOKENS]:
+        for entry in tokens:
             expanded += self._positions() if entry == _ALL_TOKENS else [entry]
         return list(dict.fromkeys(expanded))
 
-    def _together(self) -> list[Any]:
+    def _tokens_of_heads(self) -> Any:
         """The one selection of tokens at which every head is patched."""
+        if self.tokens == [_ALL_TOKENS]:
+            return None
         if len(self.tokens) == 1:
-            return [None if self.tokens == [_ALL_TOKENS] else self.tokens[0]]
+            return self.tokens[0]
         if any(isinstance(token, str) for token in self.tokens):
             raise InputError("With --heads, --tokens takes positions, or else a single span.")
-        return [self.tokens]
+        return self.tokens
 
     def _positions(self) -> range:
         """Every position, provided that all prompts have the same ones."""
         if self.decoder_tokens:
             return range(len(self.decoder_tokens))
-        lengths: dict[int, str] = {}
+        prompt_with_length: dict[int, str] = {}
         for pairs in self.pairs.values():
             for row, name in pairs.check(self.model._network, []).prompts():
-                lengths.setdefault(row.length, name())
-        if len(lengths) > 1:
-            (a, first), (b, second), *_ = lengths.items()
+                prompt_with_length.setdefault(row.length, name())
+        length, *other_lengths = prompt_with_length
+        if other_lengths:
+            other_length = other_lengths[0]
             raise InputError(
-                f"Positions do not line up: {first} has {a} tokens, and {second} has {b}. Count "
-                f"from the end, as in --tokens -{min(5, *lengths)}..-1, or name spans."
+                f"Positions do not line up: {prompt_with_length[length]} has {length} tokens, and "
+                f"{prompt_with_length[other_length]} has {other_length}. Count from the end, as in "
+                f"--tokens -{min(5, *prompt_with_length)}..-1, or name spans."
             )
-        return range(*lengths)
+        return range(length)
+
+
+def _span_names(tokens: Iterable[int | str]) -> list[str]:
+    """The spans that entries of --tokens name, each whole or by one of its ends."""
+    named = [token for token in tokens if isinstance(token, str) and token != _ALL_TOKENS]
+    return list(dict.fromkeys(re.sub(r"(?<=.):(first|last)$", "", token) for token in named))
 
 
 def _read(file: Path, args: argparse.Namespace, spans: Sequence[str]) -> Pairs:
@@ -246,7 +286,8 @@ def _column_names(args: argparse.Namespace) -> dict[str, str]:
     names = {role: getattr(args, f"{role}_column") for role in roles}
     for entry in args.source_column or ():
         variable, has_variable, column = entry.partition("=")
-        if (role := f"source_{variable}" if has_variable else "source") in names:
+        role = f"source_{variable}" if has_variable else "source"
+        if role in names:
             raise InputError("Give each --source-column a variable of its own, as in X=NAME.")
         names[role] = column if has_variable else entry
     return {role: name for role, name in names.items() if name is not None}
@@ -257,18 +298,13 @@ def _digest(examples: Iterable[Example]) -> str:
 
     def prompt(inputs: object) -> object:
         batch = as_batch(inputs)
-        given = batch.inputs.tolist() if hasattr(batch.inputs, "tolist") else batch.inputs
-        return given, sorted((batch.spans or {}).items())
+        content = batch.inputs.tolist() if hasattr(batch.inputs, "tolist") else batch.inputs
+        return content, sorted((batch.spans or {}).items())
 
-    rows = [
-        (
-            prompt(e.base),
-            sorted((n, prompt(x)) for n, x in e.sources.items()),
-            e.label,
-            e.base_label,
-        )
-        for e in examples
-    ]
+    rows = []
+    for example in examples:
+        sources = sorted((name, prompt(source)) for name, source in example.sources.items())
+        rows.append((prompt(example.base), sources, example.label, example.base_label))
     return _hash(rows)
 
 

@@ -3,7 +3,6 @@
 import argparse
 import contextlib
 import re
-import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -18,6 +17,7 @@ from transformers.utils import logging as hf_logging
 from intervene.cli.adapters import Adapter, is_adapter
 from intervene.errors import InputError
 from intervene.model import IntervenableModel
+from intervene.utils.warn import warn
 
 # The class of a checkpoint for another task, such as GPT2ForTokenClassification.
 _OTHER_TASK = re.compile(r"For(?!CausalLM|ConditionalGeneration)[A-Z]")
@@ -42,7 +42,8 @@ class Checkpoint:
             if args.revision is not None:
                 raise InputError(f"{self.name} is a folder, so it has no --revision.")
             self.adapter = Adapter(self.name)
-            self.base, is_path = _expanded(self.adapter.base), _is_path(self.adapter.base)
+            self.base = _expanded(self.adapter.base)
+            is_path = _is_path(self.adapter.base)
             self.options["revision"] = self.adapter.revision
         if is_path and not Path(self.base, "config.json").is_file():
             whose = f", which {self.name} adapts," if self.adapter else ""
@@ -73,12 +74,14 @@ class Checkpoint:
 
     def without_weights(self) -> IntervenableModel:
         """Build a model of any kind on the meta device, with no weights and no tokenizer."""
-        auto_class, trust = self._auto_class(), self.options["trust_remote_code"]
+        auto_class = self._auto_class()
+        trust = self.options["trust_remote_code"]
         with self._loading(), torch.device("meta"):
             if auto_class is None and hasattr(transformers, self.architecture):
                 return IntervenableModel(getattr(transformers, self.architecture)(self.config))
             auto_class = auto_class or transformers.AutoModel
-            if trust and (reference := self.auto_map.get(auto_class.__name__)):
+            reference = self.auto_map.get(auto_class.__name__)
+            if trust and reference:
                 # `from_config` knows no revision, and would run the code of the main branch.
                 revision = self.options["revision"]
                 remote: Any = get_class_from_dynamic_module(reference, self.base, revision=revision)
@@ -93,11 +96,11 @@ class Checkpoint:
                 "takes a language model (causal, masked or encoder-decoder) or a sequence "
                 "classifier. Others need the Python library."
             )
-        has_own = self.adapter and Path(self.name, "tokenizer_config.json").exists()
+        location = self.base
+        if self.adapter and Path(self.name, "tokenizer_config.json").exists():
+            location = self.name
         with self._loading():
-            tokenizer = transformers.AutoTokenizer.from_pretrained(
-                self.name if has_own else self.base, **self.options
-            )
+            tokenizer = transformers.AutoTokenizer.from_pretrained(location, **self.options)
         if len(tokenizer) <= len(tokenizer.all_special_ids):  # no tokenizer files were found
             raise InputError(f"{self.name} has no tokenizer. Save one beside the model.")
         if self.adapter and self.adapter.classifies and self.config.pad_token_id is None:
@@ -107,31 +110,34 @@ class Checkpoint:
     def load(self, tokenizer: Any, device: str, dtype: str | None) -> IntervenableModel:
         """Load the model with its weights."""
         on_cpu = device == "cpu" or (device == "auto" and not torch.cuda.is_available())
+        options = dict(self.options)
+        if self.adapter:  # the config may have been changed to fit the adapter's head
+            options["config"] = self.config
         with self._loading():
             net, info = self._auto_class().from_pretrained(
                 self.base,
-                **({"config": self.config} if self.adapter else {}),
                 dtype=dtype or ("float32" if on_cpu else "auto"),
                 device_map=device,
                 output_loading_info=True,
-                **self.options,
+                **options,
             )
         missing = sorted(info["missing_keys"])
-        if missing := [key for key in missing if not (self.adapter and self.adapter.supplies(key))]:
+        if self.adapter:
+            missing = [key for key in missing if not self.adapter.supplies(key)]
+        if missing:
+            others = f" and {len(missing) - 1} more" if len(missing) > 1 else ""
             raise InputError(
-                f"{self.name} has no weights for {missing[0]}"
-                + f" and {len(missing) - 1} more" * (len(missing) > 1)
-                + ", which would be random. Use a checkpoint with a trained head."
+                f"{self.name} has no weights for {missing[0]}{others}, which would be random. Use "
+                "a checkpoint with a trained head."
             )
         children = {name for module in (net, net.base_model) for name, _ in module.named_children()}
         dropped = sorted({key.split(".")[0] for key in info["unexpected_keys"]} - children)
-        if self.adapter:  # which may replace the checkpoint's head on purpose
+        if self.adapter:  # an adapter may replace the checkpoint's head on purpose
             net = self.adapter.applied_to(net)
         elif dropped:
-            warnings.warn(
+            warn(
                 f"{self.name} runs as a {type(net).__name__}, which does not use the checkpoint's "
-                f"weights for {', '.join(dropped)}.",
-                stacklevel=2,
+                f"weights for {', '.join(dropped)}."
             )
         return IntervenableModel(net, tokenizer=tokenizer)
 
@@ -151,7 +157,8 @@ class Checkpoint:
             tokenizer = get_tokenizer_config(self.name, revision=self.options["revision"])
         # A class in another repository is named "owner/repository--module.Class".
         classes = str([config.get("auto_map"), tokenizer.get("auto_map")])
-        if others := sorted({*re.findall(r"([\w./-]+)--", classes)} - {self.name}):
+        others = sorted(set(re.findall(r"([\w./-]+)--", classes)) - {self.name})
+        if others:
             raise InputError(
                 f"{self.name} takes code from {', '.join(others)}, which --revision does not pin. "
                 "Copy the model and that code into one folder, or leave --revision out to trust "
@@ -175,9 +182,8 @@ class Checkpoint:
         if "AutoModelForCausalLM" in self.auto_map:
             return transformers.AutoModelForCausalLM
         # BERT and its like have a causal class too, for which they were not trained.
-        is_encoder = family in transformers.MODEL_FOR_MASKED_LM_MAPPING and not getattr(
-            self.config, "is_decoder", False
-        )
+        is_decoder = getattr(self.config, "is_decoder", False)
+        is_encoder = family in transformers.MODEL_FOR_MASKED_LM_MAPPING and not is_decoder
         if family in transformers.MODEL_FOR_CAUSAL_LM_MAPPING and not is_encoder:
             return transformers.AutoModelForCausalLM
         return None

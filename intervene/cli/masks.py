@@ -20,7 +20,8 @@ def with_mask_spans(pairs: Pairs, tokenizer: Any) -> Pairs:
         raise InputError("The tokenizer of this masked language model has no mask token.")
 
     def marked(prompt: Any, who: str) -> Batch:
-        batch, span = as_batch(prompt), None
+        batch = as_batch(prompt)
+        span = None
         if isinstance(batch.inputs, Tensor):
             span = (batch.inputs == tokenizer.mask_token_id).nonzero()[:, 0].tolist() or None
         elif token in str(batch.inputs):
@@ -29,12 +30,12 @@ def with_mask_spans(pairs: Pairs, tokenizer: Any) -> Pairs:
             raise InputError(f"{who} has no {token}, which is this model's mask token.")
         return Batch(batch.inputs, spans={**batch.spans, MASK: span})
 
-    examples = [
-        replace(
-            e,
-            base=marked(e.base, f"The base in {e.origin}"),
-            sources={n: marked(x, f"The source in {e.origin}") for n, x in e.sources.items()},
-        )
-        for e in pairs.examples
-    ]
+    examples = []
+    for example in pairs.examples:
+        base = marked(example.base, f"The base in {example.origin}")
+        sources = {
+            variable: marked(source, f"The source in {example.origin}")
+            for variable, source in example.sources.items()
+        }
+        examples.append(replace(example, base=base, sources=sources))
     return replace(pairs, examples=examples)

@@ -4,7 +4,7 @@ import contextlib
 import logging
 import sys
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 from intervene.errors import Argument, InterveneError, PythonOnly
 
@@ -16,10 +16,9 @@ def say(text: str) -> None:
     tqdm.write(text, file=sys.stderr)
 
 
-def table(rows: Sequence[Sequence[str]]) -> str:
-    """`rows` in aligned columns."""
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+def counted(count: int, noun: str) -> str:
+    """A number with its noun, such as "1 row" or "2 rows"."""
+    return f"{count} {noun}" if count == 1 else f"{count} {noun}s"
 
 
 def explain(error: Exception) -> str:
@@ -41,7 +40,8 @@ def _as_flag(part: object) -> str:
         return "" if isinstance(part, PythonOnly) else str(part)
     if part.name == "columns" and isinstance(part.value, dict):
         (role,) = part.value
-        if variable := role.partition("source_")[2]:
+        variable = role.partition("source_")[2]
+        if variable:
             return f"--source-column {variable}=NAME"
         return f"--{role.replace('_', '-')}-column"
     flag = "--layers" if part.name == "layer" else f"--{part.name.replace('_', '-')}"
@@ -59,11 +59,13 @@ def one_line_warnings() -> Iterator[None]:
     seen: set[str] = set()
 
     def show(message: Warning | str, *_: object, **__: object) -> None:
-        if (text := " ".join(str(message).split())) not in seen:
+        text = " ".join(str(message).split())
+        if text not in seen:
             seen.add(text)
             say(f"warning: {text}")
 
-    logger, handler = logging.getLogger("intervene"), _Handler(logging.WARNING)
+    logger = logging.getLogger("intervene")
+    handler = _Handler(logging.WARNING)
     logger.addHandler(handler)
     try:
         with warnings.catch_warnings():

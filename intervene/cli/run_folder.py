@@ -19,19 +19,25 @@ from intervene.execution.storage.contents import of_tokenizer
 from intervene.execution.storage.fingerprint import Fingerprint
 from intervene.saving import archive
 
-RECORD, SWEEP, BEST = "run.json", "sweep", "best"
-RESULTS, SPLIT, HEATMAP, REPORT = "results.csv", "split.csv", "heatmap.png", "report.html"
-METHODS_PLOT, BREAKDOWN = "methods.png", "breakdown.csv"
+RECORD = "run.json"
+SWEEP = "sweep"
+BEST = "best"
+RESULTS = "results.csv"
+SPLIT = "split.csv"
+BREAKDOWN = "breakdown.csv"
+HEATMAP = "heatmap.png"
+METHODS_PLOT = "methods.png"
+REPORT = "report.html"
 # A flag is a setting of its run unless it is here.
-_NOT_SETTINGS = frozenset(
+_NOT_SETTINGS = {
     # These change no result.
-    "command typed out quiet traceback device no_refit by "
+    "command", "typed", "out", "quiet", "traceback", "device", "no_refit", "by",
     # These show in the digests of the examples and the model.
-    "train validation test pairs base_column source_column label_column base_label_column "
-    "choices_column revision trust_remote_code dtype "
+    "train", "validation", "test", "pairs", "base_column", "source_column", "label_column",
+    "base_label_column", "choices_column", "revision", "trust_remote_code", "dtype",
     # A command records these itself, in the form in which they count.
-    "component metric batch_size".split()
-)
+    "component", "metric", "batch_size",
+}  # fmt: skip
 
 
 def heatmap_of(metric: str) -> str:
@@ -46,9 +52,11 @@ def flags_of(args: argparse.Namespace) -> dict[str, Any]:
 
 
 def fingerprint_of(network: Network, examples: Iterable[Example]) -> Fingerprint:
-    """That of a run's model, its tokenizer and the values of its variables."""
-    keys = [(e.info, [key for name in e.sources for key in info_keys(name)]) for e in examples]
-    values = [[info.get(key) for key in names] for info, names in keys]
+    """The fingerprint of a run's model, its tokenizer and the values of its variables."""
+    values = []
+    for example in examples:
+        keys = [key for variable in example.sources for key in info_keys(variable)]
+        values.append([example.info.get(key) for key in keys])
     taken = Fingerprint.take(network, dict, {"variables' values": values})
     return taken.extended({"tokenizer": of_tokenizer(network.collator.tokenizer)})
 
@@ -60,7 +68,7 @@ def read_record(folder: Path) -> dict[str, Any]:
         record = dict(json.loads(file.read_bytes()))
         if record["kind"] != "run" or not {"command", "settings", "digests"} <= record.keys():
             raise ValueError("it is another kind of file")
-        if "measure" in record["settings"]:  # format 2 has this word for the metrics of `patch`
+        if "measure" in record["settings"]:  # a folder of version 0.2.0 has this key for --metric
             record["settings"]["metric"] = record["settings"].pop("measure")
         is_newer = record["format_version"] > archive.FORMAT_VERSION
     except (ValueError, TypeError, LookupError) as error:
@@ -80,12 +88,14 @@ class RunFolder:
     def __init__(
         self, path: Path, command: str, settings: Mapping[str, Any], other_files: Sequence[str]
     ) -> None:
-        self.path, self.command, self.settings = path.expanduser(), command, dict(settings)
+        self.path = path.expanduser()
+        self.command = command
+        self.settings = dict(settings)
         self.other_files = other_files
         self._require_same_run({})
 
     @contextlib.contextmanager
-    def locked(self, digests: Mapping[str, str | None], now: Fingerprint) -> Iterator[None]:
+    def locked(self, digests: Mapping[str, str | None], fingerprint: Fingerprint) -> Iterator[None]:
         """Lock the folder, and record the run. `digests` hash the examples and the weights."""
         self.path.mkdir(parents=True, exist_ok=True)
         try:
@@ -93,7 +103,7 @@ class RunFolder:
         except filelock.Timeout:
             raise StorageError(f"Another command is writing to {self.path}.") from None
         with lock:
-            self._require_same_run(digests, now)
+            self._require_same_run(digests, fingerprint)
             if not self._has_results:  # an earlier command may have failed before its first epoch
                 shutil.rmtree(self.path / SWEEP, ignore_errors=True)
                 (self.path / SPLIT).unlink(missing_ok=True)
@@ -103,8 +113,8 @@ class RunFolder:
                     "kind": "run",
                     "command": self.command,
                     "settings": self.settings,
-                    "digests": {name: x for name, x in digests.items() if x is not None},
-                    "fingerprint": now.to_record(),
+                    "digests": {name: digest for name, digest in digests.items() if digest},
+                    "fingerprint": fingerprint.to_record(),
                 }
                 self.write(RECORD, (json.dumps(record, indent=2) + "\n").encode())
             yield
@@ -119,7 +129,7 @@ class RunFolder:
         return any((self.path / name).exists() for name in names)
 
     def _require_same_run(
-        self, digests: Mapping[str, str | None], now: Fingerprint | None = None
+        self, digests: Mapping[str, str | None], fingerprint: Fingerprint | None = None
     ) -> None:
         if self.path.is_file():
             raise StorageError(f"{self.path} is a file. --out must be a folder.")
@@ -132,21 +142,33 @@ class RunFolder:
         saved = read_record(self.path)
         if not self._has_results:
             return
-        changed = [
-            f"{name} (then {flag_value(saved['settings'].get(name))}, now {flag_value(value)})"
-            for name, value in self.settings.items()
-            if saved["settings"].get(name) != value
-        ] or [name for name, value in digests.items() if saved["digests"].get(name) != value]
-        if now and not changed:
-            then = Fingerprint.from_record(saved.get("fingerprint", {}), {})
-            changed = now.changes_since(then, nn.Identity())[:5]  # a run keeps no outputs
-        if saved["command"] != self.command:
-            changed = [f"command (then {saved['command']}, now {self.command})"]
+        changed = self._differences(saved, digests, fingerprint)
         if changed:
             raise StorageError(
                 f"{self.path} holds another run, which differs in its {', '.join(changed)}. "
                 "Choose another --out."
             )
+
+    def _differences(
+        self,
+        saved: Mapping[str, Any],
+        digests: Mapping[str, str | None],
+        fingerprint: Fingerprint | None,
+    ) -> list[str]:
+        """How this run differs from the `saved` record. Only the plainest kind is named."""
+        if saved["command"] != self.command:
+            return [f"command (then {saved['command']}, now {self.command})"]
+        changed = [
+            f"{name} (then {flag_value(saved['settings'].get(name))}, now {flag_value(value)})"
+            for name, value in self.settings.items()
+            if saved["settings"].get(name) != value
+        ]
+        if not changed:
+            changed = [name for name in digests if saved["digests"].get(name) != digests[name]]
+        if not changed and fingerprint:
+            earlier = Fingerprint.from_record(saved.get("fingerprint", {}), {})
+            changed = fingerprint.changes_since(earlier, nn.Identity())[:5]  # a run has no outputs
+        return changed
 
 
 def flag_value(value: object) -> str:

@@ -1,6 +1,7 @@
 """`intervene show`: describe a save, or the folder of a run."""
 
 import argparse
+from pathlib import Path
 
 from intervene.analysis.audit.report import Audit
 from intervene.analysis.circuits.circuit import Circuit
@@ -10,6 +11,7 @@ from intervene.interventions.alignment import Alignment
 from intervene.interventions.edit import Edit
 from intervene.interventions.intervention import Intervention
 from intervene.saving import archive, hub
+from intervene.saving.pretrained import Pretrained
 
 
 def run(args: argparse.Namespace) -> None:
@@ -22,30 +24,36 @@ def run(args: argparse.Namespace) -> None:
         for name, value in record["settings"].items():
             if value is not None:
                 print(f"  {name}: {flag_value(value)}")
-        if not ((folder := folder / BEST) / archive.MANIFEST).exists():
+        folder = folder / BEST
+        if not (folder / archive.MANIFEST).exists():
             return
         print()
     if any(folder.glob("intkey_*.bin")):
         raise StorageError(f"{folder} is a pyvene save. Read it with iv.Alignment.from_pyvene.")
 
     manifest = archive.read_manifest(folder)
-    if manifest["kind"] == "circuit":
-        circuit = Circuit.from_pretrained(folder)
-        made_for, lines = circuit._made_for, repr(circuit).splitlines()
-    elif manifest["kind"] == "intervention":
-        intervention = Intervention.from_pretrained(folder)
-        made_for, lines = intervention._made_for, [edit._summary for edit in intervention.edits]
-    elif manifest["kind"] == "edit":
-        edit = Edit.from_pretrained(folder)
-        made_for, lines = edit._made_for, [edit._summary]
-    else:
-        alignment = Alignment.from_pretrained(folder)
-        made_for = alignment._made_for
-        lines = [f"{basis!r} at {site}" for site, basis in alignment.items()]
-        lines.append(f"Variables: {', '.join(map(repr, alignment.variables))}")
-    lines.append(f"Made for {made_for or 'no model in particular'}")
+    saved, lines = _loaded_with_description(folder, manifest["kind"])
+    lines.append(f"Made for {saved._made_for or 'no model in particular'}")
     kind = archive.with_article(manifest["kind"]).capitalize()
     print(f"{kind}, in format version {manifest['format_version']}")
-    print(*(f"  {line}" for line in lines), sep="\n")
+    for line in lines:
+        print(f"  {line}")
     if (folder / hub.AUDIT).exists():
         print(f"\n{Audit.from_json(folder / hub.AUDIT)}")
+
+
+def _loaded_with_description(folder: Path, kind: str) -> tuple[Pretrained, list[str]]:
+    """The object that is saved in `folder`, and the lines that describe it."""
+    if kind == "circuit":
+        circuit = Circuit.from_pretrained(folder)
+        return circuit, repr(circuit).splitlines()
+    if kind == "intervention":
+        intervention = Intervention.from_pretrained(folder)
+        return intervention, [edit._summary for edit in intervention.edits]
+    if kind == "edit":
+        edit = Edit.from_pretrained(folder)
+        return edit, [edit._summary]
+    alignment = Alignment.from_pretrained(folder)
+    lines = [f"{basis!r} at {site}" for site, basis in alignment.items()]
+    lines.append(f"Variables: {', '.join(map(repr, alignment.variables))}")
+    return alignment, lines

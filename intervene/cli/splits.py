@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 
+from intervene.cli.messages import counted
 from intervene.data.examples import Example
 from intervene.data.split import Splitter
 from intervene.errors import InputError
@@ -14,17 +15,21 @@ _FEWEST_TO_VALIDATE = 10
 
 def split_examples(files: Mapping[str, Pairs], note: Callable[[str], None]) -> Splits:
     """The examples of each split. A split with no file is held out from the training file."""
-    splits, name = {flag: pairs.examples for flag, pairs in files.items()}, files["train"].name
+    splits = {flag: pairs.examples for flag, pairs in files.items()}
+    name = files["train"].name
     if "test" not in splits:
-        splitter, count = Splitter(splits["train"]), len(splits["train"])
-        if (halves := splitter.by_component(_TEST) or splitter.by_input(_TEST)) is None:
+        count = len(splits["train"])
+        splitter = Splitter(splits["train"])
+        halves = splitter.by_component(_TEST) or splitter.by_input(_TEST)
+        if halves is None:
             raise InputError(
-                f"The {count} row{'s' * (count > 1)} of {name} cannot be split so that training "
-                "and test share no prompt. Add rows with other prompts, or give --test."
+                f"The {counted(count, 'row')} of {name} cannot be split so that training and test "
+                "share no prompt. Add rows with other prompts, or give --test."
             )
         splits["train"], splits["test"] = halves
-        text = f"{len(halves[1])} of the {count} rows of {name} are held out for the test."
-        if unused := count - sum(map(len, halves)):
+        text = f"{len(splits['test'])} of the {count} rows of {name} are held out for the test."
+        unused = count - len(splits["train"]) - len(splits["test"])
+        if unused:
             text += f" {unused} more are not used, as each has a prompt on both sides."
         note(f"{text} No prompt is shared. split.csv has each row's part.")
     if "validation" not in splits:
@@ -35,8 +40,8 @@ def split_examples(files: Mapping[str, Pairs], note: Callable[[str], None]) -> S
         halves = splitter.by_component(_VALIDATION) or splitter.at_random(_VALIDATION)
         splits["train"], splits["validation"] = halves
         note(
-            f"{len(halves[1])} rows of {name} choose the epoch and the best cell, and "
-            f"{len(halves[0])} are trained on."
+            f"{len(splits['validation'])} rows of {name} choose the epoch and the best cell, and "
+            f"{len(splits['train'])} are trained on."
         )
     return splits
 

@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 
 from intervene.analysis.sweeps.rows import size_of
-from intervene.cli.messages import table
+from intervene.cli.messages import counted
+from intervene.metrics import facts_by_name
 from intervene.report import breakdown
 from intervene.report.results import Results, heading_of
 
@@ -16,20 +17,22 @@ AMONG_ANSWERS_NOTE = (
 
 def best_cell(results: Results) -> str:
     """Which cell was chosen, and by what."""
-    sweep, best = results.sweep, results.sweep.best
-    by = f", by {heading_of(sweep.chosen_by)}" * (results.metrics != ["accuracy"])
-    method = f", method {best['method']}" * (list(results.best_by_method) != ["das"])
-    return (
-        f"Sweep of {len(sweep.rows)} cell{'s' * (len(sweep.rows) > 1)}. The best on the "
-        f"{sweep._choosers}{by}:\n  {best['site']}, {size_of(best)}, seed {best['seed']}{method}"
-    )
+    sweep = results.sweep
+    heading = f"Sweep of {counted(len(sweep.rows), 'cell')}. The best on the {sweep._choosers}"
+    if len(results.metrics) > 1 or not facts_by_name(sweep.metric).is_accuracy:
+        heading += f", by {heading_of(sweep.chosen_by)}"
+    best = sweep.best
+    place = f"{best['site']}, {size_of(best)}, seed {best['seed']}"
+    if list(results.best_by_method) != ["das"]:
+        place += f", method {best['method']}"
+    return f"{heading}:\n  {place}"
 
 
 def scores(results: Results) -> str:
     """The table of methods and metrics, if there are several of either."""
-    return f"Test scores, with 95% intervals:\n{table(results.table)}" if results.table else ""
+    return f"Test scores, with 95% intervals:\n{results.table.text()}" if results.scores else ""
 
 
 def groups(scores: Sequence[breakdown.GroupScore]) -> str:
     """The table of the best cell's scores by group, if --by asked for one."""
-    return f"Test scores by group:\n{table(breakdown.table(scores))}" if scores else ""
+    return f"Test scores by group:\n{breakdown.table(scores).text()}" if scores else ""

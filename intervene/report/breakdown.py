@@ -4,13 +4,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from intervene.analysis.evaluate import evaluate
 from intervene.analysis.patching.result import PatchGrid
 from intervene.data.examples import Example
 from intervene.interventions.alignment import Alignment
 from intervene.model import IntervenableModel
-from intervene.report.results import heading_of, with_interval
+from intervene.report.results import heading_of, score_alignments, with_interval
 from intervene.results.scores import Score
+from intervene.results.tables import Table
 
 Row = dict[str, Any]
 
@@ -35,43 +35,45 @@ def group_scores(
     batch_size: int,
 ) -> list[GroupScore]:
     """The score of `alignment` for each value of each of `columns`."""
-    if not (columns := [x for x in columns if any(x in example.info for example in test)]):
+    columns = [column for column in columns if any(column in example.info for example in test)]
+    if not columns:
         return []
-    options: dict[str, Any] = {"metric": list(metrics), "batch_size": batch_size, "progress": False}
-    swapped, no_swap = (evaluate(model, x, test, **options).metrics for x in (alignment, None))
-    found = []
+    by_metric = score_alignments(model._network, [alignment], test, metrics, batch_size)
+    scores = []
     for column in columns:
-        for metric in metrics:
-            before = no_swap[metric].by(column)
-            found += [
-                GroupScore(column, value, metric, score, before[value])
-                for value, score in swapped[metric].by(column).items()
-            ]
-    return found
+        for metric, (no_swap, swapped) in by_metric.items():
+            no_swap_by_value = no_swap.by(column)
+            for value, score in swapped.by(column).items():
+                scores.append(GroupScore(column, value, metric, score, no_swap_by_value[value]))
+    return scores
 
 
-def table(scores: Sequence[GroupScore]) -> list[list[str]]:
-    """A header, and a row of text for each of `scores`."""
-    header = ["group", "examples", "metric", "best cell", "no swap"]
-    return [header] + [
+def table(scores: Sequence[GroupScore]) -> Table:
+    """A row of text for each of `scores`."""
+    body = [
         [
-            title(own.column, own.value),
-            str(own.swapped.count),
-            heading_of(own.metric),
-            with_interval(own.swapped),
-            with_interval(own.no_swap),
+            title(score.column, score.value),
+            str(score.swapped.count),
+            heading_of(score.metric),
+            with_interval(score.swapped),
+            with_interval(score.no_swap),
         ]
-        for own in scores
+        for score in scores
     ]
+    return Table(["group", "examples", "metric", "best cell", "no swap"], body)
 
 
 def csv_rows(scores: Sequence[GroupScore]) -> list[Row]:
     """A row of breakdown.csv for each of `scores`."""
     return [
-        {"group": title(own.column, own.value), "count": own.swapped.count, "metric": own.metric}
-        | {"value": own.swapped.value, "low": own.swapped.interval[0]}
-        | {"high": own.swapped.interval[1], "no_intervention": own.no_swap.value}
-        for own in scores
+        {
+            "group": title(score.column, score.value),
+            "count": score.swapped.count,
+            "metric": score.metric,
+            **score.swapped.columns,
+            "no_intervention": score.no_swap.value,
+        }
+        for score in scores
     ]
 
 
@@ -79,12 +81,12 @@ def group_grids(
     grids: Mapping[str, PatchGrid], columns: Sequence[str]
 ) -> dict[tuple[str, str], PatchGrid]:
     """Each metric's grid on each group of examples, by the group's title and the metric."""
-    return {
-        (title(column, value), metric): own
-        for column in columns
-        for metric, grid in grids.items()
-        for value, own in grid.by(column).items()
-    }
+    by_group = {}
+    for column in columns:
+        for metric, grid in grids.items():
+            for value, group_grid in grid.by(column).items():
+                by_group[title(column, value), metric] = group_grid
+    return by_group
 
 
 def title(column: str, value: str | None) -> str:

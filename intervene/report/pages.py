@@ -12,11 +12,12 @@ from intervene.analysis.circuits.explanation import Explanation
 from intervene.analysis.patching.result import PatchGrid
 from intervene.data.examples import Example
 from intervene.execution.planner import Plan
-from intervene.metrics import AMONG_ANSWERS
+from intervene.metrics import AMONG_ANSWERS, METRICS, facts_by_name
 from intervene.model import IntervenableModel
 from intervene.report import breakdown, cases, heatmaps, pictures
 from intervene.report.results import Results, heading_of, place_of
-from intervene.report.tokens import Tokens
+from intervene.report.tokens import TokenColumns
+from intervene.results.tables import Table
 
 
 @dataclass(frozen=True)
@@ -33,54 +34,67 @@ def sweep_page(
     model: IntervenableModel,
     results: Results,
     audit: Audit,
-    explanation: Explanation,
+    explanation: Explanation | None,
     test: Sequence[Example],
-    tokens: Tokens,
+    tokens: TokenColumns,
     provenance: Provenance,
     warnings: Sequence[str],
     by_group: Sequence[breakdown.GroupScore],
 ) -> str:
     """The report of a sweep, with the audit and the explanation of its best cell."""
-    grid, trained = results.sweep, results.best_by_method.get("das")
-    maps = {name: heatmaps.of_sweep(grid, grid._key_of(name)) for name in results.metrics}
+    sweep = results.sweep
+    best_fit = sweep.fit()
+    trained = results.best_by_method.get("das")
+    has_choices = test[0].choices is not None
+    controls_header, *controls = audit._rows()
     return _render(
         "sweep.html",
         provenance,
-        grid.fit().plan,
-        grid=grid,
+        best_fit.plan,
+        sweep=sweep,
         results=results,
         warnings=warnings,
-        by_group=breakdown.table(by_group) if by_group else [],
+        by_group=breakdown.table(by_group),
         tokens=tokens,
-        has_choices=test[0].choices is not None,
-        shows_choices=test[0].choices is not None or audit.metric == AMONG_ANSWERS,
-        heatmaps=maps,
-        methods=pictures.methods_picture(grid) if len(results.best_by_method) > 1 else None,
+        has_choices=has_choices,
+        shows_choices=has_choices or audit.metric == AMONG_ANSWERS,
+        heatmaps={name: heatmaps.of_sweep(sweep, sweep._key_of(name)) for name in results.metrics},
+        methods=pictures.methods_picture(sweep) if len(results.best_by_method) > 1 else None,
         trained=trained,
-        curves=trained and pictures.curves(grid, trained),
+        curves=pictures.curves(sweep, trained) if trained else None,
         audit=audit,
         explanation=explanation,
         verdict=[line.split(": ", 1) for line in audit.verdict.splitlines()],
-        controls=audit._rows(),
+        controls=Table(controls_header, controls),
         diagnostics=list(audit._diagnostics()),
         bars=pictures.png(audit.plot()),
-        groups=cases.groups_of(model._network, grid.fit().alignment, test, audit),
+        outcomes=cases.outcomes_of(model._network, best_fit.alignment, test, audit),
     )
 
 
 def patch_page(
     grids: Mapping[str, PatchGrid],
     flags: Sequence[str],
-    tokens: Tokens | None,
+    tokens: TokenColumns | None,
     provenance: Provenance,
     by_group: Mapping[tuple[str, str], PatchGrid],
 ) -> str:
     """The report of a patching grid for each metric. A grid of heads has no `tokens`."""
-    maps = {name: heatmaps.of_patches(grid) for name, grid in grids.items()}
-    first, *_ = grids.values()
-    values = {"grids": grids, "flags": flags, "tokens": tokens, "heatmaps": maps}
-    groups = [(*key, own.count, heatmaps.of_patches(own)) for key, own in by_group.items()]
-    return _render("patch.html", provenance, first.plan, first=first, by_group=groups, **values)
+    first = next(iter(grids.values()))
+    return _render(
+        "patch.html",
+        provenance,
+        first.plan,
+        first=first,
+        grids=grids,
+        flags=flags,
+        tokens=tokens,
+        heatmaps={metric: heatmaps.of_patches(grid) for metric, grid in grids.items()},
+        by_group=[
+            (group, metric, grid.count, heatmaps.of_patches(grid))
+            for (group, metric), grid in by_group.items()
+        ],
+    )
 
 
 def _render(name: str, provenance: Provenance, plan: Plan, **values: Any) -> str:
@@ -91,9 +105,24 @@ def _render(name: str, provenance: Provenance, plan: Plan, **values: Any) -> str
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    templates.filters["png"] = lambda data: (
-        f"data:image/png;base64,{base64.b64encode(data).decode()}"
-    )
-    templates.filters["fixed"] = lambda value, places=2: f"{value:z.{places}f}"
-    templates.filters |= {"heading": heading_of, "place": place_of}
+    templates.filters |= {
+        "facts": facts_by_name,
+        "fixed": _fixed,
+        "heading": heading_of,
+        "ignores_labels": _ignores_labels,
+        "place": place_of,
+        "png": _data_url,
+    }
     return templates.get_template(name).render(run=provenance, plan=plan, **values)
+
+
+def _data_url(png: bytes) -> str:
+    return f"data:image/png;base64,{base64.b64encode(png).decode()}"
+
+
+def _fixed(value: float, places: int = 2) -> str:
+    return f"{value:z.{places}f}"
+
+
+def _ignores_labels(metric: str) -> bool:
+    return metric in METRICS and METRICS[metric].ignores_labels

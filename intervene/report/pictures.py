@@ -5,10 +5,12 @@ import warnings
 from typing import TYPE_CHECKING, Any
 
 from intervene.analysis.patching.result import PatchGrid
+from intervene.analysis.sweeps.plots import layer_names
 from intervene.analysis.sweeps.result import Sweep
-from intervene.report.tokens import Tokens
+from intervene.report.tokens import TokenColumns
 from intervene.training.plots import plot_training
 from intervene.utils.plotting import name_columns, panels
+from intervene.utils.warn import warn
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -16,38 +18,40 @@ if TYPE_CHECKING:
 _MOST_CURVES = 6
 
 
-def sweep_picture(grid: Sweep, tokens: Tokens, metric: str | None = None) -> bytes:
-    """The heatmap of a sweep."""
-    column = metric and grid._key_of(metric)
-    return png(_with_tokens(grid.plot(column=column), tokens))
+def sweep_picture(sweep: Sweep, tokens: TokenColumns, metric: str | None = None) -> bytes:
+    """The heatmap of a sweep. The default `metric` is the one that chose the best cell."""
+    column = sweep._key_of(metric) if metric else None
+    return png(_with_tokens(sweep.plot(column=column), tokens))
 
 
-def methods_picture(grid: Sweep) -> bytes:
+def methods_picture(sweep: Sweep) -> bytes:
     """The methods of a sweep, side by side."""
-    return png(grid.plot_methods())
+    return png(sweep.plot_methods())
 
 
-def patch_picture(grid: PatchGrid, tokens: Tokens | None) -> bytes:
+def patch_picture(grid: PatchGrid, tokens: TokenColumns | None) -> bytes:
     """The heatmap of a patching grid."""
     return png(_with_tokens(grid.plot(), tokens) if tokens else grid.plot())
 
 
-def curves(grid: Sweep, best: dict[str, Any]) -> bytes:
+def curves(sweep: Sweep, best: dict[str, Any]) -> bytes:
     """The training curves of one cell, and of the best that differ from it only in layer."""
-    alike = ("component", "token", "method", "rank", "seed")
-    rows = [row for row in grid.rows if all(row[name] == best[name] for name in alike)]
-    sign = 1 if grid.higher_is_better else -1
-    rows.sort(key=lambda row: (row is not best, -sign * row[grid._chooser]))
-    fits = {
-        "embeddings" if row["layer"] is None else f"layer {row['layer']}": grid.fit(row)
-        for row in rows[:_MOST_CURVES]
-    }
+    shared_keys = ("component", "token", "method", "rank", "seed")
+    rows = [row for row in sweep.rows if all(row[key] == best[key] for key in shared_keys)]
+    sign = 1 if sweep.higher_is_better else -1
+    rows.sort(key=lambda row: (row is not best, -sign * row[sweep._chooser]))
+    fits = {}
+    for row in rows[:_MOST_CURVES]:
+        fit = sweep.fit(row)
+        (layer,) = layer_names([fit.alignment.sites])
+        fits[layer if row["layer"] is None else f"layer {layer}"] = fit
     figure, (left, right) = panels(1, 2, (9, 3.2), share_y=False)
     plot_training(fits, ax=left)
     plot_training(fits, column="loss", ax=right)
-    if (extra := left.get_legend()) and (legend := right.get_legend()):
-        extra.remove()
-        legend.set(loc="upper left", bbox_to_anchor=(1, 1))
+    left_legend, right_legend = left.get_legend(), right.get_legend()
+    if left_legend and right_legend:  # one legend serves both panels
+        left_legend.remove()
+        right_legend.set(loc="upper left", bbox_to_anchor=(1, 1))
     return png(figure)
 
 
@@ -59,14 +63,18 @@ def png(figure: "Figure") -> bytes:
     with warnings.catch_warnings(record=True, action="always") as caught:
         figure.savefig(file, format="png", dpi=140, metadata={"Software": None})
     pyplot.close(figure)
-    for own in caught:  # there is one for each missing character
-        lacks = "The plots' font lacks some characters. The report's heatmap has them all."
-        warnings.warn(lacks if "Glyph" in str(own.message) else own.message, stacklevel=2)
+    for warning in caught:
+        if "Glyph" in str(warning.message):  # matplotlib gives one for each missing character
+            warn("The plots' font lacks some characters. The report's heatmap has them all.")
+        else:
+            warnings.warn_explicit(
+                warning.message, warning.category, warning.filename, warning.lineno
+            )
     return file.getvalue()
 
 
-def _with_tokens(figure: "Figure", tokens: Tokens) -> "Figure":
+def _with_tokens(figure: "Figure", tokens: TokenColumns) -> "Figure":
     for ax in figure.axes:
         if ax.images:
-            name_columns(ax, [f"{own.token}: {own.shown}" for own in tokens.columns])
+            name_columns(ax, [f"{column.token}: {column.shown}" for column in tokens.columns])
     return figure

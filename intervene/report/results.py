@@ -6,16 +6,19 @@ from typing import Any
 
 from intervene.analysis.sweeps.result import Sweep
 from intervene.analysis.sweeps.rows import size_of
+from intervene.architectures.network import Network
 from intervene.data.examples import Example
 from intervene.execution.config import ExecutionConfig
 from intervene.execution.executor import Executor
+from intervene.interventions.alignment import Alignment
 from intervene.interventions.intervention import Intervention
 from intervene.metrics import METRICS, facts_by_name
 from intervene.model import IntervenableModel
-from intervene.report.tokens import Tokens
+from intervene.report.tokens import TokenColumns
 from intervene.results.rows import renamed, value_keys_as
-from intervene.results.scores import Score
+from intervene.results.scores import ExampleScores, Score
 from intervene.results.scoring import score_examples
+from intervene.results.tables import Table
 
 Row = dict[str, Any]
 
@@ -39,20 +42,24 @@ class Results:
     no_swap: dict[str, Score]
 
     @property
-    def table(self) -> list[list[str]]:
-        """A header, a row for each method and one for no swap. It is empty for a single score."""
-        if not self.scores:
-            return []
-        rows = [["method", "best cell", *map(heading_of, self.no_swap)]]
-        for method, row in self.best_by_method.items():
-            rows.append([method, place_of(row), *map(with_interval, self.scores[method].values())])
-        return [*rows, ["no swap", "", *map(with_interval, self.no_swap.values())]]
+    def table(self) -> Table:
+        """A row for each method and one for no swap. It has no rows for a single score."""
+        header = ["method", "best cell", *(heading_of(metric) for metric in self.no_swap)]
+        body = []
+        for method, scores in self.scores.items():
+            place = place_of(self.best_by_method[method])
+            body.append([method, place, *(with_interval(score) for score in scores.values())])
+        if self.no_swap:
+            body.append(["no swap", "", *(with_interval(score) for score in self.no_swap.values())])
+        return Table(header, body)
 
-    def csv_rows(self, tokens: Tokens) -> list[Row]:
+    def csv_rows(self, tokens: TokenColumns) -> list[Row]:
         """The sweep's rows. Each `value` also stands under its metric's name, or `iia`."""
-        sweep, texts, rows = self.sweep, tokens.quoted(), []
-        name = "iia" if sweep.metric == "accuracy" else sweep.metric
+        sweep = self.sweep
+        name = "iia" if facts_by_name(sweep.metric).is_accuracy else sweep.metric
         keys = value_keys_as(name, sweep.fit().alignment.variables)
+        texts = tokens.quoted()
+        rows = []
         for row in sweep.rows:
             added = {"token_text": texts[row["token"]], "best": row is sweep.best}
             rows.append(renamed(row, keys) | added | row)
@@ -67,28 +74,37 @@ def results_of(
     batch_size: int,
 ) -> Results:
     """Score each method's best cell on `metrics`."""
-    methods = dict.fromkeys(row["method"] for row in sweep.rows)
-    best = {m: sweep._best_of([row for row in sweep.rows if row["method"] == m]) for m in methods}
+    rows_by_method: dict[str, list[Row]] = {}
+    for row in sweep.rows:
+        rows_by_method.setdefault(row["method"], []).append(row)
+    best = {method: sweep._best_of(rows) for method, rows in rows_by_method.items()}
     if len(best) == len(metrics) == 1:
         return Results(sweep, metrics, best, {}, {})
     alignments = [sweep.fit(row).alignment for row in best.values()]
+    by_metric = score_alignments(model._network, alignments, test, metrics, batch_size)
+    scores: dict[str, dict[str, Score]] = {method: {} for method in best}
+    no_swap = {}
+    for metric, (unedited, *by_method) in by_metric.items():
+        no_swap[metric] = unedited.mean()
+        for method, swapped in zip(best, by_method, strict=True):
+            scores[method][metric] = swapped.mean()
+    return Results(sweep, metrics, best, scores, no_swap)
+
+
+def score_alignments(
+    network: Network,
+    alignments: Sequence[Alignment],
+    test: Sequence[Example],
+    metrics: Sequence[str],
+    batch_size: int,
+) -> dict[str, list[ExampleScores]]:
+    """For each of `metrics`, the scores of `test` with no swap and then with each alignment."""
     scorers = [METRICS[name] for name in metrics]
     groups = list(dict.fromkeys(alignment.locations for alignment in alignments))
-    with Executor.open(
-        model._network,
-        {"test": test},
-        groups,
-        ExecutionConfig(batch_size=batch_size),
-        scorers,
-        together=True,
-    ) as executor:
-        indices = executor.data.splits["test"]
-        by_metric = score_examples(executor, [Intervention(), *alignments], indices, scorers)
-    no_swap, *found = (
-        {name: scores[number].mean() for name, scores in by_metric.items()}
-        for number in range(1 + len(alignments))
-    )
-    return Results(sweep, metrics, best, dict(zip(best, found, strict=True)), no_swap)
+    config = ExecutionConfig(batch_size=batch_size)
+    with Executor.open(network, {"test": test}, groups, config, scorers, together=True) as executor:
+        examples = executor.data.splits["test"]
+        return score_examples(executor, [Intervention(), *alignments], examples, scorers)
 
 
 def heading_of(metric: str) -> str:
@@ -100,7 +116,7 @@ def heading_of(metric: str) -> str:
 
 def place_of(row: Row) -> str:
     """Where a cell swaps, in words."""
-    layer = f" at layer {row['layer']}" * (row["layer"] is not None)
+    layer = "" if row["layer"] is None else f" at layer {row['layer']}"
     return f"{row['component']}{layer}, token {row['token']}, {size_of(row)}"
 
 

@@ -3,7 +3,6 @@
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from intervene.data import encoding
 from intervene.data.examples import Example
@@ -15,7 +14,7 @@ _LONGEST_LABEL = 20
 
 
 @dataclass(frozen=True)
-class Column:
+class TokenColumn:
     """A position or a span, and its text in the first base. `varies` if other bases differ."""
 
     token: int | str
@@ -26,20 +25,26 @@ class Column:
     def shown(self) -> str:
         """The text, short and with nothing invisible in it."""
         text = self.text.strip(" ") or self.text.replace(" ", "\N{OPEN BOX}")
-        text = "".join(own if own.isprintable() else repr(own)[1:-1] for own in text)
+        text = "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
         return text if len(text) <= _LONGEST_LABEL else f"{text[: _LONGEST_LABEL - 1]}…"
 
 
 @dataclass(frozen=True)
-class Tokens:
-    """The columns of a heatmap, and the example whose tokens they show, unless the decoder's."""
+class TokenColumns:
+    """The columns of a heatmap.
 
-    columns: list[Column]
+    Attributes:
+        origin: The example whose tokens they show, or `None` if they show the decoder's.
+    """
+
+    columns: list[TokenColumn]
     origin: str | None
 
     def quoted(self) -> dict[int | str, str]:
         """Each token's text in quotation marks, so that no spreadsheet reads a number or a date."""
-        return {own.token: json.dumps(own.text, ensure_ascii=False) for own in self.columns}
+        return {
+            column.token: json.dumps(column.text, ensure_ascii=False) for column in self.columns
+        }
 
 
 def tokens_of(
@@ -47,21 +52,23 @@ def tokens_of(
     examples: Sequence[Example],
     tokens: Sequence[int | str],
     decoder_tokens: tuple[int, ...] = (),
-) -> Tokens:
+) -> TokenColumns:
     """What the bases of `examples` have at each of `tokens`, or else what the decoder has."""
+    columns = []
     if decoder_tokens:
-        texts = [model.tokenizer.decode([own]) for own in decoder_tokens]
-        shown = ["".join(texts) if isinstance(at, str) else texts[at] for at in tokens]
-        return Tokens([*map(Column, tokens, shown, [False] * len(tokens))], None)
+        texts = [model.tokenizer.decode([token_id]) for token_id in decoder_tokens]
+        for token in tokens:
+            text = "".join(texts) if isinstance(token, str) else texts[token]
+            columns.append(TokenColumn(token, text, varies=False))
+        return TokenColumns(columns, origin=None)
     bases = [Example(example.base, {}, 0, origin=example.origin) for example in examples]
     data = encoding.build(model._network, [], {"examples": bases})
     rows = data.table.rows if isinstance(data.table, TokenTable) else []
-    columns = []
     for token in tokens:
-        ids: list[Any] = [
-            tuple(row.fields["input_ids"][at] for at in positions(token, row.length, row.spans, ""))
-            for row in rows
-        ]
-        text = model.tokenizer.decode(list(ids[data.bases[0]]))
-        columns.append(Column(token, text, len(set(ids)) > 1))
-    return Tokens(columns, data.name(0))
+        ids_by_row = []
+        for row in rows:
+            selected = positions(token, row.length, row.spans, "")
+            ids_by_row.append(tuple(row.fields["input_ids"][position] for position in selected))
+        text = model.tokenizer.decode(list(ids_by_row[data.bases[0]]))
+        columns.append(TokenColumn(token, text, varies=len(set(ids_by_row)) > 1))
+    return TokenColumns(columns, origin=data.name(0))

@@ -67,23 +67,29 @@ def indirect_objects(
     run: Run, model: iv.IntervenableModel, train: list[iv.Example], test: list[iv.Example]
 ) -> str:
     """MIB's two areas for each method, and the largest edges."""
-    figure, axes = pyplot.subplots(1, 2, figsize=(9, 3.4), sharey=True, layout="constrained")
-    body = []
-    scored = {}
-    for ax, (method, title) in zip(axes, METHODS.items(), strict=True):
-        edges = _edges(run, f"ioi-{method}", model, train, method, None)
-        scored[method] = edges
+    scored = {
+        method: _edges(run, f"ioi-{method}", model, train, method, None) for method in METHODS
+    }
 
-        def curve_rows(edges: iv.Circuit = edges) -> Row:
-            return {"rows": edges.curve(model, test).rows}
+    def draw_curves() -> Row:
+        figure, axes = pyplot.subplots(1, 2, figsize=(9, 3.4), sharey=True, layout="constrained")
+        areas = {}
+        for ax, (method, title) in zip(axes, METHODS.items(), strict=True):
+            curve = scored[method].curve(model, test)
+            curve.plot(ax=ax)
+            ax.set_title(f"{title}: {ax.get_title()}", size=10)
+            areas[method] = {"cmd": curve.cmd, "cpr": curve.cpr}
+        areas["random"] = {"cmd": curve.random_cmd, "cpr": curve.random_cpr}
+        _save_figure(figure, run.folder / "ioi-curves.png")
+        return areas
 
-        rows = run.step(f"ioi-{method}-curve", curve_rows)["rows"]
-        curve = iv.FaithfulnessCurve(rows=rows, count=len(test), left_out=0, flags=[])
-        curve.plot(ax=ax)
-        ax.set_title(f"{title}: {ax.get_title()}", size=10)
-        body.append([title, *_areas(method, curve.cmd, curve.cpr), _check_error(edges)])
-    body.append(["random", *_areas("random", curve.random_cmd, curve.random_cpr), ""])
-    _save_figure(figure, run.folder / "ioi-curves.png")
+    areas = run.step("ioi-curves", draw_curves)
+    body = [
+        [title, *_area_cells(method, areas[method]), _check_error(scored[method])]
+        for method, title in METHODS.items()
+    ]
+    body.append(["random", *_area_cells("random", areas["random"]), ""])
+    edges = scored["eap-ig"]
     _save_figure(edges.plot(edges=40), run.folder / "ioi.png")
 
     top = edges.top(8)
@@ -156,8 +162,15 @@ def _edges(
     return iv.Circuit.from_pretrained(folder)
 
 
-def _areas(method: str, cmd: float, cpr: float) -> list[str]:
-    return [f"{cmd:.3f}", f"{MIB[method][0]:.2f}", f"{cpr:.2f}", f"{MIB[method][1]:.2f}"]
+def _area_cells(method: str, areas: Row) -> list[str]:
+    """Our CMD and CPR, each beside the published one."""
+    published_cmd, published_cpr = MIB[method]
+    return [
+        f"{areas['cmd']:.3f}",
+        f"{published_cmd:.2f}",
+        f"{areas['cpr']:.2f}",
+        f"{published_cpr:.2f}",
+    ]
 
 
 def _check_error(edges: iv.Circuit) -> str:

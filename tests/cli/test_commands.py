@@ -14,7 +14,14 @@ import intervene as iv
 from intervene.cli import arguments, main
 from tests.support import helpers, zoo
 from tests.support.command_errors import error_of
-from tests.support.commands import das, read_rows, rows, save_model, save_rows
+from tests.support.commands import (
+    das,
+    no_pictures,  # noqa: F401
+    read_rows,
+    rows,
+    save_model,
+    save_rows,
+)
 
 ROOT = Path(__file__).parents[2]
 
@@ -108,6 +115,7 @@ def test_das_gives_what_the_library_does(family, labels, first, tmp_path, capsys
         assert part in shown
 
 
+@pytest.mark.usefixtures("no_pictures")
 def test_spans_and_other_names(model, tmp_path):
     names = {"base": "Prompt", "source": "Other", "label": "want", "base_label": "was"}
     train = save_rows(tmp_path / "a.csv", [{names.get(k, k): x[k] for k in x} for x in rows()])
@@ -137,6 +145,7 @@ def test_patch_against_hooks(model, tmp_path):
 
 
 @pytest.mark.parametrize("command", ["das", "patch"])
+@pytest.mark.usefixtures("no_pictures")
 def test_token_ids_give_what_their_text_does(command, model, tmp_path, capsys):
     def argv(labels, out, *flags):
         file, out = save_rows(tmp_path / "a.csv", rows(12, labels)), tmp_path / out
@@ -207,20 +216,20 @@ def test_models_that_do_not_suit(train, tmp_path, capsys):
     assert "no weights for lm_head.weight" in error("headless")
 
 
-def test_a_model_s_own_code_runs_only_on_request(tmp_path, capsys, monkeypatch):
-    (tmp_path / "own.py").write_text(
+@pytest.mark.usefixtures("hub")  # it keeps the modules of downloaded code apart
+def test_a_model_s_own_code_runs_only_on_request(tmp_path, capsys):
+    (tmp_path / "custom.py").write_text(
         "import pathlib, transformers\n"
         f"pathlib.Path({str(tmp_path / 'ran')!r}).touch()\n"
-        "class Config(transformers.GPT2Config):\n    model_type = 'own'\n"
+        "class Config(transformers.GPT2Config):\n    model_type = 'custom'\n"
         "class Net(transformers.GPT2LMHeadModel):\n    config_class = Config\n"
     )
-    classes = {"AutoConfig": "own.Config", "AutoModelForCausalLM": "own.Net"}
-    (tmp_path / "config.json").write_text(json.dumps({"model_type": "own", "auto_map": classes}))
+    classes = {"AutoConfig": "custom.Config", "AutoModelForCausalLM": "custom.Net"}
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "custom", "auto_map": classes}))
     assert "--trust-remote-code" in error_of(["sites", tmp_path], capsys)
     assert not (tmp_path / "ran").exists()
-    monkeypatch.setenv("HF_MODULES_CACHE", str(tmp_path / "modules"))
-    argv = [sys.executable, "-m", "intervene", "sites", tmp_path, "--trust-remote-code"]
-    assert b"block_output" in subprocess.check_output(argv, cwd=ROOT)
+    assert main(["sites", str(tmp_path), "--trust-remote-code"]) == 0
+    assert "block_output" in capsys.readouterr().out
     assert (tmp_path / "ran").exists()
 
 

@@ -12,7 +12,14 @@ import intervene as iv
 from intervene.cli import main
 from tests.support import zoo
 from tests.support.command_errors import error_of
-from tests.support.commands import das, read_rows, rows, save_model, save_rows
+from tests.support.commands import (
+    das,
+    no_pictures,  # noqa: F401
+    read_rows,
+    rows,
+    save_model,
+    save_rows,
+)
 
 CAT, DOG = (zoo.WORDS.index(word) for word in ("cat", "dog"))
 SMALL = ("--layers=1", "--no-refit")
@@ -103,6 +110,7 @@ def test_a_folder_refuses_other_flags(compared, flag, new, cause, capsys):
     assert cause in error_of(argv, capsys)
 
 
+@pytest.mark.usefixtures("no_pictures")
 def test_a_folder_refuses_another_column_of_choices(model, pairs, tmp_path, capsys):
     def argv(**column):
         file = save_rows(tmp_path / "a.csv", [row | column for row in read_rows(pairs)])
@@ -114,6 +122,7 @@ def test_a_folder_refuses_another_column_of_choices(model, pairs, tmp_path, caps
         assert "differs in its choices" in error_of(argv(**column), capsys)
 
 
+@pytest.mark.usefixtures("no_pictures")
 def test_two_answers_that_the_model_does_not_give(model, pairs, tmp_path, capsys):
     argv = das(model, pairs, tmp_path / "out", "--test", pairs, *SMALL)
     assert main(argv) == 0
@@ -162,6 +171,9 @@ def test_patching_with_several_metrics(model, pairs, tmp_path, capsys):
     assert found["accuracy_among_answers"] == share_above_zero(whole)
     assert printed(capsys).count(WARNING) == 1
     assert (tmp_path / "heatmap-kl.png").exists()
+    page = (tmp_path / "report.html").read_text("utf-8")
+    assert page.count("Blue moves the answer towards the label") == 3
+    assert page.count("away from the unpatched one, in any direction") == 1
     assert "metric (then log_odds,accuracy,kl" in error_of(patch(model, pairs, tmp_path), capsys)
 
 
@@ -176,6 +188,7 @@ def test_lower_is_better_with_no_das(model, pairs, tmp_path, capsys):
     assert "singles out no variable" in text
     assert "IIA" not in text + page
     assert "<h2>Training" not in page
+    assert "Darker is lower." in page
     squares = re.findall(r"background: #(\w+); color: [^>]*>([\d.]+)<", page)
     darkest = min(squares, key=lambda square: sum(bytes.fromhex(square[0])))
     assert float(darkest[1]) == min(float(value) for _, value in squares)
@@ -183,6 +196,7 @@ def test_lower_is_better_with_no_das(model, pairs, tmp_path, capsys):
     assert main(["show", str(tmp_path)]) == 0
 
 
+@pytest.mark.usefixtures("no_pictures")
 def test_exact_match_of_one_token_is_accuracy(model, pairs, tmp_path):
     flags = ["--methods=full", "--metric=exact_match,accuracy", "--test", pairs]
     assert main(das(model, pairs, tmp_path, *SMALL, *flags)) == 0
@@ -204,6 +218,7 @@ def test_the_ends_of_a_span(model, tmp_path):
         assert end["token_text"] == position["token_text"]
 
 
+@pytest.mark.usefixtures("no_pictures")
 def test_mean_learns_from_the_columns_of_values(model, tmp_path, capsys):
     found = rows(16, labels=(" cat", " dog", " bird"))
     flags = ["--methods=mean", "--tokens=who", "--components=embedding_output", "--no-refit"]
@@ -242,6 +257,14 @@ def test_mean_learns_from_the_columns_of_values(model, tmp_path, capsys):
 def test_bad_flags_fail_before_the_weights_load(model, tmp_path, capsys, flags, message):
     file = save_rows(tmp_path / "a.csv", [row | {"base_label": ""} for row in rows()])
     assert re.search(message, error_of(das(model, file, tmp_path / "out", *flags), capsys))
+
+
+@pytest.mark.usefixtures("no_weights")
+def test_a_row_that_lacks_the_values_of_the_others_is_named(model, tmp_path, capsys):
+    table = [row | {"base_value": "a", "source_value": "b"} for row in rows()]
+    table[3] |= {"base_value": "", "source_value": ""}
+    argv = das(model, save_rows(tmp_path / "a.csv", table), tmp_path / "out", "--methods=mean")
+    assert re.search(r"row 5 .* base_value and source_value\.$", error_of(argv, capsys))
 
 
 @pytest.mark.usefixtures("no_weights")

@@ -10,7 +10,14 @@ import transformers
 import intervene as iv
 from intervene.cli import main
 from tests.support import helpers, zoo
-from tests.support.commands import das, read_rows, rows, save_model, save_rows
+from tests.support.commands import (
+    das,
+    no_pictures,  # noqa: F401
+    read_rows,
+    rows,
+    save_model,
+    save_rows,
+)
 
 
 def patch(model, pairs, out, *more):
@@ -66,6 +73,7 @@ def test_a_masked_model_is_patched_and_trained_at_its_mask(tmp_path, capsys):
 
 
 @pytest.mark.parametrize(("stack", "position"), [("encoder", 1), ("decoder", 0)])
+@pytest.mark.usefixtures("no_pictures")
 def test_each_half_of_an_encoder_decoder(tmp_path, capsys, stack, position):
     torch.manual_seed(0)
     sizes = {"d_model": 16, "d_kv": 4, "d_ff": 16, "num_layers": 2, "num_heads": 4}
@@ -81,7 +89,7 @@ def test_each_half_of_an_encoder_decoder(tmp_path, capsys, stack, position):
     expected = by_hand(net, tokenizer, rows(), getattr(net, stack).block[0], position, logits_of)
     assert float(cells[position]["value"]) == pytest.approx(expected, rel=1e-4)
 
-    flags = ["--stack", "decoder"] * (stack == "decoder")
+    flags = ["--stack", "decoder"] if stack == "decoder" else []
     assert main(das(model, pairs, tmp_path / "das", "--layers", 0, "--traceback", *flags)) == 0
     assert iv.Alignment.from_pretrained(tmp_path / "das" / "best").sites[0].stack == stack
     assert main(das(model, pairs, tmp_path / "no", "--stack", "decoder", "--tokens", "who")) == 1
@@ -95,6 +103,7 @@ def adapted(folder, net, **options):
     return net
 
 
+@pytest.mark.usefixtures("no_pictures")
 def test_an_adapter_is_put_on_the_model_that_it_names(tmp_path, capsys):
     base, pairs = save_model(tmp_path / "base", "llama"), save_rows(tmp_path / "a.csv", rows())
     net = transformers.AutoModelForCausalLM.from_pretrained(base)
@@ -133,6 +142,7 @@ def test_an_adapter_brings_its_classifier(tmp_path):
     assert float(cell["value"]) == pytest.approx(expected, rel=1e-4)
 
 
+@pytest.mark.usefixtures("no_pictures")
 def test_results_by_a_column_are_those_of_its_rows_alone(tmp_path, capsys):
     model = save_model(tmp_path / "model")
     found = [row | {"Kind": ("<b>", "=1", "")[at % 3]} for at, row in enumerate(rows())]
@@ -158,13 +168,16 @@ def test_results_by_a_column_are_those_of_its_rows_alone(tmp_path, capsys):
     assert "'knid' is not one" in capsys.readouterr().err
 
 
+@pytest.mark.usefixtures("no_pictures")
 def test_prompts_as_token_ids(tmp_path):
     model, encode = save_model(tmp_path / "model"), zoo.tokenizer().encode
     ids = [row | {key: encode(row[key]) for key in ("base", "source")} for row in rows()]
     found = []
-    for name, own, flags in [("text", rows(), []), ("ids", ids, ["--prompts-are-ids"])]:
-        pairs, out = save_rows(tmp_path / f"{name}.csv", own), tmp_path / name
+    for name, table, flags in [("text", rows(), []), ("ids", ids, ["--prompts-are-ids"])]:
+        pairs, out = save_rows(tmp_path / f"{name}.csv", table), tmp_path / name
         flags += ["--test", pairs, "--validation", pairs, "--layers", 0, "--traceback"]
+        if name == "text":  # this run is only the reference, so it needs no refits
+            flags.append("--no-refit")
         assert main(das(model, pairs, out, *flags)) == 0
         found.append(iv.Alignment.from_pretrained(out / "best").state_dict())
     torch.testing.assert_close(*found)

@@ -16,7 +16,15 @@ import torch
 import intervene as iv
 from intervene.cli import main
 from tests.support import zoo
-from tests.support.commands import das, read_rows, rows, save_model, save_rows
+from tests.support.command_errors import error_of
+from tests.support.commands import (
+    das,
+    no_pictures,  # noqa: F401
+    read_rows,
+    rows,
+    save_model,
+    save_rows,
+)
 
 ROOT = Path(__file__).parents[2]
 SMALL = ("--layers=0,1", "--no-refit")
@@ -40,18 +48,19 @@ def contents(folder):
 
 
 def assert_same_result(ours, theirs):
-    for a, b in zip(*(read_rows(own / "results.csv") for own in (ours, theirs)), strict=True):
+    for a, b in zip(*(read_rows(folder / "results.csv") for folder in (ours, theirs)), strict=True):
         for name in ("loss", "val_loss"):
             assert float(a.pop(name)) == pytest.approx(float(b.pop(name)), abs=1e-5)
         assert a == b
-    a, b = (iv.Alignment.from_pretrained(own / "best") for own in (ours, theirs))
+    a, b = (iv.Alignment.from_pretrained(folder / "best") for folder in (ours, theirs))
     torch.testing.assert_close(a[a.sites[0]].matrix, b[a.sites[0]].matrix)
-    a, b = (repr(iv.Audit.from_json(own / "best" / "audit.json")) for own in (ours, theirs))
+    a, b = (repr(iv.Audit.from_json(folder / "best" / "audit.json")) for folder in (ours, theirs))
     assert a == b
     assert (ours / "report.html").read_text("utf-8").endswith("</html>")
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("no_pictures")
 def test_an_interruption_at_every_write(inputs, finished, tmp_path, monkeypatch):
     """Only a write changes what the next start finds, so these are all the states there are."""
     out, states, replace = tmp_path / "out", [], os.replace
@@ -98,6 +107,7 @@ def test_a_finished_run_trains_no_more(inputs, finished, monkeypatch):
     assert contents(finished) == before
 
 
+@pytest.mark.usefixtures("no_pictures")
 def test_refits_can_be_added_later(inputs, finished, tmp_path):
     out = shutil.copytree(finished, tmp_path / "out")
     for flags in (SMALL[:1], SMALL):
@@ -122,6 +132,7 @@ def test_another_run_is_never_overwritten(inputs, finished, tmp_path, capsys):
         assert contents(finished) == before
 
 
+@pytest.mark.usefixtures("no_pictures")
 def test_another_config_or_other_values_are_another_run(inputs, finished, tmp_path, capsys):
     model, before = shutil.copytree(inputs[0], tmp_path / "model"), contents(finished)
     told = [row | {"base_value": row["base_who"], "source_value": "a"} for row in rows()]
@@ -144,6 +155,7 @@ def test_a_user_s_files_are_left_alone(inputs, tmp_path, name):
     assert contents(tmp_path) == {Path(name): b"mine"}
 
 
+@pytest.mark.usefixtures("no_pictures")
 def test_a_failed_start_does_not_hold_the_folder(inputs, tmp_path, capsys):
     assert main(das(*inputs, tmp_path, *SMALL, f"--ranks={zoo.WIDTH}")) == 1
     assert "--ranks has 16" in capsys.readouterr().err
@@ -156,6 +168,7 @@ def test_one_command_at_a_time(inputs, tmp_path, capsys):
     assert "Another command is writing" in capsys.readouterr().err
 
 
+@pytest.mark.usefixtures("no_pictures")
 def test_a_run_in_format_1_goes_on(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(shutil.copytree(ROOT / "tests/fixtures/format-1/run", tmp_path / "run"))
     saved = read_rows(Path("out/results.csv"))
@@ -172,3 +185,50 @@ def test_a_run_in_format_1_goes_on(tmp_path, monkeypatch, capsys):
     (row,) = read_rows(Path("out/results.csv"))
     assert audits[0].learned.value == float(row["accuracy_among_answers"])
     assert audits[1].iia == float(row["iia"])
+
+
+@pytest.mark.usefixtures("no_pictures")
+def test_a_patch_run_of_version_0_2_with_measure_goes_on_with_metric(tmp_path, monkeypatch, capsys):
+    """The record is the one that 0.2.0 wrote for `--measure probability`."""
+    monkeypatch.chdir(shutil.copytree(ROOT / "tests/fixtures/format-1/run", tmp_path / "run"))
+    record = {
+        "format_version": 2,
+        "kind": "run",
+        "command": "patch",
+        "settings": {
+            "model": "model",
+            "components": ["block_output"],
+            "layers": [0],
+            "tokens": [-1],
+            "stack": None,
+            "across": "each",
+            "answer-space": "auto",
+            "labels-are-ids": None,
+            "choices": None,
+            "prompts-are-ids": None,
+            "occurrence": None,
+            "encoding": None,
+            "sheet": None,
+            "measure": "probability",
+            "heads": None,
+            "method": None,
+        },
+        "digests": {
+            "paired examples": "c55f48087d3f110971100a0894a2935f135db5370fe8cadf811c4267d6845122",
+            "weights or dtype": "ecf527a4a7520fe6f41c65308834b516238cf35b69069f59b8bd6a094f65eb37",
+        },
+    }
+    out = Path("patched")
+    out.mkdir()
+    (out / "run.json").write_text(json.dumps(record))
+    (out / "results.csv").write_text("value,measure\n0.0228,probability\n")
+    argv = "patch model --pairs pairs.csv --out patched --layers 0 --tokens last --quiet".split()
+
+    assert main(["show", "patched"]) == 0
+    assert "metric: probability" in capsys.readouterr().out
+    for flags, now in (["--metric=accuracy"], "accuracy"), ([], "the default"):
+        assert f"metric (then probability, now {now})" in error_of([*argv, *flags], capsys)
+    for _ in range(2):  # the first run rewrites the record, and the second reads that one
+        assert main([*argv, "--device=cpu", "--metric=probability"]) == 0
+    (row,) = read_rows(out / "results.csv")
+    assert row["metric"] == "probability"

@@ -14,7 +14,13 @@ import intervene as iv
 from intervene.cli import main
 from intervene.execution.executor import Executor
 from tests.support import zoo
-from tests.support.commands import das, read_rows, rows, save_rows
+from tests.support.commands import (
+    das,
+    no_pictures,  # noqa: F401
+    read_rows,
+    rows,
+    save_rows,
+)
 
 MARKUP = "<img/src=x/onerror=document.title=1></td>&amp;$\\bad{$"
 FORMULA = "=1+1"
@@ -120,8 +126,10 @@ def test_its_examples_are_what_the_model_answers(browser, model, run, tmp_path):
             base, _, label, before, after = line.locator(".text").all_inner_texts()
             assert (base, label) == (row["base"], row["label"].strip())
             assert f"source of {MARKUP}" in line.inner_text()
-            chances = [swapped(model, own, row) for own in (None, alignment)]
-            assert [before, after] == [model.tokenizer.decode(own.argmax()) for own in chances]
+            chances = [swapped(model, edits, row) for edits in (None, alignment)]
+            assert [before, after] == [
+                model.tokenizer.decode(chance.argmax()) for chance in chances
+            ]
             assert (after == label) == flips
             assert line.inner_text().endswith(f"{chances[1][model.tokenizer.vocab[label]]:.2f}")
     assert page.locator(".cases").count() >= 2
@@ -179,7 +187,8 @@ def test_the_report_of_several_methods(browser, model, run, tmp_path, has_choice
     ]
     (file := tmp_path / "pairs.json").write_text(json.dumps(found))
     flags = ["--methods=pca,das", "--metric=probability,accuracy", "--layers=1,2", "--no-refit"]
-    flags += ["--choices-column=choices"] * has_choices
+    if has_choices:
+        flags.append("--choices-column=choices")
     assert main(das(run[0] / "model", file, tmp_path / "out", "--test", file, *flags)) == 0
     page = opened(browser, tmp_path / "out" / "report.html", tmp_path)
     assert page.evaluate("[...document.images].map(image => image.naturalWidth > 0)") == [True] * 3
@@ -222,6 +231,7 @@ def test_patching_prints_each_flag_of_its_page_once(run, tmp_path, capsys):
         assert printed.count(words) == page.count(words) == 1
 
 
+@pytest.mark.usefixtures("no_pictures")
 def test_the_page_scores_the_test_again_only_for_an_older_audit(run, tmp_path, monkeypatch):
     folder, argv, found = run
     out, counts, score = shutil.copytree(folder / "out", tmp_path / "out"), [], Executor.score

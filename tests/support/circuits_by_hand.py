@@ -92,7 +92,8 @@ class Model:
                 new = place.split(place.module(block.get_submodule(first)(stream)))[:, :, head[0]]
                 edit = lambda x: x[:, :, head[0]].copy_(new)  # noqa: E731
             else:
-                stream = stream + (not is_parallel) * self.stream("attention_output", layer, base)
+                if not is_parallel:
+                    stream = stream + self.stream("attention_output", layer, base)
                 new = block.get_submodule(second)(stream).view(1, -1, 1, WIDTH)
                 place, edit = self.place("mlp_input", layer), lambda x: x.copy_(new)
         with families.hooked(place, edit, rows=1):

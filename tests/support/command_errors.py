@@ -17,6 +17,7 @@ def no_weights(monkeypatch):
 def error_of(argv, capsys):
     capsys.readouterr()
     assert main([*map(str, argv)]) == 1
-    (line,) = [x for x in capsys.readouterr().err.splitlines() if not x.startswith("note: ")]
+    lines = capsys.readouterr().err.splitlines()
+    (line,) = [line for line in lines if not line.startswith("note: ")]
     assert line.startswith("error: ")
     return line

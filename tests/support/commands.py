@@ -3,7 +3,22 @@
 import csv
 import random
 
+import pytest
+from matplotlib import pyplot
+
+from intervene.report import pictures
 from tests.support import helpers, zoo
+
+
+@pytest.fixture
+def no_pictures(monkeypatch):
+    """Builds each figure, but skips rendering it, which is much of the time of a tiny run."""
+
+    def discard(figure):
+        pyplot.close(figure)
+        return b""
+
+    monkeypatch.setattr(pictures, "png", discard)
 
 
 def save_model(folder, family="gpt2"):
@@ -21,21 +36,21 @@ def rows(count=40, labels=(" cat", " dog")):
         words = rng.choices(zoo.WORDS[9:22], k=3)
         return [" ".join([words[0], animal := rng.choice(zoo.WORDS[6:9]), *words[1:]]), animal]
 
-    found = []
+    table = []
     for _ in range(count):
         (base, here), (source, there) = prompt(), prompt()
-        found.append(
+        table.append(
             {"base": base, "source": source, "base_who": here, "source_who": there}
             | {"label": rng.choice(labels), "base_label": rng.choice(labels)}
         )
-    return found
+    return table
 
 
-def save_rows(file, found):
+def save_rows(file, table):
     with file.open("w", newline="", encoding="utf-8") as stream:
-        writer = csv.DictWriter(stream, found[0])
+        writer = csv.DictWriter(stream, table[0])
         writer.writeheader()
-        writer.writerows(found)
+        writer.writerows(table)
     return file
 
 

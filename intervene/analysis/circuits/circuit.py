@@ -3,13 +3,13 @@
 import contextlib
 import copy
 import math
-import os
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import asdict
 from numbers import Real
 from typing import TYPE_CHECKING, Any, Self, Unpack
 
 import torch
+from torch import Tensor
 
 from intervene.analysis.circuits import diagram, faithfulness
 from intervene.analysis.circuits.edge_runs import EdgeRuns
@@ -26,23 +26,23 @@ from intervene.results.agreement import Agreement
 from intervene.results.base import AnalysisResult
 from intervene.results.flags import Flag, Flags
 from intervene.results.tables import Table
-from intervene.saving import archive
 from intervene.saving.identity import Identity, identity_of
+from intervene.saving.pretrained import Pretrained
 from intervene.utils.indexing import whole_number
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
-_SAVED = ("method", "base", "source")
 _PRINTED = 10
 
 
-class Circuit(AnalysisResult):
+class Circuit(AnalysisResult, Pretrained):
     """A set of a model's edges: the hypothesis that they alone produce a behaviour.
 
     `patch_edges` gives the circuit of all edges with their scores, `top` cuts that down, and
-    `evaluate` tests the result. Iterating gives the edges' names, the largest score first.
+    `evaluate` tests the result. Iterating gives the edges' names, the largest score first. A
+    circuit from `patch_edges` refuses a model of another shape, also after it is saved and loaded.
 
     Args:
         edges: Their names, or a mapping from names to scores. The nodes are `input`, heads such as
@@ -66,12 +66,14 @@ class Circuit(AnalysisResult):
         (['m0->logits', 'input->m0'], ['input', 'm0', 'logits'])
     """
 
+    _saved_kind = "circuit"
+
     def __init__(self, edges: Iterable[str] | Mapping[str, float]) -> None:
         if isinstance(edges, str) or not isinstance(edges, Iterable):
             raise InputError(f"edges must be a list of names, as in ['m0->logits']: {edges!r:.60}")
         names = list(edges)
         for name in names:
-            Edge.named(name)
+            Edge.named(name)  # this raises for a malformed name
         self.scores: dict[str, float] = {}
         if isinstance(edges, Mapping):
             for name, score in edges.items():
@@ -103,8 +105,7 @@ class Circuit(AnalysisResult):
     @property
     def nodes(self) -> list[str]:
         """The nodes that its edges join, in the order of a forward pass."""
-        found = {node for name in self for node in Edge.named(name)[:2]}
-        return sorted(found, key=diagram.position)
+        return diagram.nodes_in_order(Edge.named(name) for name in self)
 
     def top(self, count: int, *, signed: bool = False) -> Self:
         """Keep the edges with the largest scores.
@@ -137,15 +138,18 @@ class Circuit(AnalysisResult):
         """
         edges = {name: Edge.named(name) for name in self}
         in_order = sorted(edges.values(), key=lambda edge: diagram.position(edge.node))
-        reached, leading = {"input"}, {"logits"}
+        fed_by_input = {"input"}
         for edge in in_order:
-            if edge.writer in reached:
-                reached.add(edge.node)
+            if edge.writer in fed_by_input:
+                fed_by_input.add(edge.node)
+        feeding_logits = {"logits"}
         for edge in reversed(in_order):
-            if edge.node in leading:
-                leading.add(edge.writer)
+            if edge.node in feeding_logits:
+                feeding_logits.add(edge.writer)
         return self._only(
-            [n for n, x in edges.items() if x.writer in reached and x.node in leading]
+            name
+            for name, edge in edges.items()
+            if edge.writer in fed_by_input and edge.node in feeding_logits
         )
 
     def evaluate(
@@ -206,13 +210,15 @@ class Circuit(AnalysisResult):
         config = ExecutionConfig.of(self.curve, options, batch_size)
         with self._runs(model, examples, metric, config) as runs:
             by_size = runs.graph.places(self)
-            if len(self) != (total := runs.graph.exists.sum()):
+            total = runs.graph.exists.sum()
+            if len(self) != total:
                 raise InputError(
                     f"The curve ranks all {total:,} edges of the model, and this circuit has "
                     f"{len(self):,}. Call it on what patch_edges gives, before top()."
                 )
-            if (direction := self._direction()) is None:
-                direction = faithfulness.helpful_sign(runs, by_size, [*self.scores.values()])
+            direction = self._direction()
+            if direction is None:
+                direction = faithfulness.helpful_sign(runs, by_size, list(self.scores.values()))
             signed = runs.graph.places(self._ranked(direction))
             return faithfulness.curve(runs, by_size, signed, seed)
 
@@ -229,8 +235,11 @@ class Circuit(AnalysisResult):
         shown = list(self)[: whole_number(edges, "edges", minimum=1)]
         if not shown:
             raise InputError("The circuit has no edges to draw.")
-        title = f"{len(shown)} of " * (len(shown) < len(self)) + f"{len(self):,} edges"
-        title += f", by {self.method}" * bool(self.method)
+        title = f"{len(self):,} edges"
+        if len(shown) < len(self):
+            title = f"{len(shown)} of {title}"
+        if self.method:
+            title += f", by {self.method}"
         scores = {name: self.scores.get(name) for name in shown}
         return diagram.draw(scores, title, (self.metric or "score").replace("_", " "), ax)
 
@@ -245,76 +254,79 @@ class Circuit(AnalysisResult):
             rows.append(row | {"value": score, "low": None, "high": None})
         return rows
 
-    def save_pretrained(
-        self, path: str | os.PathLike[str], *, model: IntervenableModel | None = None
-    ) -> None:
-        """Save the circuit to a folder, as JSON and safetensors.
-
-        Args:
-            path: The folder. An earlier save in it is replaced atomically.
-            model: The model to record. A circuit from `patch_edges` already knows its model.
-        """
-        identity = self._made_for if model is None else identity_of(model)
-        content = {name: getattr(self, name) for name in _SAVED}
-        content |= {"edges": list(self), "agreement": self.agreement and asdict(self.agreement)}
-        content |= {"count": self.count, "left_out": self.left_out}
-        content |= {"flags": list(self.flags), "flag_names": [flag.name for flag in self.flags]}
-        content["measure"] = self.metric  # the saved form's word for it
-        content["is_built_in_measure"] = METRICS.get(self.metric or "") is self._metric
-        scores = torch.tensor([*self.scores.values()], dtype=torch.float64)
-        archive.write(path, archive.Archive("circuit", content, {"scores": scores}, identity))
+    def _to_saved(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
+        content = {
+            "method": self.method,
+            "base": self.base,
+            "source": self.source,
+            "edges": list(self),
+            "agreement": asdict(self.agreement) if self.agreement else None,
+            "count": self.count,
+            "left_out": self.left_out,
+            "flags": list(self.flags),
+            "flag_names": [flag.name for flag in self.flags],
+            # The saved form calls the metric a measure.
+            "measure": self.metric,
+            "is_built_in_measure": METRICS.get(self.metric or "") is self._metric,
+        }
+        return content, {"scores": torch.tensor(list(self.scores.values()), dtype=torch.float64)}
 
     @classmethod
-    def from_pretrained(
-        cls, path: str | os.PathLike[str], *, model: IntervenableModel | None = None
-    ) -> Self:
-        """Load a saved circuit. If it came from `patch_edges`, it refuses a model of another shape.
-
-        Args:
-            path: The folder.
-            model: A model to check against the recorded one at once, and not only at each use.
-
-        Returns:
-            The circuit.
-        """
-        with archive.read(path, "circuit") as saved:
-            content, scores = saved.content, saved.tensors["scores"].tolist()
-            names = content["edges"]
-            circuit = cls(dict(zip(names, scores, strict=True)) if scores else names)
-            for name in _SAVED:
-                setattr(circuit, name, content[name])
-            flag_names = content.get("flag_names", [""] * len(content["flags"]))
-            circuit.flags = Flags(map(Flag, content["flags"], flag_names))
-            circuit.metric = content["measure"]
-            circuit.count, circuit.left_out = content.get("count"), content.get("left_out", 0)
-            circuit.agreement = content["agreement"] and Agreement(**content["agreement"])
-            if content["is_built_in_measure"]:
-                circuit._metric = METRICS.get(content["measure"])
-        circuit._made_for = saved.model
-        if model is not None and saved.model is not None:
-            saved.model.require(identity_of(model), "This circuit")
+    def _from_saved(cls, content: dict[str, Any], tensors: dict[str, Tensor]) -> Self:
+        names, scores = content["edges"], tensors["scores"].tolist()
+        circuit = cls(dict(zip(names, scores, strict=True)) if scores else names)
+        circuit.method = content["method"]
+        circuit.base, circuit.source = content["base"], content["source"]
+        circuit.metric = content["measure"]
+        if content["is_built_in_measure"]:
+            circuit._metric = METRICS.get(content["measure"])
+        if content["agreement"]:
+            circuit.agreement = Agreement(**content["agreement"])
+        # Some saves of format 2 lack the counts of pairs and the names of the flags.
+        circuit.count = content.get("count")
+        circuit.left_out = content.get("left_out", 0)
+        flag_names = content.get("flag_names", ["" for _ in content["flags"]])
+        circuit.flags = Flags(map(Flag, content["flags"], flag_names))
         return circuit
+
+    def _card_lines(self) -> list[str]:
+        return repr(self).splitlines()
+
+    def _card_example(self) -> str:
+        if self._needs_metric:
+            return "print(loaded.evaluate(model, examples, metric=metric))"
+        return "print(loaded.evaluate(model, examples))"
+
+    @property
+    def _needs_metric(self) -> bool:
+        """Whether a user's own metric scored the edges. A save cannot hold such a metric."""
+        if not self.metric:
+            return False
+        return self._metric is None or self._metric is not METRICS.get(self.metric)
 
     def _require_scores(self) -> None:
         if len(self.scores) < len(self):
             raise InputError("These edges have no scores to rank. iv.patch_edges gives them some.")
 
     def _direction(self) -> int | None:
-        """The sign of the scores that help the behaviour: 0 if only size counts, or `None`."""
+        """The sign of the scores that help. It is 0 if only size counts, and `None` if unknown."""
         if self.base is not None and self.source is not None:
             return -1 if self.source < self.base else 1
         scores = self.scores.values()
-        return None if min(scores, default=0) < 0 < max(scores, default=0) else 0
+        has_both_signs = min(scores, default=0) < 0 < max(scores, default=0)
+        return None if has_both_signs else 0
 
     def _ranked(self, direction: int) -> list[str]:
         """The edges by score times `direction`, the highest first. With 0 they stay by size."""
         return sorted(self, key=lambda name: -direction * self.scores[name])
 
     def _only(self, names: Iterable[str]) -> Self:
-        kept, other = set(names), copy.copy(self)
-        other._edges = {name: None for name in self if name in kept}
-        other.scores = {name: score for name, score in self.scores.items() if name in kept}
-        return other
+        """A copy with only the edges `names`, which keep their order here."""
+        kept = set(names)
+        smaller = copy.copy(self)
+        smaller._edges = {name: None for name in self if name in kept}
+        smaller.scores = {name: score for name, score in self.scores.items() if name in kept}
+        return smaller
 
     def _runs(
         self,
@@ -353,4 +365,6 @@ class Circuit(AnalysisResult):
 
     def _notes(self) -> list[str]:
         notes = [f"{len(self) - _PRINTED:,} more are in .rows."] if len(self) > _PRINTED else []
-        return [*notes, str(self.agreement)] if self.agreement else notes
+        if self.agreement:
+            notes.append(str(self.agreement))
+        return notes

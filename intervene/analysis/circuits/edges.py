@@ -1,6 +1,5 @@
 """Edge patching: the effect of each edge, exactly or by attribution."""
 
-import warnings
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Unpack
@@ -19,9 +18,12 @@ from intervene.errors import InputError
 from intervene.execution.config import ExecutionConfig, RunOptions
 from intervene.metrics import MetricLike
 from intervene.model import IntervenableModel
-from intervene.results.agreement import ExactPatchingSample, examples_to_check
+from intervene.results.agreement import Agreement, ExactPatchingSample, examples_to_check
 from intervene.utils.activations import Bools, Ints
 from intervene.utils.indexing import whole_number
+from intervene.utils.warn import warn
+
+_DEFAULT_STEPS = 5
 
 
 def patch_edges(
@@ -66,10 +68,11 @@ def patch_edges(
     """
     config = ExecutionConfig.of(patch_edges, options, batch_size)
     require_method(method, ("eap-ig", "eap", "exact"))
-    gradients = 5 if steps is None else whole_number(steps, "steps", minimum=1)
+    step_count = _DEFAULT_STEPS if steps is None else whole_number(steps, "steps", minimum=1)
     if steps is not None and method != "eap-ig":
-        warnings.warn(f"steps={steps} has no effect: only method='eap-ig' has steps.", stacklevel=2)
-    checked, network = examples_to_check(check, seed, is_exact=method == "exact"), network_of(model)
+        warn(f"steps={steps} has no effect: only method='eap-ig' has steps.")
+    check_count = examples_to_check(check, seed, is_exact=method == "exact")
+    network = network_of(model)
     names = None if edges is None else list(Circuit(edges))
     if names == []:
         raise InputError("edges is empty. Leave it out to score every edge.")
@@ -79,37 +82,33 @@ def patch_edges(
         metric = differentiable(metric, at_base=method == "eap")
     agreement = None
     with EdgeRuns.open(network, pairs, variable, metric, config) as runs:
-        graph, counted = runs.graph, runs.examples[runs.counted]
+        graph = runs.graph
+        counted = runs.examples[runs.counted]
         readers, writers = graph.exists.nonzero() if names is None else graph.places(names)
         if method == "exact":
             scores, unpatched = _exact(runs, readers, writers, counted)
         else:
-            checker, steps = (
-                ExactPatchingSample(counted, checked, seed),
-                gradients if method == "eap-ig" else 0,
+            checker = ExactPatchingSample(counted, check_count, seed)
+            scores, unpatched, agreement = _estimated(
+                runs, readers, writers, checker, step_count if method == "eap-ig" else None
             )
-            parts = checker.sample, checker.others
-            (few, a), (rest, b) = (runs.estimated(part, steps) for part in parts)
-            scores, unpatched = (few + rest)[readers, writers] / len(counted), torch.cat([a, b], 1)
-            if len(checker.sample):
-                at = checker.choose(scores.numpy())
-                chosen = readers[at], writers[at]
-                exact, _ = _exact(runs, *chosen, checker.sample)
-                estimates = (few[chosen] / len(checker.sample)).tolist()
-                agreement = checker.agreement(graph.names(*chosen), estimates, exact.tolist())
     circuit = Circuit(dict(zip(graph.names(readers, writers), scores.tolist(), strict=True)))
     circuit.base, circuit.source = unpatched.mean(1).tolist()
-    circuit.count, circuit.left_out = len(counted), len(pairs) - len(counted)
-    circuit.method, circuit.metric, circuit.agreement = method, metric.name, agreement
+    circuit.count = len(counted)
+    circuit.left_out = len(pairs) - len(counted)
+    circuit.method = method
+    circuit.metric = metric.name
+    circuit.agreement = agreement
     circuit.flags = metric_flags(metric, unpatched)
     if agreement:
         circuit.flags += agreement.flags
-    circuit._metric, circuit._made_for = metric, network.architecture.identity
+    circuit._metric = metric
+    circuit._made_for = network.architecture.identity
     return circuit
 
 
 @dataclass(frozen=True)
-class _OneAtATime:
+class _SingleEdgeMasks:
     """A mask for each edge, made only when it is needed."""
 
     graph: Graph
@@ -122,5 +121,25 @@ class _OneAtATime:
 
 def _exact(runs: EdgeRuns, readers: Ints, writers: Ints, examples: Ints) -> tuple[Tensor, Tensor]:
     """Each edge's mean effect, and the metric `[2, examples]` on the bases and the sources."""
-    scores = runs.exact(_OneAtATime(runs.graph, readers, writers), examples, len(readers))
-    return (scores[2:] - scores[0]).mean(1), scores[:2]
+    masks = _SingleEdgeMasks(runs.graph, readers, writers)
+    scores = runs.exact(masks, examples, len(readers))
+    unpatched, patched = scores[:2], scores[2:]
+    return (patched - unpatched[0]).mean(1), unpatched
+
+
+def _estimated(
+    runs: EdgeRuns, readers: Ints, writers: Ints, checker: ExactPatchingSample, steps: int | None
+) -> tuple[Tensor, Tensor, Agreement | None]:
+    """The same by EAP-IG with `steps`, or else by EAP, and the check against exact patching."""
+    sample_sums, sample_unpatched = runs.estimated(checker.sample, steps)
+    other_sums, other_unpatched = runs.estimated(checker.others, steps)
+    unpatched = torch.cat([sample_unpatched, other_unpatched], 1)
+    scores = (sample_sums + other_sums)[readers, writers] / unpatched.shape[1]
+    if not len(checker.sample):
+        return scores, unpatched, None
+    chosen = checker.choose(scores.numpy())
+    readers, writers = readers[chosen], writers[chosen]
+    exact, _ = _exact(runs, readers, writers, checker.sample)
+    estimates = sample_sums[readers, writers] / len(checker.sample)
+    names = runs.graph.names(readers, writers)
+    return scores, unpatched, checker.agreement(names, estimates.tolist(), exact.tolist())

@@ -1,6 +1,8 @@
 """From an alignment to the components that write and read its variables."""
 
+import math
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from functools import partial
 from typing import Unpack
 
@@ -8,10 +10,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from intervene.analysis.circuits.explanation import Ends, Explanation
+from intervene.analysis.circuits.answer_text import answer_text
+from intervene.analysis.circuits.explanation import AxisEnds, Explanation
 from intervene.analysis.circuits.stream import ResidualStream
-from intervene.analysis.circuits.subspace_runs import Entry, SwappedBatch
-from intervene.analysis.circuits.traces import Tokens, Trace
+from intervene.analysis.circuits.subspace_runs import SwapEntryPoint, SwappedBatch
+from intervene.analysis.circuits.traces import Trace, TracedTokens
 from intervene.analysis.patching.pairs import (
     compares_labels,
     counted_pairs,
@@ -21,7 +24,6 @@ from intervene.analysis.patching.pairs import (
 from intervene.architectures.network import network_of
 from intervene.data import encoding
 from intervene.data.examples import Example
-from intervene.data.labels import class_names
 from intervene.errors import InputError, SiteError
 from intervene.execution.config import ExecutionConfig, RunOptions
 from intervene.execution.executor import Executor
@@ -32,7 +34,7 @@ from intervene.interventions.bases.basis import bind_all
 from intervene.interventions.builtin import Swap
 from intervene.metrics import Metric, MetricLike
 from intervene.model import IntervenableModel
-from intervene.results.agreement import ExactPatchingSample, examples_to_check
+from intervene.results.agreement import Agreement, ExactPatchingSample, examples_to_check
 from intervene.utils.activations import Ints
 
 _LISTED = 10  # tokens and examples at each end
@@ -80,62 +82,181 @@ def explain(
             f"{type(alignment).__name__}."
         )
     alignment._require_compatible(model)
-    checked = examples_to_check(check, seed)
-    given = encoding.checked_examples(examples, "examples")
-    metric = differentiable(one_metric(metric, given), at_base=False)
-    result = Explanation(metric=metric.name)
-    splits, groups = {"examples": given}, [alignment.locations]
+    check_count = examples_to_check(check, seed)
+    checked = encoding.checked_examples(examples, "examples")
+    metric = differentiable(one_metric(metric, checked), at_base=False)
+    swaps_one = np.array([len(example.sources) == 1 for example in checked])
+    extremes: dict[str, AxisEnds] = {}
+    traced: dict[str, _TracedVariable] = {}
+    skipped: dict[str, str] = {}
     with Executor.open(
-        network_of(model), splits, groups, config, [metric], cache_activations=False
+        network_of(model),
+        {"examples": checked},
+        [alignment.locations],
+        config,
+        [metric],
+        cache_activations=False,
     ) as executor:
-        stream, problem = None, ""
+        stream, stream_problem = None, ""
         try:
             stream = _checked_stream(executor)
         except SiteError as error:
-            problem = str(error)
+            stream_problem = str(error)
         for name in alignment.variables:
-            variable = _Variable(executor, alignment, name, metric)
-            if not len(swapping := executor.data.swapping(name, "examples")):
-                result.skipped[name] = "No example swaps it."
+            swapping = executor.data.swapping(name, "examples")
+            if not len(swapping):
+                skipped[name] = "No example swaps it."
                 continue
-            coordinates = variable.coordinates(swapping)
-            result.examples[name] = variable.extremes(coordinates)
-            alone = np.array([at for at in swapping if len(given[at].sources) == 1], dtype=np.int64)
-            if stream is None or not len(alone):
-                result.skipped[name] = problem or "No example swaps it alone."
+            variable = _Variable(executor, alignment, name, metric, swapping)
+            extremes[name] = variable.extremes()
+            if stream is None:
+                skipped[name] = stream_problem
                 continue
-            if compares_labels(executor.data, metric) and not executor.data.changes[alone].any():
-                result.skipped[name] = "No example that swaps it alone has a label that changes."
-                continue
-            counted = alone[counted_pairs(executor.data, alone)]
-            if reason := variable.trace(
-                stream, ExactPatchingSample(counted, checked, seed), coordinates, result
-            ):
-                result.skipped[name] = reason
-            else:
-                result.count[name], result.left_out[name] = len(counted), len(alone) - len(counted)
-    return result
+            swapping_alone = swapping[swaps_one[swapping]]
+            try:
+                traced[name] = variable.trace(stream, swapping_alone, check_count, seed)
+            except _Untraceable as reason:
+                skipped[name] = str(reason)
+    return Explanation(
+        metric=metric.name,
+        writers={name: part.writers for name, part in traced.items()},
+        readers={name: part.readers for name, part in traced.items()},
+        effect={name: part.effect for name, part in traced.items()},
+        count={name: part.count for name, part in traced.items()},
+        left_out={name: part.left_out for name, part in traced.items()},
+        agreement={name: part.agreement for name, part in traced.items() if part.agreement},
+        tokens={name: part.tokens for name, part in traced.items() if part.tokens},
+        examples=extremes,
+        skipped=skipped,
+    )
 
 
 def _checked_stream(executor: Executor) -> ResidualStream:
     batch = executor.hooked_batch(np.arange(1))
     stream = ResidualStream(executor.network, batch.base)
-    base = Trace(stream, Tokens(), keeps_outputs=True)
+    base = Trace(stream, TracedTokens(), keeps_outputs=True)
     base.require_skippable(batch, batch.logits(base.hooks, overrides=base.overrides))
     return stream
 
 
-class _Variable:
-    """One variable of the alignment, with a swap at each of its sites."""
+class _Untraceable(Exception):
+    """A variable has no writers or readers. The message says why."""
 
-    def __init__(self, executor: Executor, alignment: Alignment, name: str, metric: Metric) -> None:
-        self._executor, self._data, self._name, self._metric = executor, executor.data, name, metric
+
+@dataclass(frozen=True, kw_only=True)
+class _TracedVariable:
+    """One variable's entries in the attributes of an `Explanation`."""
+
+    writers: dict[str, float]
+    readers: dict[str, float]
+    effect: float
+    count: int
+    left_out: int
+    agreement: Agreement | None
+    tokens: AxisEnds | None
+
+
+class _Variable:
+    """One variable of the alignment, with a swap at each of its sites.
+
+    Args:
+        swapping: The examples that swap it.
+    """
+
+    def __init__(
+        self, executor: Executor, alignment: Alignment, name: str, metric: Metric, swapping: Ints
+    ) -> None:
+        self._executor = executor
+        self._data = executor.data
+        self._name = name
+        self._metric = metric
         self._swaps = [
-            Swap(site, None, subspace=own[name]) for site, own in alignment.items() if name in own
+            Swap(site, None, subspace=basis[name])
+            for site, basis in alignment.items()
+            if name in basis
         ]
         self._subspaces = bind_all(swap.subspace for swap in self._swaps)
+        self._coordinates = self._coordinates_of(swapping)
 
-    def coordinates(self, examples: Ints) -> dict[int, float]:
+    def extremes(self) -> AxisEnds:
+        """The inputs at each end of the axis: their text if they have any, or else their names."""
+        data, tokenizer = self._data, self._executor.network.collator.tokenizer
+        example_with_base = _first_places(data.bases)
+        example_with_source = _first_places(data.sources[self._name])
+        by_text = {}
+        for row, coordinate in self._coordinates.items():
+            if tokenizer and isinstance(data.table, TokenTable):
+                prompt = data.table.rows[row]
+                text = tokenizer.decode(prompt.fields["input_ids"][: prompt.length])
+            elif row in example_with_base:
+                text = data.name(example_with_base[row], "base")
+            else:
+                text = data.name(example_with_source[row], variable=self._name)
+            by_text[text] = coordinate
+        ascending = sorted(by_text.items(), key=lambda pair: pair[1])
+        count = min(_LISTED, math.ceil(len(ascending) / 2))
+        return {"high": ascending[::-1][:count], "low": ascending[:count]}
+
+    def trace(
+        self, stream: ResidualStream, examples: Ints, check_count: int, seed: int
+    ) -> _TracedVariable:
+        """Its writers, readers and tokens, from the `examples` that swap it and nothing else."""
+        data, graph = self._data, stream.graph
+        if not len(examples):
+            raise _Untraceable("No example swaps it alone.")
+        if compares_labels(data, self._metric) and not data.changes[examples].any():
+            raise _Untraceable("No example that swaps it alone has a label that changes.")
+        try:
+            entries = [SwapEntryPoint(stream, swap.site) for swap in self._swaps]
+        except SiteError as error:
+            raise _Untraceable(str(error)) from error
+        counted = examples[counted_pairs(data, examples)]
+        checker = ExactPatchingSample(counted, check_count, seed)
+
+        writer_sums = torch.zeros(len(graph.writers), dtype=torch.float64)
+        # The sample's sums are kept apart, for the comparison with exact patching.
+        sample_sums = torch.zeros(len(graph.readers), dtype=torch.float64)
+        other_sums = torch.zeros_like(sample_sums)
+        effect = 0.0
+        moves, weighted_changes = [], []
+        for sums, part in ((sample_sums, checker.sample), (other_sums, checker.others)):
+            for batch_examples, swapped in self._swapped_batches(stream, part):
+                writer_sums += swapped.writers()
+                sums += swapped.readers()
+                effect += float((swapped.after - swapped.before).double().sum()) / len(counted)
+                moves.append(self._moves(batch_examples))
+                weighted_changes.append(moves[-1] @ swapped.mean_change().float())
+        if not writer_sums.sum():
+            raise _Untraceable(
+                "Its swap changes nothing, because each source has its base's value."
+            )
+        reader_sums = sample_sums + other_sums
+        upstream = np.unique(
+            np.concatenate([np.arange(len(graph.writers))[entry.writers] for entry in entries])
+        )
+        downstream = np.unique(np.concatenate([entry.readers for entry in entries]))
+
+        agreement = None
+        if len(checker.sample):
+            chosen = downstream[checker.choose(reader_sums[downstream].numpy())]
+            agreement = self._agreement(stream, checker, chosen, sample_sums)
+        tokens = None
+        typical_move = torch.cat(moves).square().mean().sqrt()
+        if typical_move:
+            # This is the stream's least-squares change for a typical move along the axis.
+            direction = torch.stack(weighted_changes).sum(0) / len(counted) / typical_move
+            tokens = self._promoted(stream, np.sort(counted)[:_FOR_TOKENS], direction)
+        return _TracedVariable(
+            writers=_ranked(graph.writers, upstream, writer_sums / writer_sums.sum()),
+            readers=_ranked(graph.readers, downstream, reader_sums / len(counted)),
+            effect=effect,
+            count=len(counted),
+            left_out=len(examples) - len(counted),
+            agreement=agreement,
+            tokens=tokens,
+        )
+
+    def _coordinates_of(self, examples: Ints) -> dict[int, float]:
         """The place along the variable's axis of each input of `examples`, by its row."""
         rows = np.union1d(self._data.bases[examples], self._data.sources[self._name][examples])
         size = self._executor.config.batch_size
@@ -156,119 +277,68 @@ class _Variable:
             parts.append(read.with_values(values).averaged().values[:, 0].cpu())
         return torch.cat(parts, 1)
 
-    def extremes(self, coordinates: dict[int, float]) -> Ends:
-        """The inputs at each end of the axis, as text where they are."""
-        data, tokenizer, found = self._data, self._executor.network.collator.tokenizer, {}
-        as_base, as_source = _first_places(data.bases), _first_places(data.sources[self._name])
-        for row, value in coordinates.items():
-            if tokenizer and isinstance(data.table, TokenTable):
-                own = data.table.rows[row]
-                found[tokenizer.decode(own.fields["input_ids"][: own.length])] = value
-            elif row in as_base:
-                found[data.name(as_base[row], "base")] = value
-            else:
-                found[data.name(as_source[row], variable=self._name)] = value
-        ranked, count = sorted(found.items(), key=lambda x: x[1]), min(_LISTED, -(-len(found) // 2))
-        return {"high": ranked[::-1][:count], "low": ranked[:count]}
-
-    def trace(
-        self,
-        stream: ResidualStream,
-        check: ExactPatchingSample,
-        coordinates: dict[int, float],
-        result: Explanation,
-    ) -> str | None:
-        """Add the writers, readers and tokens to `result`, or say why there are none."""
-        try:
-            entries = [Entry(stream, swap.site) for swap in self._swaps]
-        except SiteError as error:
-            return str(error)
-        data, graph, name = self._data, stream.graph, self._name
-        count, effect = len(check.sample) + len(check.others), 0.0
-        writers = torch.zeros(len(graph.writers), dtype=torch.float64)
-        readers = torch.zeros(
-            2, len(graph.readers), dtype=torch.float64
-        )  # the sample's, the rest's
-        along, moves = [], []
-        for totals, examples in zip(readers, (check.sample, check.others), strict=True):
-            for own, swapped in self._swapped(stream, examples):
-                writers += swapped.writers()
-                totals += swapped.readers()
-                effect += float((swapped.after - swapped.before).double().sum()) / count
-                pairs = zip(data.bases[own], data.sources[name][own], strict=True)
-                moves.append(torch.tensor([coordinates[s] - coordinates[b] for b, s in pairs]))
-                along.append(moves[-1] @ swapped.mean_change().float())
-        if not writers.sum():
-            return "Its swap changes nothing, because each source has its base's value."
-        upstream = np.unique(np.concatenate([np.arange(len(writers))[x.writers] for x in entries]))
-        downstream = np.unique(np.concatenate([entry.readers for entry in entries]))
-        result.writers[name] = _ranked(graph.writers, upstream, writers / writers.sum())
-        result.readers[name] = _ranked(graph.readers, downstream, readers.sum(0) / count)
-        result.effect[name] = effect
-        if len(check.sample):
-            chosen = downstream[check.choose(readers.sum(0)[downstream].numpy())]
-            sums = [
-                [own.exact(at) for at in chosen] for _, own in self._swapped(stream, check.sample)
+    def _moves(self, examples: Ints) -> Tensor:
+        """For each of `examples`, how far along the axis its source lies from its base."""
+        bases, sources = self._data.bases[examples], self._data.sources[self._name][examples]
+        return torch.tensor(
+            [
+                self._coordinates[source] - self._coordinates[base]
+                for base, source in zip(bases, sources, strict=True)
             ]
-            result.agreement[name] = check.agreement(
-                [graph.readers[at] for at in chosen],
-                (readers[0, chosen] / len(check.sample)).tolist(),
-                (np.sum(sums, axis=0) / len(check.sample)).tolist(),
-            )
-        # The least-squares change in the stream for a move along the axis, times the typical move.
-        if typical := torch.cat(moves).square().mean().sqrt():
-            direction = torch.stack(along).sum(0) / count / typical
-            examples = np.append(check.sample, check.others)
-            result.tokens[name] = self._promoted(stream, np.sort(examples)[:_FOR_TOKENS], direction)
-        return None
+        )
 
-    def _swapped(
+    def _swapped_batches(
         self, stream: ResidualStream, examples: Ints
     ) -> Iterator[tuple[Ints, SwappedBatch]]:
+        """Yields the examples of a batch and that batch with a swap, once for each site."""
         batches = self._executor.hooked_batches(examples, "explaining", stream.bytes_per_token)
         for places, batch in batches:
             sources = batch.source(self._name)
             for swap, subspace in zip(self._swaps, self._subspaces, strict=True):
-                yield (
-                    examples[places],
-                    SwappedBatch(stream, batch, self._metric, swap, subspace, sources),
-                )
+                swapped = SwappedBatch(stream, batch, self._metric, swap, subspace, sources)
+                yield examples[places], swapped
 
-    def _promoted(self, stream: ResidualStream, examples: Ints, direction: Tensor) -> Ends:
+    def _agreement(
+        self, stream: ResidualStream, checker: ExactPatchingSample, readers: Ints, sums: Tensor
+    ) -> Agreement:
+        """Compare exact patching of `readers` with the `sums` of the estimates over the sample."""
+        exact_sums = np.zeros(len(readers))
+        for _, swapped in self._swapped_batches(stream, checker.sample):
+            exact_sums += [swapped.exact(reader) for reader in readers]
+        return checker.agreement(
+            [stream.graph.readers[reader] for reader in readers],
+            (sums[readers] / len(checker.sample)).tolist(),
+            (exact_sums / len(checker.sample)).tolist(),
+        )
+
+    def _promoted(self, stream: ResidualStream, examples: Ints, direction: Tensor) -> AxisEnds:
         """The logits that gain and lose most when `direction` is added after the last block."""
-        network, end = self._executor.network, stream.blocks[-1].points["block_output"]
-        parts = []
+        forwards = Hook(stream.end, partial(TracedTokens().add, 0.5 * direction))
+        backwards = Hook(stream.end, partial(TracedTokens().add, -0.5 * direction))
+        by_batch = []
         for _, batch in self._executor.hooked_batches(examples, "tokens", stream.bytes_per_token):
-            up, down = (
-                batch.logits([Hook(end, partial(Tokens().add, sign * direction))])
-                for sign in (0.5, -0.5)
-            )
-            parts.append((up.float() - down.float()).reshape(-1, up.shape[-1]).cpu())
-        gains = torch.cat(parts).nan_to_num().mean(0)
-        gains, classes = gains - gains.mean(), class_names(network)
-        architecture, tokenizer = network.architecture, network.collator.tokenizer
+            difference = batch.logits([forwards]).float() - batch.logits([backwards]).float()
+            by_batch.append(difference.reshape(-1, difference.shape[-1]).cpu())
+        gains = torch.cat(by_batch).nan_to_num().mean(0)
+        gains = gains - gains.mean()
+        return {"high": self._largest_gains(gains), "low": self._largest_gains(-gains)}
 
-        def spelled(at: int) -> str:
-            if architecture.language_head is None and not architecture.is_masked_lm:
-                return classes.get(at, str(at))
-            return str(tokenizer.decode([at]) if tokenizer else at)
-
-        def largest(values: Tensor) -> list[tuple[str, float]]:
-            top = values.topk(min(_LISTED, len(values)))
-            return [
-                (spelled(at), gain)
-                for gain, at in zip(top.values.tolist(), top.indices.tolist(), strict=True)
-                if gain > 0
-            ]
-
-        return {"high": largest(gains), "low": largest(-gains)}
+    def _largest_gains(self, gains: Tensor) -> list[tuple[str, float]]:
+        top = gains.topk(min(_LISTED, len(gains)))
+        return [
+            (answer_text(self._executor.network, [output]), gain)
+            for gain, output in zip(top.values.tolist(), top.indices.tolist(), strict=True)
+            if gain > 0
+        ]
 
 
 def _first_places(rows: Ints) -> dict[int, int]:
+    """Where each distinct entry of `rows` first occurs."""
     distinct, places = np.unique(rows, return_index=True)
     return dict(zip(distinct.tolist(), places.tolist(), strict=True))
 
 
 def _ranked(names: Sequence[str], places: Ints, scores: Tensor) -> dict[str, float]:
-    pairs = zip((names[at] for at in places), scores[places].tolist(), strict=True)
+    """The `scores` at `places` by their names, the largest in size first."""
+    pairs = zip((names[place] for place in places), scores[places].tolist(), strict=True)
     return dict(sorted(pairs, key=lambda pair: -abs(pair[1])))

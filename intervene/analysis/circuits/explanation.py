@@ -1,7 +1,7 @@
 """What `explain` gives."""
 
 import textwrap
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -14,9 +14,11 @@ from intervene.results.tables import Table
 from intervene.utils.plotting import panels
 
 if TYPE_CHECKING:
+    from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
-Ends = dict[str, list[tuple[str, float]]]
+# For the "high" and the "low" end of a variable's axis, some texts with a number for each.
+AxisEnds = dict[str, list[tuple[str, float]]]
 _PRINTED, _PLOTTED = 6, 10
 
 
@@ -45,15 +47,15 @@ class Explanation(AnalysisResult):
     """
 
     metric: str
-    writers: dict[str, dict[str, float]] = field(default_factory=dict)
-    readers: dict[str, dict[str, float]] = field(default_factory=dict)
-    effect: dict[str, float] = field(default_factory=dict)
-    count: dict[str, int] = field(default_factory=dict)
-    left_out: dict[str, int] = field(default_factory=dict)
-    agreement: dict[str, Agreement] = field(default_factory=dict)
-    tokens: dict[str, Ends] = field(default_factory=dict)
-    examples: dict[str, Ends] = field(default_factory=dict)
-    skipped: dict[str, str] = field(default_factory=dict)
+    writers: dict[str, dict[str, float]]
+    readers: dict[str, dict[str, float]]
+    effect: dict[str, float]
+    count: dict[str, int]
+    left_out: dict[str, int]
+    agreement: dict[str, Agreement]
+    tokens: dict[str, AxisEnds]
+    examples: dict[str, AxisEnds]
+    skipped: dict[str, str]
 
     @cached_property
     def flags(self) -> Flags:
@@ -87,21 +89,20 @@ class Explanation(AnalysisResult):
         if variable is not None and variable not in self.writers:
             reason = self.skipped.get(variable) or suggest(variable, self.writers)
             raise InputError(f"There are no writers of {variable!r} to draw. {reason}")
-        if not (names := [variable] if variable is not None else [*self.writers]):
+        names = list(self.writers) if variable is None else [variable]
+        if not names:
             raise InputError(f"There is nothing to draw. {next(iter(self.skipped.values()))}")
         figure, axes = panels(len(names), 2, (8.5, 3.1 * len(names)), share_y=False)
-        sides = (
-            ("writers", self.writers, "share of the difference in the subspace"),
-            ("readers", self.readers, f"change in {self.metric.replace('_', ' ')}"),
-        )
-        cells = [(name, *side) for name in names for side in sides]
-        for ax, (name, title, scores, label) in zip(axes, cells, strict=True):
-            nodes, values = zip(*[*scores[name].items()][:_PLOTTED][::-1], strict=True)
-            ax.barh(nodes, values, color=["#2166ac" if x > 0 else "#b2182b" for x in values])
-            ax.axvline(0, color="0.3", linewidth=0.8)
-            ax.set_title(f"{title} of {name}", size=10, parse_math=False)
-            ax.set_xlabel(label, parse_math=False)
+        share_label = "share of the difference in the subspace"
+        change_label = f"change in {self._metric_in_words}"
+        for name, left, right in zip(names, axes[::2], axes[1::2], strict=True):
+            _draw_bars(left, self.writers[name], f"writers of {name}", share_label)
+            _draw_bars(right, self.readers[name], f"readers of {name}", change_label)
         return figure
+
+    @property
+    def _metric_in_words(self) -> str:
+        return self.metric.replace("_", " ")
 
     def _summary(self) -> list[str]:
         return []
@@ -112,28 +113,45 @@ class Explanation(AnalysisResult):
     def _table(self) -> Table:
         body = []
         for name in dict.fromkeys([*self.examples, *self.skipped]):
-            rows = {}
-            if name in self.writers:
-                rows["written by"] = _listed(self.writers[name], "+.0%")
-                rows["read by"] = (
-                    f"{_listed(self.readers[name], '+.3g')}; of a change in "
-                    f"{self.metric.replace('_', ' ')} of {self.effect[name]:+.3g}, on "
-                    f"{pairs_in_words(self.count[name], self.left_out[name])}"
-                )
-            if name in self.agreement:
-                rows["check"] = str(self.agreement[name])
-            for end, tokens in self.tokens.get(name, {}).items():
-                rows[f"{end} promotes"] = _listed({repr(x): gain for x, gain in tokens}, "+.2g")
-            for end, ((text, value), *_) in self.examples.get(name, {}).items():
-                rows[f"{end}est"] = f"{text!r} ({value:.3g})"
-            if name in self.skipped:
-                rows["skipped"] = self.skipped[name]
             body.append([f"Variable {name!r}", ""])
-            for title, text in rows.items():
-                first, *rest = textwrap.wrap(text, 83)
-                body += [[f"  {title}", first], *(["", line] for line in rest)]
+            for title, text in self._findings(name).items():
+                first_line, *other_lines = textwrap.wrap(text, 83) or [""]
+                body.append([f"  {title}", first_line])
+                body += [["", line] for line in other_lines]
         return Table((), body)
 
+    def _findings(self, variable: str) -> dict[str, str]:
+        """What is printed for one variable, by its title."""
+        findings = {}
+        if variable in self.writers:
+            findings["written by"] = _listed(self.writers[variable], "+.0%")
+            findings["read by"] = (
+                f"{_listed(self.readers[variable], '+.3g')}; of a change in "
+                f"{self._metric_in_words} of {self.effect[variable]:+.3g}, on "
+                f"{pairs_in_words(self.count[variable], self.left_out[variable])}"
+            )
+        if variable in self.agreement:
+            findings["check"] = str(self.agreement[variable])
+        for end, tokens in self.tokens.get(variable, {}).items():
+            gains = {repr(token): gain for token, gain in tokens}
+            findings[f"{end} promotes"] = _listed(gains, "+.2g")
+        for end, prompts in self.examples.get(variable, {}).items():
+            text, coordinate = prompts[0]
+            findings[f"{end}est"] = f"{text!r} ({coordinate:.3g})"
+        if variable in self.skipped:
+            findings["skipped"] = self.skipped[variable]
+        return findings
 
-def _listed(scores: dict[str, float], form: str) -> str:
-    return ", ".join(f"{name} {value:{form}}" for name, value in [*scores.items()][:_PRINTED])
+
+def _draw_bars(ax: "Axes", scores: dict[str, float], title: str, label: str) -> None:
+    """Draw the first of `scores`, from the top down."""
+    nodes = list(scores)[:_PLOTTED][::-1]
+    values = [scores[node] for node in nodes]
+    ax.barh(nodes, values, color=["#2166ac" if value > 0 else "#b2182b" for value in values])
+    ax.axvline(0, color="0.3", linewidth=0.8)
+    ax.set_title(title, size=10, parse_math=False)
+    ax.set_xlabel(label, parse_math=False)
+
+
+def _listed(scores: dict[str, float], number_format: str) -> str:
+    return ", ".join(f"{name} {scores[name]:{number_format}}" for name in list(scores)[:_PRINTED])

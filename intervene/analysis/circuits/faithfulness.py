@@ -95,9 +95,9 @@ class Faithfulness(AnalysisResult):
         results = {}
         for value, members in self._groups.members(key).items():
             counted = self.counted[members]
-            results[value] = _faithfulness(
+            results[value] = _result(
                 self._all_scores[:, members],
-                counted if counted.any() else ~counted,
+                counted if counted.any() else ~counted,  # if none would count, all do
                 self._groups.among(members),
                 edges=self.edges,
                 metric=self._facts,
@@ -158,8 +158,9 @@ class FaithfulnessCurve(AnalysisResult):
         """The same as `cmd`, for random edges."""
         return self._area("random", distance=True)
 
-    def _area(self, ranking: str, distance: bool = False) -> float:
-        shares, heights = (np.array([row[key] for row in self.rows]) for key in ("share", ranking))
+    def _area(self, ranking: str, *, distance: bool = False) -> float:
+        shares = np.array([row["share"] for row in self.rows])
+        heights = np.array([row[ranking] for row in self.rows])
         return float(trapezoid(abs(1 - heights) if distance else heights, shares))
 
     def plot(self, *, ax: "Axes | None" = None) -> "Figure":
@@ -181,7 +182,7 @@ class FaithfulnessCurve(AnalysisResult):
         ax.set_xscale("log" if sizes[0] else "symlog")
         ax.set(xlabel="edges in the circuit", ylabel="faithfulness")
         ax.set_title(f"CMD {self.cmd:.3f}, CPR {self.cpr:.2f}", size=10)
-        legend(ax, lines, [*_RANKINGS.values()], fontsize=8)
+        legend(ax, lines, list(_RANKINGS.values()), fontsize=8)
         return figure
 
     def _summary(self) -> list[str]:
@@ -215,9 +216,10 @@ def metric_flags(metric: Metric, unpatched: Tensor) -> Flags:
 def of_circuit(runs: EdgeRuns, kept: tuple[Ints, Ints], seed: int) -> Faithfulness:
     """The faithfulness of the edges `kept`, which are given by their readers and writers."""
     count = len(kept[0])
-    masks = [_others(runs, edges, count) for edges in (kept, _shuffled(runs, seed))]
-    scores, counted = runs.exact(masks, runs.examples, 2), torch.from_numpy(runs.counted)
-    return _faithfulness(
+    masks = [_all_but_first(runs, edges, count) for edges in (kept, _random_ranking(runs, seed))]
+    scores = runs.exact(masks, runs.examples, len(masks))
+    counted = torch.from_numpy(runs.counted)
+    return _result(
         scores,
         counted,
         Groups.of(runs.executor.data, runs.examples),
@@ -227,7 +229,7 @@ def of_circuit(runs: EdgeRuns, kept: tuple[Ints, Ints], seed: int) -> Faithfulne
     )
 
 
-def _faithfulness(
+def _result(
     all_scores: Tensor,
     counted: Tensor,
     groups: Groups,
@@ -237,7 +239,7 @@ def _faithfulness(
     flags: Flags,
 ) -> Faithfulness:
     scores = all_scores[:, counted]
-    faithfulness, random = _shares(scores)
+    faithfulness, random = _faithfulness_of_each(scores)
     clusters = groups.clusters.among(counted.numpy())
     base, source, value, _ = scores.mean(1).tolist()
     return Faithfulness(
@@ -275,12 +277,13 @@ def curve(
 ) -> FaithfulnessCurve:
     """The curve of two rankings of all edges."""
     counts = [int(share * len(by_size[0])) for share in SHARES]
-    rankings = by_size, signed, _shuffled(runs, seed)
-    masks = [_others(runs, edges, count) for count in counts for edges in rankings]
+    rankings = by_size, signed, _random_ranking(runs, seed)
+    masks = [_all_but_first(runs, edges, count) for count in counts for edges in rankings]
     counted = runs.examples[runs.counted]
     scores = runs.exact(masks, counted, len(masks))
     clusters = Clusters.in_dataset(runs.executor.data, counted)
-    faithfulness, rows = _shares(scores), []
+    faithfulness = _faithfulness_of_each(scores)
+    rows = []
     for number, (share, count) in enumerate(zip(SHARES, counts, strict=True)):
         first = number * len(rankings)
         row = {"share": share, "edges": count}
@@ -301,25 +304,26 @@ def helpful_sign(runs: EdgeRuns, by_size: tuple[Ints, Ints], scores: Sequence[fl
 
     Tools and metrics differ in that, so the largest edges are patched to see.
     """
-    readers, writers = (places[:_EDGES_FOR_SIGN] for places in by_size)
-    masks = [*map(runs.graph.mask, readers, writers)]
+    readers, writers = by_size
+    masks = list(map(runs.graph.mask, readers[:_EDGES_FOR_SIGN], writers[:_EDGES_FOR_SIGN]))
     base, source, *patched = runs.exact(masks, runs.examples[runs.counted], len(masks)).mean(1)
     agreement = sum(score * (value - base) for score, value in zip(scores, patched, strict=False))
     return -1 if agreement * (source - base) < 0 else 1
 
 
-def _others(runs: EdgeRuns, edges: tuple[Ints, Ints], count: int) -> Bools:
+def _all_but_first(runs: EdgeRuns, edges: tuple[Ints, Ints], count: int) -> Bools:
     """The mask of every edge but the first `count` of `edges`."""
-    return runs.graph.exists & ~runs.graph.mask(edges[0][:count], edges[1][:count])
+    readers, writers = edges
+    return runs.graph.exists & ~runs.graph.mask(readers[:count], writers[:count])
 
 
-def _shuffled(runs: EdgeRuns, seed: int) -> tuple[Ints, Ints]:
+def _random_ranking(runs: EdgeRuns, seed: int) -> tuple[Ints, Ints]:
     readers, writers = runs.graph.exists.nonzero()
     order = np.random.default_rng(seed).permutation(len(readers))
     return readers[order], writers[order]
 
 
-def _shares(scores: Tensor) -> list[float]:
+def _faithfulness_of_each(scores: Tensor) -> list[float]:
     """The faithfulness of each circuit, from what `EdgeRuns.exact` gives."""
     base, source, *values = scores.mean(1).tolist()
     gap = math.nan if _are_alike(base, source) else base - source

@@ -24,13 +24,15 @@ class Edge(NamedTuple):
     @staticmethod
     def named(name: object) -> "Edge":
         """The edge that a user's `name` means."""
-        if not (match := _EDGE.fullmatch(name) if isinstance(name, str) else None):
+        match = _EDGE.fullmatch(name) if isinstance(name, str) else None
+        if match is None:
             raise InputError(
                 f"{name!r:.80} is not an edge's name. Names look like 'input->m0', "
                 "'a9.h9->logits' and 'm0->a5.h5<k>', where an edge into a head ends in <q>, <k> "
                 "or <v>."
             )
-        return Edge(match[1], match[2] or match[4], match[3] or "")
+        writer, head, head_input, mlp_or_logits = match.groups()
+        return Edge(writer, head or mlp_or_logits, head_input or "")
 
 
 class Graph:
@@ -48,13 +50,20 @@ class Graph:
     """
 
     def __init__(self, heads: Sequence[int], is_parallel: Sequence[bool]) -> None:
-        self.writers, self.readers, upstream = ["input"], list[str](), list[int]()
+        self.writers = ["input"]
+        self.readers: list[str] = []
         self.first_writers, self.first_readers = [1], [0]
-        for layer, count in enumerate(heads):
-            names, before = [f"a{layer}.h{head}" for head in range(count)], len(self.writers)
-            self.readers += [f"{name}<{kind}>" for kind in "qkv" for name in names] + [f"m{layer}"]
-            upstream += [before] * (3 * count) + [before + count * (not is_parallel[layer])]
-            self.writers += [*names, f"m{layer}"]
+        upstream = []
+        for layer, head_count in enumerate(heads):
+            head_names = [f"a{layer}.h{head}" for head in range(head_count)]
+            before_layer = len(self.writers)
+            for head_input in "qkv":
+                for name in head_names:
+                    self.readers.append(f"{name}<{head_input}>")
+                    upstream.append(before_layer)
+            self.readers.append(f"m{layer}")
+            upstream.append(before_layer if is_parallel[layer] else before_layer + head_count)
+            self.writers += [*head_names, f"m{layer}"]
             self.first_writers.append(len(self.writers))
             self.first_readers.append(len(self.readers))
         self.readers.append("logits")
@@ -68,9 +77,9 @@ class Graph:
 
     def places(self, names: Iterable[str]) -> tuple[Ints, Ints]:
         """The reader and the writer of each named edge."""
-        writers = {name: at for at, name in enumerate(self.writers)}
-        readers = {name: at for at, name in enumerate(self.readers)}
-        found = []
+        writers = {name: place for place, name in enumerate(self.writers)}
+        readers = {name: place for place, name in enumerate(self.readers)}
+        edges = []
         for name in names:
             writer, _, reader = name.partition("->")
             if writer not in writers or reader not in readers:
@@ -79,13 +88,14 @@ class Graph:
                     f"{name} names. Its last head is {self.writers[-2]}."
                 )
             if writers[writer] >= self.upstream[readers[reader]]:
-                is_parallel = writer.startswith(f"a{reader.removeprefix('m')}.")
-                raise InputError(
+                message = (
                     f"This model has no edge {name}, as {writer} does not come before {reader}."
-                    + " Its attention and its MLP run in parallel." * is_parallel
                 )
-            found.append((readers[reader], writers[writer]))
-        places = np.array(found, dtype=np.int64).reshape(-1, 2)
+                if writer.startswith(f"a{reader.removeprefix('m')}."):
+                    message += " Its attention and its MLP run in parallel."
+                raise InputError(message)
+            edges.append((readers[reader], writers[writer]))
+        places = np.array(edges, dtype=np.int64).reshape(-1, 2)
         return places[:, 0], places[:, 1]
 
     def mask(self, readers: Ints, writers: Ints) -> Bools:
@@ -97,3 +107,24 @@ class Graph:
     def layer_of(self, reader: int) -> int:
         """The layer of a reader. That of the logits is the number of layers."""
         return int(np.searchsorted(self.first_readers, reader, side="right")) - 1
+
+    def head_writers(self, layer: int) -> slice:
+        """The places of a layer's heads among the writers."""
+        return slice(self.first_writers[layer], self.mlp_writer(layer))
+
+    def mlp_writer(self, layer: int) -> int:
+        """The place of a layer's MLP among the writers."""
+        return self.first_writers[layer + 1] - 1
+
+    def head_readers(self, layer: int) -> slice:
+        """The places of a layer's queries, keys and values among the readers."""
+        return slice(self.first_readers[layer], self.mlp_reader(layer))
+
+    def mlp_reader(self, layer: int) -> int:
+        """The place of a layer's MLP among the readers."""
+        return self.first_readers[layer + 1] - 1
+
+    @property
+    def logits_reader(self) -> int:
+        """The place of the logits among the readers."""
+        return self.first_readers[-1]

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from intervene.analysis.circuits.stream import Norm, Projection
+from intervene.analysis.circuits.stream import Norm, QKVProjection
 from intervene.analysis.circuits.traces import Trace
 from intervene.execution.passes.hooked_batch import Gradients, HookedBatch
 from intervene.hooks.core import Hook
@@ -18,46 +18,61 @@ from intervene.utils.activations import Ints, at_least_float32
 Changes = Callable[[Ints], Tensor]
 
 
-def patched_logits(batch: HookedBatch, now: Trace, readers: Ints, changes: Changes) -> Tensor:
-    """The logits of a pass that `now` records, in which `readers` see the stream with `changes`."""
-    graph, hooks, overrides = now.stream.graph, list(now.hooks), dict(now.overrides)
-    for layer, block in enumerate(now.stream.blocks):
-        first, mlp = graph.first_readers[layer], graph.first_readers[layer + 1] - 1
-        if len(own := readers[(readers >= first) & (readers < mlp)] - first):
+def patched_logits(batch: HookedBatch, trace: Trace, readers: Ints, changes: Changes) -> Tensor:
+    """The logits of a pass that `trace` records, in which `readers` see `changes` to the stream."""
+    graph = trace.stream.graph
+    hooks, overrides = list(trace.hooks), dict(trace.overrides)
+    for layer, block in enumerate(trace.stream.blocks):
+        heads = graph.head_readers(layer)
+        in_layer = readers[(readers >= heads.start) & (readers < heads.stop)] - heads.start
+        if len(in_layer):
             hooks += block.ungrouping(overrides)
             for projection in block.projections:
-                if len(served := own[np.isin(own, projection.readers)]):
-                    change = partial(_patch_heads, now, layer, projection, served, changes)
-                    hooks.append(Hook(projection.point, change))
-        if mlp in readers:
-            hooks.append(Hook(block.points["mlp_input"], partial(_patch_mlp, now, layer, changes)))
-    if len(graph.readers) - 1 in readers:
-        last = np.array([len(graph.readers) - 1])
-        end = now.stream.blocks[-1].points["block_output"]
-        hooks.append(Hook(end, lambda x: now.tokens.add(changes(last)[0], x)))
+                served = in_layer[np.isin(in_layer, projection.readers)]
+                if len(served):
+                    patch = partial(_patch_heads, trace, layer, projection, served, changes)
+                    hooks.append(Hook(projection.point, patch))
+        if graph.mlp_reader(layer) in readers:
+            patch = partial(_patch_mlp, trace, layer, changes)
+            hooks.append(Hook(block.points["mlp_input"], patch))
+    if graph.logits_reader in readers:
+        hooks.append(Hook(trace.stream.end, partial(_patch_logits, trace, changes)))
     return batch.logits(hooks, overrides=overrides)
 
 
 def _patch_heads(
-    now: Trace, layer: int, projection: Projection, readers: Ints, changes: Changes, x: Tensor
+    trace: Trace,
+    layer: int,
+    projection: QKVProjection,
+    readers: Ints,
+    changes: Changes,
+    projected: Tensor,
 ) -> Tensor:
-    block, first = now.stream.blocks[layer], now.stream.graph.first_readers[layer]
-    moved = _through(block.attention_norm, now["block_input", layer], changes(first + readers))
+    """The output of `projection`, patched for `readers`, which count from the layer's first."""
+    block = trace.stream.blocks[layer]
+    stream_changes = changes(trace.stream.graph.first_readers[layer] + readers)
+    normed = _change_after_norm(block.attention_norm, trace["block_input", layer], stream_changes)
     is_all = len(readers) == len(block.reading)
     weights = block.reading if is_all else block.reading[readers]
-    by_reader = (moved.to(weights) @ weights.mT).transpose(0, 1).flatten(1)
-    change = by_reader.new_zeros(len(by_reader), x.shape[-1])
+    by_reader = (normed.to(weights) @ weights.mT).transpose(0, 1).flatten(1)
+    change = by_reader.new_zeros(len(by_reader), projected.shape[-1])
     change[:, projection.places[readers - projection.readers.start].ravel()] = by_reader
-    return now.tokens.add(change, x)
+    return trace.tokens.add(change, projected)
 
 
-def _patch_mlp(now: Trace, layer: int, changes: Changes, x: Tensor) -> Tensor:
-    change = changes(np.array([now.stream.graph.first_readers[layer + 1] - 1]))
-    moved = _through(now.stream.blocks[layer].mlp_norm, now.mlp_stream(layer), change)
-    return now.tokens.add(moved[0], x)
+def _patch_mlp(trace: Trace, layer: int, changes: Changes, mlp_input: Tensor) -> Tensor:
+    stream_changes = changes(np.array([trace.stream.graph.mlp_reader(layer)]))
+    norm = trace.stream.blocks[layer].mlp_norm
+    normed = _change_after_norm(norm, trace.mlp_stream(layer), stream_changes)
+    return trace.tokens.add(normed[0], mlp_input)
 
 
-def _through(norm: Norm, stream: Tensor, changes: Tensor) -> Tensor:
+def _patch_logits(trace: Trace, changes: Changes, stream: Tensor) -> Tensor:
+    stream_changes = changes(np.array([trace.stream.graph.logits_reader]))
+    return trace.tokens.add(stream_changes[0], stream)
+
+
+def _change_after_norm(norm: Norm, stream: Tensor, changes: Tensor) -> Tensor:
     """How far each of `changes` to the stream moves the output of `norm`."""
     return norm((stream + changes.to(stream.device)).to(stream.dtype)) - norm(stream)
 
@@ -69,51 +84,59 @@ class ReaderGradients:
     which are as many times larger as there are heads, are made from them a few tokens at a time.
 
     Args:
-        now: Records the pass.
-        first: Hooks that change the pass, before any other.
+        trace: Records the pass.
+        edits: Hooks that change the pass. They run before any other.
 
     Attributes:
         scores: The metric of each example in that pass.
     """
 
     def __init__(
-        self, batch: HookedBatch, metric: Metric, now: Trace, first: list[Hook], start: int = 0
+        self, batch: HookedBatch, metric: Metric, trace: Trace, edits: list[Hook], start: int = 0
     ) -> None:
-        self._now, self._start, blocks = now, start, now.stream.blocks
-        self._end, overrides = blocks[-1].points["block_output"], dict(now.overrides)
-        hooks, points = [*first, *now.hooks], [self._end]
-        for block in blocks[start:]:
+        self._trace = trace
+        self._start = start
+        hooks, overrides = [*edits, *trace.hooks], dict(trace.overrides)
+        points = [trace.stream.end]
+        for block in trace.stream.blocks[start:]:
             hooks += block.ungrouping(overrides)
-            points += [block.points["mlp_input"], *(own.point for own in block.projections)]
+            points.append(block.points["mlp_input"])
+            points += [projection.point for projection in block.projections]
         gradients = Gradients(points)
         with torch.enable_grad():
             logits = batch.logits([*hooks, *gradients.hooks], overrides=overrides)
             scores = batch.score(logits, metric)[0]
-            found = gradients.of(scores, metric)
+            by_point = gradients.of(scores, metric)
         self.scores = scores.detach()
-        self._at = {point: now.tokens.take(gradient) for point, gradient in found.items()}
+        self._by_point = {point: trace.tokens.take(whole) for point, whole in by_point.items()}
 
     def __len__(self) -> int:
-        return len(self._at[self._end])
+        """The number of traced tokens."""
+        return len(self._by_point[self._trace.stream.end])
 
-    def of_readers(self, part: slice) -> Iterator[tuple[slice, Tensor]]:
-        """Yields some readers, and their gradients `[readers, tokens, width]` at those tokens."""
-        now, graph = self._now, self._now.stream.graph
-        for layer, block in list(enumerate(now.stream.blocks))[self._start :]:
-            first, mlp = graph.first_readers[layer], graph.first_readers[layer + 1] - 1
-            outputs = [self._at[own.point][part][:, own.places] for own in block.projections]
-            normed = torch.cat(outputs, 1).transpose(0, 1).to(block.reading) @ block.reading
-            entry, at_mlp = now["block_input", layer], self._at[block.points["mlp_input"]]
-            yield slice(first, mlp), _before(block.attention_norm, entry[part], normed)
-            middle = now.mlp_stream(layer)[part]
-            yield slice(mlp, mlp + 1), _before(block.mlp_norm, middle, at_mlp[None, part])
-        yield (
-            slice(graph.first_readers[-1], None),
-            at_least_float32(self._at[self._end][None, part]),
-        )
+    def of_readers(self, tokens: slice) -> Iterator[tuple[slice, Tensor]]:
+        """Yields some readers, and their gradients `[readers, tokens, width]` at `tokens`."""
+        trace, stream = self._trace, self._trace.stream
+        for layer in range(self._start, len(stream.blocks)):
+            block = stream.blocks[layer]
+            at_outputs = [
+                self._by_point[projection.point][tokens][:, projection.places]
+                for projection in block.projections
+            ]
+            at_norm = torch.cat(at_outputs, 1).transpose(0, 1).to(block.reading) @ block.reading
+            block_input = trace["block_input", layer][tokens]
+            at_stream = _gradients_before_norm(block.attention_norm, block_input, at_norm)
+            yield stream.graph.head_readers(layer), at_stream
+
+            at_norm = self._by_point[block.points["mlp_input"]][None, tokens]
+            mlp_stream = trace.mlp_stream(layer)[tokens]
+            mlp = stream.graph.mlp_reader(layer)
+            yield slice(mlp, mlp + 1), _gradients_before_norm(block.mlp_norm, mlp_stream, at_norm)
+        at_end = self._by_point[stream.end][None, tokens]
+        yield slice(stream.graph.logits_reader, None), at_least_float32(at_end)
 
 
-def _before(norm: Norm, stream: Tensor, gradients: Tensor) -> Tensor:
+def _gradients_before_norm(norm: Norm, stream: Tensor, gradients: Tensor) -> Tensor:
     """Each of `gradients` at the output of `norm`, carried back to its input `stream`."""
     with torch.enable_grad():
         copies = stream.expand_as(gradients).contiguous().requires_grad_()

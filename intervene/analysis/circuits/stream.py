@@ -29,7 +29,12 @@ from intervene.utils.tolerance import rounding
 Norm = Callable[[Tensor], Tensor]
 _QKV = ("query_output", "key_output", "value_output")
 _COMPONENTS = (
-    *("block_input", "head_output", "attention_output", "mlp_input", "mlp_output", "block_output"),
+    "block_input",
+    "head_output",
+    "attention_output",
+    "mlp_input",
+    "mlp_output",
+    "block_output",
     *_QKV,
 )
 
@@ -52,7 +57,7 @@ def require_one_stream(architecture: Architecture) -> None:
 
 
 @dataclass(frozen=True)
-class Projection:
+class QKVProjection:
     """A linear layer that makes queries, keys or values, or all three.
 
     Attributes:
@@ -73,9 +78,9 @@ class Projection:
         size = self.columns.size
         return np.arange(size).reshape(self.columns.shape) if self.is_grouped else self.columns
 
-    def ungrouped(self, x: Tensor) -> Tensor:
-        """The output `x`, with a copy of its key and value head for each query head."""
-        return x[..., self.columns.ravel()] if self.is_grouped else x
+    def ungrouped(self, output: Tensor) -> Tensor:
+        """The layer's `output`, with a copy of its key and value head for each query head."""
+        return output[..., self.columns.ravel()] if self.is_grouped else output
 
 
 @dataclass(frozen=True)
@@ -94,7 +99,7 @@ class Block:
     module: nn.Module
     points: dict[str, HookPoint]
     attention: nn.Module
-    projections: list[Projection]
+    projections: list[QKVProjection]
     attention_norm: Norm
     mlp_norm: Norm
     after_heads: Norm | None
@@ -104,15 +109,16 @@ class Block:
 
     def ungrouping(self, overrides: dict[nn.Module, Override]) -> list[Hook]:
         """The hooks that give each query head its own keys and values. Adds to `overrides`."""
-        if not any(own.is_grouped for own in self.projections):
+        if not any(projection.is_grouped for projection in self.projections):
             return []
         overrides[self.attention] = self._attend_ungrouped
-        return [Hook(own.point, own.ungrouped) for own in self.projections]
+        return [Hook(projection.point, projection.ungrouped) for projection in self.projections]
 
     def _attend_ungrouped(self, original: Any, /, *args: Any, **kwargs: Any) -> Any:
         """The attention's `forward`, for projections whose outputs have been `ungrouped`."""
         attention: Any = copy.copy(self.attention)  # it shares the submodules and their hooks
-        attention.num_key_value_groups, attention.num_key_value_heads = 1, len(self.writing)
+        attention.num_key_value_groups = 1
+        attention.num_key_value_heads = len(self.writing)
         if isinstance(getattr(attention, "k_norm", None), nn.Module):
             vars(attention)["k_norm"] = self._normalise_ungrouped_keys
         return type(attention).forward(attention, *args, **kwargs)
@@ -120,9 +126,11 @@ class Block:
     def _normalise_ungrouped_keys(self, keys: Tensor) -> Tensor:
         """The keys' norm. One that spans all heads, as in OLMo 2, has its weights ungrouped too."""
         norm: Any = self.attention.k_norm
-        projection = next(x for x in self.projections if x.point == self.points["key_output"])
+        by_point = {projection.point: projection for projection in self.projections}
+        projection = by_point[self.points["key_output"]]
         if keys.shape[-1] == projection.columns.size:
-            norm, weights = copy.copy(norm), norm.named_parameters(recurse=False)
+            weights = norm.named_parameters(recurse=False)
+            norm = copy.copy(norm)
             norm._parameters = {name: projection.ungrouped(weight) for name, weight in weights}
         normed: Tensor = norm(keys)
         return normed
@@ -138,23 +146,28 @@ class ResidualStream:
     def __init__(self, network: Network, inputs: Inputs) -> None:
         self.architecture = architecture = network.architecture
         require_one_stream(architecture)
-        points = [self._points(layer) for layer in range(architecture.depth(Site("block_input")))]
-        watched = [point for own in points for point in own.values()]
-        watched += [HookPoint(own[name].module, "input") for own in points for name in _QKV]
+        depth = architecture.depth(Site("block_input"))
+        by_layer = [self._points(layer) for layer in range(depth)]
+        watched = [point for points in by_layer for point in points.values()]
+        watched += [point for points in by_layer for point in _qkv_inputs(points)]
         self._seen: dict[HookPoint, Tensor] = {}
         hooks = [Hook(point, partial(self._keep, point)) for point in dict.fromkeys(watched)]
         forward(network.net, inputs, hooks, stop_early=True)
-        self._allowed = max(4 * rounding(network.net, self._seen[watched[0]]), 1e-5)
-        self.blocks = [self._block(layer, own) for layer, own in enumerate(points)]
-        for layer, (before, after) in enumerate(itertools.pairwise(points)):
-            if not self._agree(
-                self._seen[before["block_output"]], self._seen[after["block_input"]]
-            ):
+        self._tolerance = max(4 * rounding(network.net, self._seen[watched[0]]), 1e-5)
+        self.blocks = [self._block(layer, points) for layer, points in enumerate(by_layer)]
+        for layer, (points, next_points) in enumerate(itertools.pairwise(by_layer)):
+            output = self._seen[points["block_output"]]
+            if not self._agree(output, self._seen[next_points["block_input"]]):
                 raise NotASum(architecture, f"the stream changes after block {layer} has ended")
         self._require_ungrouped_alike(network, inputs)
         self._seen.clear()
         heads = [len(block.writing) for block in self.blocks]
         self.graph = Graph(heads, [block.is_parallel for block in self.blocks])
+
+    @property
+    def end(self) -> HookPoint:
+        """The output of the last block."""
+        return self.blocks[-1].points["block_output"]
 
     @property
     def bytes_per_token(self) -> int:
@@ -166,17 +179,18 @@ class ResidualStream:
     def _require_ungrouped_alike(self, network: Network, inputs: Inputs) -> None:
         """Raise unless the model computes the same when no heads share their keys and values."""
         overrides: dict[nn.Module, Override] = {}
-        if not (hooks := [hook for block in self.blocks for hook in block.ungrouping(overrides)]):
+        hooks = [hook for block in self.blocks for hook in block.ungrouping(overrides)]
+        if not hooks:
             return
-        end = self.blocks[-1].points["block_output"]
-        expected, reason = self._seen[end], "its heads share keys and values in an unknown way"
+        expected = self._seen[self.end]
+        reason = "its heads share keys and values in an unknown way"
         try:
             with overridden(overrides):
-                hooks.append(Hook(end, partial(self._keep, end)))
+                hooks.append(Hook(self.end, partial(self._keep, self.end)))
                 forward(network.net, inputs, hooks, stop_early=True)
-        except RuntimeError as error:  # its attention has other ideas of the shapes
+        except RuntimeError as error:  # its attention expects other shapes
             raise NotASum(self.architecture, reason) from error
-        if not self._agree(self._seen[end], expected, len(self.blocks)):
+        if not self._agree(self._seen[self.end], expected, len(self.blocks)):
             raise NotASum(self.architecture, reason)
 
     def _points(self, layer: int) -> dict[str, HookPoint]:
@@ -187,52 +201,63 @@ class ResidualStream:
         points = {name: self.architecture.locate(site) for name, site in sites.items()}
         return points | {"heads_sum": HookPoint(points["head_output"].module, "output")}
 
-    def _keep(self, point: HookPoint, x: Tensor) -> Tensor:
-        self._seen[point] = x.reshape(-1, x.shape[-1]).clone()
-        return x
+    def _keep(self, point: HookPoint, values: Tensor) -> Tensor:
+        self._seen[point] = values.reshape(-1, values.shape[-1]).clone()
+        return values
 
-    def _agree(self, found: Tensor, expected: Tensor, blocks: int = 1) -> bool:
+    def _agree(self, actual: Tensor, expected: Tensor, blocks: int = 1) -> bool:
         """Whether each token's vector is the same in both, up to the rounding of `blocks`."""
-        if found.shape != expected.shape:
+        if actual.shape != expected.shape:
             return False
-        found, expected = found.cpu().double(), expected.cpu().double()
-        allowed = blocks * self._allowed * expected.norm(dim=1)
-        return bool(((found - expected).norm(dim=1) <= allowed).all())
+        actual, expected = actual.cpu().double(), expected.cpu().double()
+        allowed = blocks * self._tolerance * expected.norm(dim=1)
+        return bool(((actual - expected).norm(dim=1) <= allowed).all())
+
+    def _norm_between(self, block: nn.Module, stream: Tensor, branch_input: Tensor) -> Norm | None:
+        """The norm of `block`, or else the identity, that turns `stream` into `branch_input`."""
+        candidates: list[Norm] = [
+            partial(_call, child) for child in block.children() if "Norm" in type(child).__name__
+        ]
+        for norm in (*candidates, _unchanged):
+            if self._agree(norm(stream), branch_input):
+                return norm
+        return None
 
     def _block(self, layer: int, points: dict[str, HookPoint]) -> Block:
         seen = {name: self._seen[point] for name, point in points.items()}
-        module, entry = points["block_input"].module, seen["block_input"]
-        middle = entry + seen["attention_output"].to(entry.device)
-        if not self._agree(middle + seen["mlp_output"].to(entry.device), seen["block_output"]):
+        module = points["block_input"].module
+        block_input, mlp_input = seen["block_input"], seen["mlp_input"]
+        middle = block_input + seen["attention_output"].to(block_input.device)
+        if not self._agree(middle + seen["mlp_output"].to(middle.device), seen["block_output"]):
             reason = f"the output of block {layer} is not its input plus its attention and its MLP"
             raise NotASum(self.architecture, reason)
 
-        def norm_between(stream: Tensor, branch_input: Tensor) -> Norm | None:
-            norms = [own for own in module.children() if "Norm" in type(own).__name__]
-            options: list[Norm] = [*(partial(_call, own) for own in norms), _unchanged]
-            return next((own for own in options if self._agree(own(stream), branch_input)), None)
-
-        inputs = [self._seen[HookPoint(points[name].module, "input")] for name in _QKV]
-        attention_norm = norm_between(entry, inputs[0])
-        sequential = norm_between(middle, seen["mlp_input"])
-        parallel = norm_between(entry, seen["mlp_input"])
-        if sequential and parallel:  # the attention adds too little to tell by that
-            errors = [
-                (own(stream) - seen["mlp_input"]).norm()
-                for own, stream in ((sequential, middle), (parallel, entry))
-            ]
-            sequential = sequential if errors[0] <= errors[1] else None
-        mlp_norm, is_shared = sequential or parallel, all(x.equal(inputs[0]) for x in inputs)
+        query_input, key_input, value_input = (self._seen[point] for point in _qkv_inputs(points))
+        is_shared = key_input.equal(query_input) and value_input.equal(query_input)
+        attention_norm = self._norm_between(module, block_input, query_input)
+        sequential_norm = self._norm_between(module, middle, mlp_input)
+        parallel_norm = self._norm_between(module, block_input, mlp_input)
+        if sequential_norm and parallel_norm:
+            # The attention adds so little that both fit, so the closer fit decides.
+            sequential_error = (sequential_norm(middle) - mlp_input).norm()
+            parallel_error = (parallel_norm(block_input) - mlp_input).norm()
+            if parallel_error < sequential_error:
+                sequential_norm = None
+        mlp_norm = sequential_norm or parallel_norm
         if attention_norm is None or mlp_norm is None or not is_shared:
             reason = f"a branch of block {layer} reads something other than the normalised stream"
             raise NotASum(self.architecture, reason)
 
         heads = self.architecture.heads(Site("head_output", layer=layer))
-        size = seen["head_output"].shape[1] // heads
-        projections = _projections(points, heads, size)
+        head_width = seen["head_output"].shape[1] // heads
+        projections = _projections(points, heads, head_width)
         attention = self.architecture.locate(Site("attention_weights", layer=layer)).module
-        reading = [_matrix(own.point.module, inputs[0])[own.columns] for own in projections]
-        out, after = points["heads_sum"].module, points["attention_output"].module
+        reading = [
+            _matrix(projection.point.module, query_input)[projection.columns]
+            for projection in projections
+        ]
+        output_layer = points["heads_sum"].module
+        last_module = points["attention_output"].module
         return Block(
             module,
             points,
@@ -240,48 +265,62 @@ class ResidualStream:
             projections,
             attention_norm,
             mlp_norm,
-            after_heads=None if after is out else partial(_call, after),
-            is_parallel=sequential is None,
+            after_heads=None if last_module is output_layer else partial(_call, last_module),
+            is_parallel=sequential_norm is None,
             reading=torch.cat(reading),
-            writing=_matrix(out, seen["head_output"]).T.unflatten(0, (heads, size)),
+            writing=_matrix(output_layer, seen["head_output"]).T.unflatten(0, (heads, head_width)),
         )
 
 
-def _projections(points: dict[str, HookPoint], heads: int, size: int) -> list[Projection]:
-    columns = []
+def _qkv_inputs(points: dict[str, HookPoint]) -> list[HookPoint]:
+    """The inputs of the layers that make one block's queries, keys and values."""
+    return [HookPoint(points[name].module, "input") for name in _QKV]
+
+
+def _projections(points: dict[str, HookPoint], heads: int, head_width: int) -> list[QKVProjection]:
+    by_kind = []
     for name in _QKV:
         view = points[name].view
-        own = np.array(view.columns or range(view.width or 0)).reshape(-1, size)
-        columns.append(own.repeat(heads // len(own), axis=0))
-    parts = [(points[name], range(at * heads, (at + 1) * heads)) for at, name in enumerate(_QKV)]
-    if points[_QKV[0]] == points[_QKV[1]]:  # one fused layer
-        parts = [(points[_QKV[0]], range(3 * heads))]
-    every = np.concatenate(columns)
+        by_head = np.array(view.columns or range(view.width or 0)).reshape(-1, head_width)
+        by_kind.append(by_head.repeat(heads // len(by_head), axis=0))
+    by_reader = np.concatenate(by_kind)
+
+    def projection(point: HookPoint, readers: range) -> QKVProjection:
+        columns = by_reader[readers]
+        is_grouped = columns.size > (point.view.width or 0)
+        return QKVProjection(point, readers, columns, is_grouped)
+
+    if points["query_output"] == points["key_output"]:  # one fused layer makes all three
+        return [projection(points["query_output"], range(3 * heads))]
     return [
-        Projection(point, readers, every[readers], every[readers].size > (point.view.width or 0))
-        for point, readers in parts
+        projection(points[name], range(number * heads, (number + 1) * heads))
+        for number, name in enumerate(_QKV)
     ]
 
 
-def _matrix(linear: Any, x: Tensor) -> Tensor:
-    """`[outputs, inputs]`: the weights of a linear layer that takes inputs like `x`."""
+def _matrix(linear: Any, like: Tensor) -> Tensor:
+    """`[outputs, inputs]`: the weights of a linear layer that takes inputs such as `like`."""
     weight = getattr(linear, "weight", None)
-    if type(weight) is nn.Parameter and not weight.is_meta and weight.dtype == x.dtype:
+    if type(weight) is nn.Parameter and not weight.is_meta and weight.dtype == like.dtype:
         if type(linear) is nn.Linear:
             return weight.detach()
         if type(linear).__name__ == "Conv1D":
             return weight.detach().T
-    # An adapter, quantised or offloaded weights: read them off what the layer gives. The scale
-    # keeps a bias from swamping them in half precision.
-    scale, width = 64, x.shape[1]
-    results = _call(linear, scale * torch.eye(width + 1, width, dtype=x.dtype, device=x.device))
-    return ((results[:-1] - results[-1]) / scale).T
+    # With an adapter, or quantised or offloaded weights, the matrix is read from the layer's
+    # outputs for each unit vector and for zero. The scale keeps a bias from swamping them in half
+    # precision.
+    scale = 64
+    width = like.shape[1]
+    probes = scale * torch.eye(width + 1, width, dtype=like.dtype, device=like.device)
+    outputs = _call(linear, probes)
+    return ((outputs[:-1] - outputs[-1]) / scale).T
 
 
-def _call(module: nn.Module, x: Tensor) -> Tensor:
-    result: Tensor = module.forward(x)  # without its hooks, which belong to the model's own pass
-    return result
+def _call(module: nn.Module, inputs: Tensor) -> Tensor:
+    """Run `module` without its hooks, which belong to the model's own pass."""
+    outputs: Tensor = module.forward(inputs)
+    return outputs
 
 
-def _unchanged(x: Tensor) -> Tensor:
-    return x
+def _unchanged(stream: Tensor) -> Tensor:
+    return stream

@@ -1,6 +1,5 @@
 """What the swap of one subspace takes from each writer, and does to each reader."""
 
-from collections.abc import Iterator
 from functools import partial
 
 import numpy as np
@@ -9,7 +8,7 @@ from torch import Tensor
 
 from intervene.analysis.circuits.readers import ReaderGradients, patched_logits
 from intervene.analysis.circuits.stream import ResidualStream
-from intervene.analysis.circuits.traces import Tokens, Trace
+from intervene.analysis.circuits.traces import Trace, TracedTokens
 from intervene.errors import SiteError
 from intervene.execution.passes.hooked_batch import HookedBatch
 from intervene.hooks.core import Hook
@@ -25,13 +24,18 @@ from intervene.utils.activations import Activations, Ints, at_least_float32, len
 _STEPS = 5  # gradients along the swap
 _STREAM = ("embedding_output", "block_input", "block_output")
 _ATTENTION = (
-    *("attention_input", "query_output", "key_output", "value_output", "attention_weights"),
-    *("head_output", "attention_output"),
+    "attention_input",
+    "query_output",
+    "key_output",
+    "value_output",
+    "attention_weights",
+    "head_output",
+    "attention_output",
 )
 _MLP = ("mlp_input", "mlp_activation", "mlp_output")
 
 
-class Entry:
+class SwapEntryPoint:
     """Where a swap at `site` first changes the residual stream.
 
     Attributes:
@@ -42,22 +46,27 @@ class Entry:
     """
 
     def __init__(self, stream: ResidualStream, site: Site) -> None:
-        name, graph = site.component, stream.graph
-        if isinstance(site, ModuleSite) or name not in (*_STREAM, *_ATTENTION, *_MLP):
+        component = site.component
+        if isinstance(site, ModuleSite) or component not in (*_STREAM, *_ATTENTION, *_MLP):
             raise SiteError(f"{site} is not the residual stream, or a named part of its branches.")
+        graph = stream.graph
         self.layer = (site.layer or 0) % len(stream.blocks)
-        first, after = graph.first_writers[self.layer : self.layer + 2]
-        if name in _ATTENTION:
-            name, self.writers = "attention_output", slice(first, after - 1)
-        elif name in _MLP:
-            name, self.writers = "mlp_output", slice(after - 1, after)
-        elif name == "block_output":
-            self.writers = slice(0, after)
+        heads, mlp = graph.head_writers(self.layer), graph.mlp_writer(self.layer)
+        if component in _ATTENTION:
+            changed = "attention_output"
+            self.writers = heads
+        elif component in _MLP:
+            changed = "mlp_output"
+            self.writers = slice(mlp, mlp + 1)
+        elif component == "block_output":
+            changed = "block_output"
+            self.writers = slice(0, mlp + 1)
         else:
-            name, self.writers = "block_input", slice(0, first)
-        self.point = stream.blocks[self.layer].points[name]
+            changed = "block_input"
+            self.writers = slice(0, heads.start)
+        self.point = stream.blocks[self.layer].points[changed]
         self.readers: Ints = np.flatnonzero(graph.upstream >= self.writers.stop)
-        self.is_direct = site.component in (name, "embedding_output")
+        self.is_direct = component in (changed, "embedding_output")
 
 
 class SwappedBatch:
@@ -78,68 +87,75 @@ class SwappedBatch:
         subspace: Coordinates | None,
         sources: Inputs,
     ) -> None:
-        self._stream, self._batch, self._metric, self._sources = stream, batch, metric, sources
-        self._site, self._entry = swap.site, Entry(stream, swap.site)
-        point, layer = stream.architecture.locate(swap.site), self._entry.layer
-        seen: list[Tensor] = []
+        self._stream = stream
+        self._batch = batch
+        self._metric = metric
+        self._sources = sources
+        self._site = swap.site
+        self._entry = SwapEntryPoint(stream, swap.site)
+        point = stream.architecture.locate(swap.site)
+        layer = self._entry.layer
 
-        def keep(x: Tensor) -> Tensor:
-            seen.append(at_least_float32(x).reshape(len(batch.rows), -1, x.shape[-1]).clone())
-            return x
-
-        self._source = Trace(stream, Tokens(), stop=layer + 1)
+        self._source = Trace(stream, TracedTokens(), stop=layer + 1)
         capture = Capture(swap.site, point, sources.layout)
         batch.read([capture.hook, *self._source.hooks], sources)
-        self._base = Trace(stream, Tokens(), keeps_outputs=True)
-        hooks = [*self._base.hooks, Hook(self._entry.point, keep)]
-        self.before = batch.score(batch.logits(hooks, overrides=self._base.overrides), metric)[0]
-        self._swapped = Trace(stream, Tokens(), base=self._base, start=layer)
-        arguments = swap, subspace, capture.activations, point.view, batch.base.layout, None
-        hooks = [Hook(point, partial(apply, *arguments)), *self._swapped.hooks]
-        hooks.append(Hook(self._entry.point, keep))
-        self.after = batch.score(batch.logits(hooks, overrides=self._swapped.overrides), metric)[0]
-        self.change = seen[1] - seen[0]
-        if isinstance((data := batch.rows.data).table, TokenTable):  # padding changes too
+
+        self._base = Trace(stream, TracedTokens(), keeps_outputs=True)
+        self.before, entry_before = self._run(self._base, [])
+
+        self._swapped = Trace(stream, TracedTokens(), base=self._base, start=layer)
+        swap_in = partial(
+            apply, swap, subspace, capture.activations, point.view, batch.base.layout, None
+        )
+        self.after, entry_after = self._run(self._swapped, [Hook(point, swap_in)])
+
+        self.change = entry_after - entry_before
+        data = batch.rows.data
+        if isinstance(data.table, TokenTable):  # a change to the padding does not count
             lengths = data.lengths[data.bases[batch.rows.indices]]
             self.change = Activations(self.change, lengths, True).zero_filled()
-        changed = self.change.any(2).cpu().numpy()
-        self._changed = Tokens.where(changed, self.change.device) if changed.any() else Tokens()
+        is_changed = self.change.any(2).cpu().numpy()
+        self._changed = TracedTokens()
+        if is_changed.any():
+            self._changed = TracedTokens.where(is_changed, self.change.device)
 
     def writers(self) -> Tensor:
-        """For every writer, its output on the source less that on the base . `change`, summed."""
+        """For every writer, the product of `change` with its output's change, over all examples."""
         change = self.change.clone()
         change[len(self._batch.examples) :] = 0  # extra rows repeat an example's prompt
         if self._entry.is_direct:
-            theirs = self._along(self._source, self._at_source_tokens(change))
+            swapped_in = self._outputs_along(self._source, self._at_source_tokens(change))
         else:  # the writers' outputs are those that the swap brings about
-            theirs = self._along(self._swapped, change)
+            swapped_in = self._outputs_along(self._swapped, change)
+        differences = swapped_in - self._outputs_along(self._base, change)
         totals = torch.zeros(len(self._stream.graph.writers), dtype=torch.float64)
-        totals[self._entry.writers] = (theirs - self._along(self._base, change))[
-            self._entry.writers
-        ]
+        totals[self._entry.writers] = differences[self._entry.writers]
         return totals
 
     def readers(self) -> Tensor:
-        """For every reader, `change` . its mean gradient along the swap, summed over examples."""
+        """For every reader, `change` times its mean gradient along the swap, over all examples."""
         totals = torch.zeros(len(self._stream.graph.readers), dtype=torch.float64)
-        change, layer = self._changed.take(self.change), self._entry.layer
+        change = self._changed.take(self.change)
+        layer = self._entry.layer
         for step in range(_STEPS):
-            now = Trace(self._stream, self._changed, base=self._base, start=layer)
-            part = Hook(
-                self._entry.point, partial(self._changed.add, (step + 0.5) / _STEPS * change)
-            )
-            gradients = ReaderGradients(self._batch, self._metric, now, [part], layer)
-            for readers, own in gradients.of_readers(slice(None)):
-                totals[readers] += (own.flatten(1).to(change) @ change.flatten()).cpu() / _STEPS
-        return totals * torch.from_numpy(np.isin(np.arange(len(totals)), self._entry.readers))
+            trace = Trace(self._stream, self._changed, base=self._base, start=layer)
+            share = (step + 0.5) / _STEPS
+            partial_swap = Hook(self._entry.point, partial(self._changed.add, share * change))
+            gradients = ReaderGradients(self._batch, self._metric, trace, [partial_swap], layer)
+            for readers, gradient in gradients.of_readers(slice(None)):
+                products = gradient.flatten(1).to(change) @ change.flatten()
+                totals[readers] += products.cpu() / _STEPS
+        is_downstream = np.isin(np.arange(len(totals)), self._entry.readers)
+        return totals * torch.from_numpy(is_downstream)
 
     def exact(self, reader: int) -> float:
         """The change in the metric when `reader` alone sees the swap, summed over examples."""
         if reader not in self._entry.readers:
             return 0.0
-        change, start = self._changed.take(self.change)[None], self._stream.graph.layer_of(reader)
-        now = Trace(self._stream, self._changed, base=self._base, start=start)
-        logits = patched_logits(self._batch, now, np.array([reader]), lambda _: change)
+        change = self._changed.take(self.change)[None]
+        start = self._stream.graph.layer_of(reader)
+        trace = Trace(self._stream, self._changed, base=self._base, start=start)
+        logits = patched_logits(self._batch, trace, np.array([reader]), lambda _: change)
         return float((self._batch.score(logits, self._metric)[0] - self.before).double().sum())
 
     def mean_change(self) -> Tensor:
@@ -147,40 +163,53 @@ class SwappedBatch:
         change = self.change[: len(self._batch.examples)]
         return (change.sum(1) / change.any(2).sum(1, keepdim=True).clamp(min=1)).cpu()
 
+    def _run(self, trace: Trace, edits: list[Hook]) -> tuple[Tensor, Tensor]:
+        """Each example's metric, and the values `[rows, tokens, width]` at the entry point."""
+        kept: list[Tensor] = []
+
+        def keep(values: Tensor) -> Tensor:
+            shape = len(self._batch.rows), -1, values.shape[-1]
+            kept.append(at_least_float32(values).reshape(shape).clone())
+            return values
+
+        hooks = [*edits, *trace.hooks, Hook(self._entry.point, keep)]
+        logits = self._batch.logits(hooks, overrides=trace.overrides)
+        return self._batch.score(logits, self._metric)[0], kept[0]
+
     def _at_source_tokens(self, change: Tensor) -> Tensor:
         """`change`, moved to the tokens of each source that it was taken from."""
-        rows, length, width = change.shape
-        moved = change.new_zeros(rows, len(self._source["block_input", 0]) // rows, width)
-        here, counts = self._batch.base.layout.select(self._site.token, length, None)
-        there, others = self._sources.layout.select(self._site.token, moved.shape[1], None)
+        rows, base_length, width = change.shape
+        source_length = len(self._source["block_input", 0]) // rows
+        token = self._site.token
+        base_positions, base_counts = self._batch.base.layout.select(token, base_length, None)
+        source_positions, counts = self._sources.layout.select(token, source_length, None)
         if self._site.across == "mean":
-            values = (change.sum(1) / on_device(others, change.device)[:, None])[:, None]
-            values = values.expand(rows, there.shape[1], width)
+            per_token = change.sum(1) / on_device(counts, change.device)[:, None]
+            values = per_token[:, None].expand(rows, source_positions.shape[1], width)
         else:
-            others = np.minimum(counts, others)
-            values = change[np.arange(rows)[:, None], here]
-        row, slot = length_mask(others, int(others.max())).nonzero()
-        moved[row, there[row, slot]] = values[row, slot]
+            counts = np.minimum(base_counts, counts)
+            values = change[np.arange(rows)[:, None], base_positions]
+        row, slot = length_mask(counts, int(counts.max())).nonzero()
+        moved = change.new_zeros(rows, source_length, width)
+        moved[row, source_positions[row, slot]] = values[row, slot]
         return moved
 
-    def _along(self, trace: Trace, direction: Tensor) -> Tensor:
-        """The output of each writer, as far as the site's layer . `direction`."""
-        parts = self._products(trace, direction.flatten(0, 1))
-        return torch.cat([own.reshape(-1).cpu().double() for own in parts])
-
-    def _products(self, trace: Trace, direction: Tensor) -> Iterator[Tensor]:
+    def _outputs_along(self, trace: Trace, direction: Tensor) -> Tensor:
+        """The product of `direction` with each writer's output, as far as the site's layer."""
+        direction = direction.flatten(0, 1)
         tokens = direction.any(1).nonzero()[:, 0].cpu()
         direction = direction[tokens]
 
-        def at(name: str, layer: int) -> Tensor:
+        def traced(name: str, layer: int) -> Tensor:
             return trace[name, layer][tokens].to(direction)
 
-        yield (at("block_input", 0) * direction).sum()
+        products = [(traced("block_input", 0) * direction).sum()]
         for layer, block in enumerate(self._stream.blocks[: self._entry.layer + 1]):
             scaled = direction
             if block.after_heads:  # each head gets the scale that the norm gives their sum
-                scale = at("attention_output", layer) / at("heads_sum", layer)
+                scale = traced("attention_output", layer) / traced("heads_sum", layer)
                 scaled = direction * scale.nan_to_num(0, 0, 0)
             by_head = torch.einsum("td,hsd->ths", scaled, block.writing.to(direction))
-            yield (by_head * at("head_output", layer).view_as(by_head)).sum((0, 2))
-            yield (at("mlp_output", layer) * direction).sum()
+            products.append((by_head * traced("head_output", layer).view_as(by_head)).sum((0, 2)))
+            products.append((traced("mlp_output", layer) * direction).sum())
+        return torch.cat([product.reshape(-1).cpu().double() for product in products])

@@ -2,6 +2,7 @@
 
 import contextlib
 import csv
+import json
 import random
 from dataclasses import replace
 from pathlib import Path
@@ -13,11 +14,13 @@ import intervene as iv
 from tests.support import circuits_by_hand as by_hand, families
 from tests.support.pairs import QUIET, pairs
 
+FORMAT_2 = Path(__file__).parents[2] / "fixtures/format-2/circuit"
+
 
 def differences(net, examples, which):
     inputs = [e.base if which == "base" else e.sources["X"] for e in examples]
     logits = [net(ids[None]).logits[0, -1] for ids in inputs]
-    return torch.stack([by_hand.difference(*own) for own in zip(logits, examples, strict=True)])
+    return torch.stack([by_hand.difference(*pair) for pair in zip(logits, examples, strict=True)])
 
 
 @pytest.fixture(scope="module")
@@ -65,7 +68,7 @@ def test_pruning_changes_nothing(scored, seed):
     circuit = iv.Circuit(random.Random(seed).sample(list(edges), 45) + list(edges.top(8)))
     pruned = circuit.pruned()
     assert 0 < len(pruned) < len(circuit)
-    whole, part = (own.evaluate(model, pairs(), **QUIET).scores for own in (circuit, pruned))
+    whole, part = (tested.evaluate(model, pairs(), **QUIET).scores for tested in (circuit, pruned))
     torch.testing.assert_close(whole, part, atol=1e-4, rtol=0)
 
 
@@ -132,15 +135,15 @@ def test_save_and_load(scored, tmp_path):
     other = iv.IntervenableModel(families.build("llama"))
     with pytest.raises(iv.ModelMismatchError, match="This circuit"):
         iv.Circuit.from_pretrained(tmp_path).evaluate(other, pairs())
-    iv.Circuit(["m0->logits"]).save_pretrained(tmp_path / "own", model=model)
+    iv.Circuit(["m0->logits"]).save_pretrained(tmp_path / "by_hand", model=model)
     with pytest.raises(iv.ModelMismatchError, match="This circuit"):
-        iv.Circuit.from_pretrained(tmp_path / "own", model=other)
+        iv.Circuit.from_pretrained(tmp_path / "by_hand", model=other)
     with pytest.raises(iv.StorageError, match="iv.Circuit.from_pretrained"):
         iv.Alignment.from_pretrained(tmp_path)
 
-    own = iv.patch_edges(model, pairs(), metric=lambda x, y: x[:, 5], check=0, **QUIET).top(9)
-    assert own.evaluate(model, pairs(), **QUIET).base == pytest.approx(own.base)
-    own.save_pretrained(tmp_path)
+    custom = iv.patch_edges(model, pairs(), metric=lambda x, y: x[:, 5], check=0, **QUIET).top(9)
+    assert custom.evaluate(model, pairs(), **QUIET).base == pytest.approx(custom.base)
+    custom.save_pretrained(tmp_path)
     with pytest.raises(iv.InputError, match="Pass it again as metric="):
         iv.Circuit.from_pretrained(tmp_path).evaluate(model, pairs())
 
@@ -148,10 +151,45 @@ def test_save_and_load(scored, tmp_path):
 def test_format_2_opens(scored):
     """The fixture's files must never be regenerated."""
     model, edges = scored
-    loaded = iv.Circuit.from_pretrained(Path(__file__).parents[2] / "fixtures/format-2/circuit")
+    loaded = iv.Circuit.from_pretrained(FORMAT_2)
     assert loaded.scores == pytest.approx(edges.top(12).scores, abs=1e-4)
     assert (loaded.method, loaded.agreement.examples) == ("eap-ig", 4)
     assert loaded.evaluate(model, pairs(4), **QUIET).base == pytest.approx(loaded.base, abs=1e-4)
+
+
+def test_format_2_keeps_all_of_its_content_when_saved_again(tmp_path):
+    loaded = iv.Circuit.from_pretrained(FORMAT_2)
+    assert loaded.metric == "logit_difference"
+    loaded.save_pretrained(tmp_path)
+    old, new = (
+        json.loads((folder / "intervene.json").read_text()) for folder in (FORMAT_2, tmp_path)
+    )
+    assert "measure" in old["content"]
+    assert old["content"].items() <= new["content"].items()
+    assert old["tensors"] == new["tensors"]
+    assert old["model"]["shape"] == new["model"]["shape"]
+
+
+def test_a_circuit_goes_to_the_hub_and_back(scored, hub):
+    model, edges = scored
+    circuit = edges.top(12)
+    commit = circuit.push_to_hub("me/circuit", token="secret")
+    edges.top(3).push_to_hub("me/circuit", token="secret")
+    assert len(iv.Circuit.from_pretrained("me/circuit")) == 3
+    loaded = iv.Circuit.from_pretrained("me/circuit", model=model, revision=commit)
+    assert vars(loaded) == vars(circuit)
+    card = hub.files("me/circuit", commit)["README.md"].decode()
+    assert "A circuit of 12 edges" in card
+    assert "iv.Circuit.from_pretrained('me/circuit', model=model)" in card
+    assert "loaded.evaluate(model, examples)" in card
+    with pytest.raises(iv.ModelMismatchError, match="This circuit"):
+        iv.Circuit.from_pretrained(
+            "me/circuit", model=iv.IntervenableModel(families.build("llama"))
+        )
+
+    custom = iv.patch_edges(model, pairs(1), metric=lambda x, y: x[:, 5], check=0, **QUIET)
+    custom.push_to_hub("me/custom", token="secret")
+    assert "examples, metric=metric)" in hub.files("me/custom")["README.md"].decode()
 
 
 def test_the_table_and_the_diagram(scored, tmp_path):

@@ -29,7 +29,8 @@ def mean(values):
 def test_exact_edges_equal_hooks_and_eap_equals_their_derivative(name):
     net, examples = by_hand.build(name), pairs(2)
     model, hand, before = iv.IntervenableModel(net), by_hand.Model(name, net), zoo.state_of(net)
-    edges = EDGES + ["a1.h3->m1"] * (not by_hand.NORMS[name][2])
+    _, _, is_parallel = by_hand.NORMS[name]
+    edges = EDGES if is_parallel else [*EDGES, "a1.h3->m1"]
     exact = iv.patch_edges(model, examples, method="exact", edges=edges, **QUIET).scores
     eap = iv.patch_edges(model, examples, method="eap", check=0, **QUIET).scores
     close([exact[x] for x in edges], [mean(hand.effect(x, e) for e in examples) for x in edges])
@@ -137,7 +138,7 @@ def test_other_kinds_of_model(kind):
     assert max(map(abs, totals)) > 10 * min(tolerance, 0.01)
 
 
-def test_answers_of_several_tokens_and_measures_that_compare_with_the_base():
+def test_answers_of_several_tokens_and_metrics_that_compare_with_the_base():
     model = iv.IntervenableModel(by_hand.build("llama"))
     examples = [replace(e, label=[5, 6, 7], base_label=[8, 9]) for e in pairs()]
     sources = [replace(e, base=e.sources["X"], sources={}) for e in examples]
@@ -153,15 +154,15 @@ def test_answers_of_several_tokens_and_measures_that_compare_with_the_base():
     assert iv.patch_edges(model, examples, metric="kl", check=0, **QUIET).source > 0.1
 
 
-def test_a_function_is_a_measure():
+def test_a_function_is_a_metric():
     model, examples = iv.IntervenableModel(by_hand.build("gpt2")), pairs()
 
     def chance(logits, labels):
         return logits.softmax(-1).gather(1, labels[:, None])[:, 0]
 
     ours, theirs = (
-        iv.patch_edges(model, examples, method="eap", metric=own, **QUIET).scores
-        for own in ("probability", chance)
+        iv.patch_edges(model, examples, method="eap", metric=metric, **QUIET).scores
+        for metric in ("probability", chance)
     )
     assert theirs == pytest.approx(ours, abs=1e-6)
 

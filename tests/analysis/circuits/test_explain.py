@@ -30,11 +30,11 @@ def output_of(hand, writer, ids):
         return hand.stream(*where, ids)[0, -1]
     layer, head = int(writer[1]), int(writer[-1])
     heads, out = hand.at("head_output", layer, ids)[0, -1], hand.place("head_output", layer).module
-    own = out((heads * (torch.arange(4) == head)[:, None]).flatten())
+    output = out((heads * (torch.arange(4) == head)[:, None]).flatten())
     if hand.stack.norms:  # Gemma's
         weight = hand.place("attention_output", layer).module.weight
-        return own * (1 + weight) / out(heads.flatten()).square().mean().sqrt()
-    return own
+        return output * (1 + weight) / out(heads.flatten()).square().mean().sqrt()
+    return output
 
 
 @pytest.mark.parametrize("name", ["gpt2", "gpt_neox", "llama", "gemma2"])
@@ -64,7 +64,7 @@ def test_writers_and_readers_of_the_stream(name):
         return by_hand.difference(after - plain, example).item()
 
     for reader, effect in found.agreement["X"].exact.items():
-        expected = sum(exact(reader, *own) for own in zip(examples, wholes, strict=True)) / 4
+        expected = sum(exact(reader, *pair) for pair in zip(examples, wholes, strict=True)) / 4
         assert effect == pytest.approx(expected, abs=1e-4)
     assert len(found.readers["X"]) == 14
     odds = iv.evaluate(model, alignment, examples, metric="log_odds", **QUIET).value
