@@ -18,7 +18,6 @@ _HARMLESS_HOOKS = (
     "peft.utils.other",
     "torch.nn.utils",  # weight_norm and pruning compute a weight
     "bitsandbytes.nn",
-    "intervene.execution.shortcuts.skip_upstream",
 )
 # The modules that have called `declare_hooks_harmless`.
 _declared_modules: set[str] = set()

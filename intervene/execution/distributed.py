@@ -13,7 +13,8 @@ from intervene.architectures.network import Network
 from intervene.data.dataset import EncodedDataset
 from intervene.data.example_batch import ExampleBatch
 from intervene.errors import InputError
-from intervene.execution.passes.runner import Outputs, PreparedStep, Runner
+from intervene.execution.passes.readouts import Outputs
+from intervene.execution.passes.runner import PreparedStep, Runner
 from intervene.interventions.intervention import Intervention
 from intervene.metrics.readouts import Readout
 from intervene.utils.activations import on_device
@@ -39,9 +40,10 @@ class DistributedContext:
 
     def require_same(self, facts: Mapping[str, Any]) -> None:
         """Raise in every process unless all of them have the same `facts` of their job."""
-        first, *others = self.gather(facts)
-        for rank, other in enumerate(others, start=1):
-            if names := [name for name in first if other.get(name) != first[name]]:
+        first, *later = self.gather(facts)
+        for rank, facts_there in enumerate(later, start=1):
+            names = [name for name in first if facts_there.get(name) != first[name]]
+            if names:
                 raise InputError(
                     f"Processes 0 and {rank} differ in {', '.join(names)}. Give each the whole "
                     f"job, and it is split for you. {_ON_ITS_OWN}"
@@ -59,7 +61,8 @@ class SplitBatches:
 
     def __init__(self, processes: DistributedContext, data: EncodedDataset) -> None:
         owners = np.full(len(data), -1)
-        for examples in data.splits.values():  # those with one base stay together
+        for examples in data.splits.values():
+            # Examples with the same base stay together, so that it is cached once.
             by_base = examples[data.bases[examples].argsort(kind="stable")]
             owners[by_base] = np.arange(len(examples)) * processes.size // len(examples)
         if len(np.unique(owners[owners >= 0])) < processes.size:
@@ -67,7 +70,8 @@ class SplitBatches:
         self._is_mine = owners == processes.rank
         self.examples = self._is_mine.nonzero()[0]
         if data.answers:
-            self.examples = np.append(self.examples, data.answers.extras_of(self.examples)[0])
+            extras, _ = data.answers.extras_of(self.examples)
+            self.examples = np.append(self.examples, extras)
         self._shapes: dict[Readout, torch.Size] = {}
 
     def prepare(
@@ -75,48 +79,60 @@ class SplitBatches:
     ) -> PreparedStep:
         """This process's part of a step. With no part, it runs one example for the shapes."""
         mine = batch.select(self._is_mine[batch.indices])
-        step = runner.prepare(mine if len(mine) else runner.batch(self.examples[:1]), interventions)
-        return replace(step, batch=batch)
+        if not len(mine):
+            mine = runner.batch(self.examples[:1])
+        return replace(runner.prepare(mine, interventions), batch=batch)
 
     def gather(self, batch: ExampleBatch, outputs: list[Outputs]) -> list[Outputs]:
         """The outputs for the whole of `batch`, with gradients for this process's part alone."""
-
-        def whole(readout: Readout, mine: Tensor) -> Tensor:
-            if self._shapes.setdefault(readout, mine.shape[1:]) != mine.shape[1:]:
-                raise InputError(f"The model's output changes shape with the batch. {_ON_ITS_OWN}")
-            rows = self._is_mine[batch.indices][readout.owners(batch)]
-            places = on_device(rows.nonzero()[0], batch.device)
-            mine = mine if rows.any() else mine[:0].detach()
-            blank = mine.new_zeros(len(rows), *mine.shape[1:])
-            return _summed(blank.index_copy_(0, places, mine.detach())).index_copy(0, places, mine)
-
-        return [{readout: whole(readout, x) for readout, x in own.items()} for own in outputs]
+        return [
+            {readout: self._whole(batch, readout, mine) for readout, mine in output.items()}
+            for output in outputs
+        ]
 
     def sum_gradients(self, parameters: Sequence[Tensor]) -> None:
         """Give each parameter the sum of its gradients, or none if no process has one."""
-        grads = [torch.zeros_like(p) if p.grad is None else p.grad for p in parameters]
-        flags = torch.cat([grads[0].new_full((1,), p.grad is not None) for p in parameters])
-        flat = _summed(torch.cat([*(grad.flatten() for grad in grads), flags]))
-        *sums, flags = flat.split([*(p.numel() for p in parameters), len(parameters)])
-        for parameter, total, flag in zip(parameters, sums, flags, strict=True):
-            if parameter.grad is not None or flag:  # only a missing one waits for the device
+        gradients = [
+            torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
+            for parameter in parameters
+        ]
+        # One message carries all gradients, and then a flag for each that says whether it exists.
+        parts = [gradient.flatten() for gradient in gradients]
+        for parameter in parameters:
+            parts.append(gradients[0].new_full((1,), parameter.grad is not None))
+        sizes = [parameter.numel() for parameter in parameters]
+        *totals, flags = _summed(torch.cat(parts)).split([*sizes, len(parameters)])
+        for parameter, total, flag in zip(parameters, totals, flags, strict=True):
+            # Reading a flag waits for the device, so it is read only for a missing gradient.
+            if parameter.grad is not None or flag:
                 parameter.grad = total.view_as(parameter).to(parameter.dtype)
+
+    def _whole(self, batch: ExampleBatch, readout: Readout, mine: Tensor) -> Tensor:
+        """`readout` for all of `batch`, given this process's rows of it."""
+        if self._shapes.setdefault(readout, mine.shape[1:]) != mine.shape[1:]:
+            raise InputError(f"The model's output changes shape with the batch. {_ON_ITS_OWN}")
+        is_my_row = self._is_mine[batch.indices][readout.owners(batch)]
+        places = on_device(is_my_row.nonzero()[0], batch.device)
+        if not is_my_row.any():
+            mine = mine[:0].detach()
+        zeros = mine.new_zeros(len(is_my_row), *mine.shape[1:])
+        whole = _summed(zeros.index_copy_(0, places, mine.detach()))
+        return whole.index_copy(0, places, mine)
 
 
 def find_processes(network: Network, wanted: bool) -> DistributedContext:
     """The processes that were launched together, if there are several and they are `wanted`."""
-    alone, is_launched = DistributedContext(), int(os.environ.get("WORLD_SIZE", "1")) > 1
+    alone = DistributedContext()
+    is_launched = int(os.environ.get("WORLD_SIZE", "1")) > 1
     if not wanted or not distributed.is_available():
         return alone
     if not (is_launched or distributed.is_initialized()):
         return alone
     # The parts of a sharded model need the same inputs in every process.
-    kinds = {type(p).__name__ for p in network.net.parameters()}
-    if kinds & {"DTensor", "FlatParameter"} or any(
-        hasattr(p, "ds_id") for p in network.net.parameters()
-    ):
+    if any(_is_sharded(weight) for weight in network.net.parameters()):
         return alone
-    if is_launched:  # accelerate picks this process's GPU, and starts the group if none is up
+    if is_launched:
+        # accelerate picks this process's GPU, and starts the group if there is none yet.
         from accelerate import PartialState
 
         PartialState(cpu=not torch.cuda.is_available())
@@ -125,8 +141,14 @@ def find_processes(network: Network, wanted: bool) -> DistributedContext:
     return DistributedContext(distributed.get_rank(), distributed.get_world_size())
 
 
-def _summed(x: Tensor) -> Tensor:
+def _is_sharded(weight: Tensor) -> bool:
+    """Whether torch or DeepSpeed has divided `weight` among the processes."""
+    return type(weight).__name__ in ("DTensor", "FlatParameter") or hasattr(weight, "ds_id")
+
+
+def _summed(tensor: Tensor) -> Tensor:
+    """The sum of `tensor` over all processes."""
     # `get_backend()` is "undefined" for a group that was started without naming a backend.
-    shared = x.cuda() if "nccl" in distributed.get_backend_config() else x.cpu()
+    shared = tensor.cuda() if "nccl" in distributed.get_backend_config() else tensor.cpu()
     distributed.all_reduce(shared)
-    return shared.to(x.device)
+    return shared.to(tensor.device)

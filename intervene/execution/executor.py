@@ -1,4 +1,9 @@
-"""The one way to run a dataset through a model."""
+"""The one way to run a dataset through a model.
+
+`Executor` is all that an analysis sees. It hands its work to three parts: `runners.py` chooses the
+shortcuts and runs steps, `readout_runs.py` gives the metrics what they read, and
+`activation_reader.py` reads the unedited model.
+"""
 
 import contextlib
 import itertools
@@ -11,7 +16,6 @@ from typing import Any, Self
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 from tqdm.auto import tqdm
 
 from intervene.architectures.network import Network
@@ -19,34 +23,34 @@ from intervene.data import dataset, encoding
 from intervene.data.example_batch import ExampleBatch
 from intervene.data.examples import Example
 from intervene.errors import InputError
+from intervene.execution.activation_reader import ActivationReader
 from intervene.execution.answers import few_answers
 from intervene.execution.answers.spacing import with_spaces
 from intervene.execution.attention_backend import without_cudnn
-from intervene.execution.batching.length_groups import with_equal
+from intervene.execution.batching.length_groups import groups_with_equal, in_batches
 from intervene.execution.config import BATCHES_AT_ONCE, ExecutionConfig
-from intervene.execution.distributed import DistributedContext, SplitBatches
-from intervene.execution.passes.generation import generate_texts
+from intervene.execution.distributed import DistributedContext
 from intervene.execution.passes.hooked_batch import HookedBatch
-from intervene.execution.passes.runner import Outputs, PreparedStep, Runner
-from intervene.execution.passes.unedited import UneditedOutputs
-from intervene.execution.planner import Plan, choose_runner
+from intervene.execution.passes.readouts import Outputs, metric_values, read_logits
+from intervene.execution.passes.runner import PreparedStep, Runner
+from intervene.execution.planner import Plan
+from intervene.execution.readout_runs import ReadoutRuns
+from intervene.execution.runners import Runners
 from intervene.execution.storage.budget import Budget, MemoryTracker
 from intervene.execution.storage.fingerprint import ModelSnapshot
 from intervene.execution.unchanged_pairs import unchanged_pairs
-from intervene.hooks.core import forward
 from intervene.hooks.freezing import evaluating, frozen
-from intervene.hooks.monkeypatch import overridden
-from intervene.hooks.run import Capture, run
 from intervene.hooks.selection import joined
 from intervene.interventions.bases.basis import BoundBases
 from intervene.interventions.intervention import Intervention
 from intervene.metrics import AMONG_ANSWERS, METRICS, Metric
-from intervene.metrics.readouts import AmongAnswers, Generated, LabelScores, Readout, WithUnedited
+from intervene.metrics.readouts import Readout, WithUnedited
 from intervene.sites import Locations, Site
 from intervene.utils.activations import Activations, Ints
 
 # A larger cache is freed when its fit returns, since most fits are never audited.
 _KEPT_SHARE_OF_BUDGET = 0.1
+# For the id of each model, this has the one executor that still keeps the cache of a fit.
 _LATEST_KEPT: "weakref.WeakValueDictionary[int, Executor]" = weakref.WeakValueDictionary()
 
 
@@ -80,18 +84,16 @@ class Executor:
         references: Mapping[str, str] | None = None,
         processes: DistributedContext | None = None,
     ) -> None:
-        self.network, self.data, self.config, self.splits = network, data, config, splits
-        self._groups, self._together = groups, together
-        self._processes = processes or DistributedContext()
-        self._plain = Runner(network, data, batch_size=config.batch_size)
-        # For each example, the one whose unedited output a metric compares it with.
-        self._references = np.arange(len(data))
-        for name, reference in (references or {}).items():
-            self._references[data.splits[name]] = data.splits[reference]
-        self._unedited = UneditedOutputs(len(data), is_frozen=is_frozen)
-        self._chosen: tuple[Runner, Plan] | None = None
+        self.network = network
+        self.data = data
+        self.splits = splits
+        self._runners = Runners(
+            network, data, groups, config, together=together, processes=processes
+        )
+        self._readouts = ReadoutRuns(self._runners, references or {}, is_frozen=is_frozen)
+        self._reader = ActivationReader(self._runners)
+        # While the cache of a fit is kept, this is the model as it was when it filled that cache.
         self._snapshot: ModelSnapshot | None = None
-        self._with_choices: Executor | None = None
 
     @classmethod
     @contextlib.contextmanager
@@ -130,6 +132,8 @@ class Executor:
         locations = list(dict.fromkeys(itertools.chain(*groups)))
         for site, _ in locations:
             network.architecture.locate(site)
+        scores_base_labels = any(metric.readout.scores_base_labels for metric in metrics)
+        has_users_function = any(hasattr(metric, "function") for metric in metrics)
         mode = frozen if freeze else evaluating
         with torch.inference_mode(False), torch.no_grad(), mode(network.net), without_cudnn():
             splits = {name: encoding.rereadable(part, name) for name, part in splits.items()}
@@ -138,8 +142,8 @@ class Executor:
                 network,
                 locations,
                 splits,
-                with_base_labels=any(metric.readout.scores_base_labels for metric in metrics),
-                keeps_all_tokens=not metrics or any(hasattr(x, "function") for x in metrics),
+                with_base_labels=scores_base_labels,
+                keeps_all_tokens=not metrics or has_users_function,
             )
             if not cache_activations:
                 groups = [()]
@@ -156,15 +160,18 @@ class Executor:
             )
 
     @property
+    def config(self) -> ExecutionConfig:
+        """The batch size and the run options."""
+        return self._runners.config
+
+    @property
     def plan(self) -> Plan:
         """The shortcuts in use."""
-        runner, plan = self._choose()
-        problem = runner.graphs and runner.graphs.problem
-        return plan._without("cuda_graphs", problem) if problem else plan
+        return self._runners.plan
 
     def fill_cache(self) -> None:
         """Choose the shortcuts and fill the cache now, and not when the first step needs them."""
-        self._choose()
+        self._runners.choose()
 
     def with_data(
         self,
@@ -173,23 +180,25 @@ class Executor:
         splits: Mapping[str, Iterable[Example]] | None = None,
     ) -> "Executor":
         """An executor with this one's cache, for the same inputs with perhaps other labels."""
-        splits = self.splits if splits is None else splits
-        other = Executor(
-            self.network, data, self._groups, config, splits=splits, together=self._together
+        executor = Executor(
+            self.network,
+            data,
+            self._runners.groups,
+            config,
+            splits=self.splits if splits is None else splits,
+            together=self._runners.together,
         )
-        runner = Runner(self.network, data, self._runner.cache, batch_size=config.batch_size)
-        other._chosen = runner, self.plan
-        return other
+        executor._runners.use_cache_of(self._runners)
+        return executor
 
     def limit_batches(self, bytes_per_example: int) -> None:
         """Lower the batch size until what an analysis keeps of a batch fits the budget."""
-        limit = MemoryTracker(self.config.budget or Budget()).limit(self.network.collator.device)
-        size = max(1, int(min(self.config.batch_size, limit / bytes_per_example)))
-        self.config = replace(self.config, batch_size=size)
+        size = min(self.config.batch_size, self._memory_limit() / bytes_per_example)
+        self._runners.config = replace(self.config, batch_size=max(1, int(size)))
 
     def batch(self, examples: Ints) -> ExampleBatch:
         """Some examples of the dataset, as `prepare` and the metrics take them."""
-        return self._plain.batch(examples)
+        return self._runners.plain.batch(examples)
 
     def pass_groups(self, interventions: Sequence[Intervention], rows: int) -> list[list[int]]:
         """The places of the interventions that can share a step, on batches of `rows` examples."""
@@ -201,14 +210,14 @@ class Executor:
 
     def logits(self, examples: Ints, intervention: Intervention | None = None) -> Tensor:
         """The logits at the labels of a few examples, from one run with no shortcut."""
-        return self._plain.logits(
-            examples, Intervention() if intervention is None else intervention
-        )
+        if intervention is None:
+            intervention = Intervention()
+        return self._runners.plain.logits(examples, intervention)
 
     def sum_gradients(self, parameters: Sequence[Tensor]) -> None:
         """If processes have divided a batch, give each parameter the gradient of the whole."""
-        if self._split:
-            self._split.sum_gradients(parameters)
+        if self._runners.split:
+            self._runners.split.sum_gradients(parameters)
 
     def leading(self, metrics: Sequence[Metric], *, fill_cache: bool = True) -> list[Metric]:
         """`metrics`, with the accuracy among the task's answers in front of `accuracy`.
@@ -219,11 +228,13 @@ class Executor:
         Args:
             fill_cache: Whether the few examples that decide this may run from the cache.
         """
-        metrics, names = list(metrics), [metric.name for metric in metrics]
+        metrics = list(metrics)
+        names = [metric.name for metric in metrics]
         if METRICS["accuracy"] not in metrics or AMONG_ANSWERS in names:
             return metrics
         if few_answers.has_few_answers(self.network, self.data):
-            runner = self._runner if fill_cache and not self._split else self._plain
+            uses_cache = fill_cache and not self._runners.split
+            runner = self._runner if uses_cache else self._runners.plain
             if few_answers.mostly_gives_none(runner):
                 metrics.insert(names.index("accuracy"), METRICS[AMONG_ANSWERS])
         return metrics
@@ -234,39 +245,13 @@ class Executor:
         Args:
             interventions: One of `pass_groups`, or a part of one in order.
         """
-        if self._split:
-            return self._split.prepare(self._runner, batch, interventions)
-        return self._runner.prepare(batch, interventions)
+        return self._runners.prepare(batch, interventions)
 
     def forward(
         self, step: PreparedStep, readouts: Iterable[Readout], bound: BoundBases | None = None
     ) -> list[Outputs]:
         """The device's half of a step: each of `readouts`, for each of its interventions."""
-        readouts, batch = list(dict.fromkeys(readouts)), step.batch
-        inner = [own.inner if isinstance(own, WithUnedited) else own for own in readouts]
-        outputs: list[Outputs] = [{} for _ in step.interventions]
-        from_logits = [own for own in inner if not isinstance(own, Generated)]
-        runs_choices = AmongAnswers() in readouts and AmongAnswers.needs_choices(self.data)
-        if runs_choices:
-            from_logits.remove(AmongAnswers())
-        if from_logits:
-            outputs = self._runner.forward(step, from_logits, bound)
-            outputs = self._split.gather(batch, outputs) if self._split else outputs
-        for readout in readouts:
-            if isinstance(readout, WithUnedited):
-                unedited = self._without_edits(readout.inner, step, outputs)
-                for output in outputs:
-                    output[readout] = torch.stack([output[readout.inner], unedited], dim=1)
-            elif isinstance(readout, Generated):
-                count = readout.new_tokens(batch)
-                for own, output in zip(step.interventions, outputs, strict=True):
-                    with overridden(self._plain.float32_head):
-                        texts = generate_texts(self.network, batch, own, count, self._selected)
-                    output[readout] = readout.from_texts(texts, batch)
-        if runs_choices:
-            for output, margins in zip(outputs, self._among_answers(step, bound), strict=True):
-                output[AmongAnswers()] = margins
-        return outputs
+        return self._readouts.forward(step, readouts, bound)
 
     def outputs(
         self,
@@ -277,21 +262,23 @@ class Executor:
         progress: bool = True,
     ) -> Iterator[tuple[int, ExampleBatch, Outputs]]:
         """Run `examples` with each intervention. Yields its place, a batch, and the readouts."""
-        size, bound = self.config.batch_size, BoundBases()
         rows = self.data.rows_of(examples)
-        groups = self._runner.groups(interventions, min(size, int(rows.sum())))
-        size = min(size, max(1, BATCHES_AT_ONCE * size // int(rows.max())))
+        groups = self.pass_groups(interventions, min(self.config.batch_size, int(rows.sum())))
+        size = self._examples_per_batch(int(rows.max()))
         steps = list(itertools.product(range(0, len(examples), size), groups))
-        show = progress and self.config.progress
-        for start, group in tqdm(steps, desc="evaluating", leave=False, disable=not show):
+        bound = BoundBases()
+        shows_progress = progress and self.config.progress
+        for start, group in tqdm(steps, desc="evaluating", leave=False, disable=not shows_progress):
             batch = self._runner.batch(examples[start : start + size], start)
-            together = [interventions[index] for index in group]
+            together = [interventions[place] for place in group]
             with torch.no_grad():
-                if (logits := self._remembered_logits(batch, together, readouts)) is not None:
-                    outputs = [{own: own.from_logits(logits, batch) for own in readouts}]
+                logits = self._remembered_logits(batch, together, readouts)
+                if logits is not None:
+                    outputs = [read_logits(readouts, logits, batch)]
                 else:
                     outputs = self.forward(self.prepare(batch, together), readouts, bound)
-            yield from zip(group, itertools.repeat(batch), outputs, strict=False)
+            for place, output in zip(group, outputs, strict=True):
+                yield place, batch, output
 
     def score(
         self,
@@ -301,49 +288,47 @@ class Executor:
         progress: bool = True,
     ) -> Tensor:
         """The value of each metric: `[metrics, interventions, examples]`, on the CPU."""
-        parts: list[list[Tensor]] = [[] for _ in interventions]
         readouts = [metric.readout for metric in metrics]
-        for at, batch, outputs in self.outputs(
-            interventions, examples, readouts, progress=progress
-        ):
-            values = [metric._of_each(outputs[metric.readout], batch) for metric in metrics]
-            parts[at].append(torch.stack([own.float() for own in values]))
-        scores = torch.stack([torch.cat(own, 1) for own in parts], 1).cpu()
+        batch_scores: list[list[Tensor]] = [[] for _ in interventions]
+        results = self.outputs(interventions, examples, readouts, progress=progress)
+        for place, batch, outputs in results:
+            by_metric = [values.float() for values in metric_values(metrics, outputs, batch)]
+            batch_scores[place].append(torch.stack(by_metric))
+        by_intervention = [torch.cat(batches, dim=1) for batches in batch_scores]
+        scores = torch.stack(by_intervention, dim=1).cpu()
         return self.data.require_finite(scores, examples)
 
     def score_patches(
         self, patches: Sequence[Intervention], examples: Ints, unedited: Tensor, *metrics: Metric
     ) -> Tensor:
-        """The same for swaps from each example's source. Pairs that they cannot change do not run.
+        """`score`, for swaps from each example's source. Pairs that they cannot change do not run.
 
         Args:
             unedited: The scores with no patch, `[metrics, examples]`.
         """
         scores = unedited[:, None].repeat(1, len(patches), 1)
         cache = self._runner.cache
+        # If prefixes are reused, the self-check has shown that the model is causal.
         is_causal = bool(cache and cache.prefixes)
         groups = self.pass_groups(patches, min(self.config.batch_size, len(examples)))
-        show = self.config.progress
-        with tqdm(total=len(patches), desc="patching", unit="cell", disable=not show) as bar:
+        is_quiet = not self.config.progress
+        with tqdm(total=len(patches), desc="patching", unit="cell", disable=is_quiet) as bar:
             for group in groups:
-                together = [patches[index] for index in group]
-                is_unchanged = np.full(len(examples), is_causal)
+                together = [patches[place] for place in group]
+                changed = np.arange(len(examples))
                 if is_causal:
-                    # Only the choice of tokens matters, and many patches share theirs.
-                    locations = itertools.chain(*(patch.locations for patch in together))
-                    by_tokens = {(repr(x.site.token), x.site.across): x for x in locations}
-                    for location in by_tokens.values():
-                        is_unchanged &= unchanged_pairs(self.data, location, examples)
-                live = np.flatnonzero(~is_unchanged)
-                if len(live):
-                    places = np.ix_(np.arange(len(metrics)), np.array(group), live)
-                    scores[places] = self.score(together, examples[live], *metrics, progress=False)
+                    changed = np.flatnonzero(~unchanged_pairs(self.data, together, examples))
+                if len(changed):
+                    cells = np.ix_(np.arange(len(metrics)), np.array(group), changed)
+                    scores[cells] = self.score(
+                        together, examples[changed], *metrics, progress=False
+                    )
                 bar.update(len(group))
         return scores
 
     def hooked_batch(self, examples: Ints) -> HookedBatch:
         """`examples` as one batch that takes an analysis's own hooks."""
-        return HookedBatch(self._runner, self._runner.batch(examples))
+        return HookedBatch(self._runner, self.batch(examples))
 
     def hooked_batches(
         self, examples: Ints, title: str, bytes_per_token: int = 0
@@ -357,25 +342,25 @@ class Executor:
         if not len(examples):
             return
         data = self.data
-        lengths, rows = data.lengths[data.bases[examples]], int(data.rows_of(examples).max())
-        size = min(self.config.batch_size, max(1, BATCHES_AT_ONCE * self.config.batch_size // rows))
-        if per_example := bytes_per_token * int(lengths.max()) * rows:
-            limit = MemoryTracker(self.config.budget or Budget()).limit(
-                self.network.collator.device
-            )
-            if per_example > limit:
+        lengths = data.lengths[data.bases[examples]]
+        rows_per_example = int(data.rows_of(examples).max())
+        size = self._examples_per_batch(rows_per_example)
+        bytes_per_example = bytes_per_token * int(lengths.max()) * rows_per_example
+        if bytes_per_example:
+            limit = self._memory_limit()
+            if bytes_per_example > limit:
                 raise InputError(
-                    f"One example needs {per_example / 1e6:.4g} MB here, and the budget is "
+                    f"One example needs {bytes_per_example / 1e6:.4g} MB here, and the budget is "
                     f"{limit / 1e6:.4g} MB. Raise it with budget=, or use shorter inputs."
                 )
-            size = int(min(size, limit / per_example))
+            size = int(min(size, limit / bytes_per_example))
         groups = [np.argsort(-lengths, kind="stable")]
-        if self._plain.sees_padding:
-            sources = [data.lengths[rows[examples]] for rows in data.sources.values()]
-            groups = with_equal(-lengths, *sources)
-        batches = [group[at : at + size] for group in groups for at in range(0, len(group), size)]
-        show = self.config.progress and len(batches) > 1
-        for places in tqdm(batches, desc=title, leave=False, disable=not show):
+        if self._runners.plain.sees_padding:
+            source_lengths = [data.lengths[rows[examples]] for rows in data.sources.values()]
+            groups = groups_with_equal(-lengths, *source_lengths)
+        batches = in_batches(groups, size)
+        shows_progress = self.config.progress and len(batches) > 1
+        for places in tqdm(batches, desc=title, leave=False, disable=not shows_progress):
             yield places, self.hooked_batch(examples[places])
 
     def activations(self, site: Site, rows: Ints) -> Activations:
@@ -386,31 +371,23 @@ class Executor:
         Args:
             rows: Inputs of the dataset's table, such as `data.bases[examples]`.
         """
-        selected = self._selected(site, rows)
+        selected = self._reader.selected(site, rows)
         return joined(selected, site.pad_to) if site.across == "concat" else selected
 
     def read(
         self, sites: Sequence[Site], rows: Ints, title: str | None = None
     ) -> Iterator[tuple[Ints, list[Activations]]]:
         """Run `rows` of the table as far as the last of `sites`. Yields rows and values."""
-        size, locate = self.config.batch_size, self.network.architecture.locate
-        show = bool(title) and self.config.progress
-        groups = [rows]
-        if self._plain.sees_padding:
-            groups = [rows[places] for places in with_equal(-self.data.lengths[rows])]
-        batches = [group[at : at + size] for group in groups for at in range(0, len(group), size)]
-        for batch in tqdm(batches, desc=title, leave=False, disable=not show):
-            inputs = self.data.table.batch(batch)
-            captures = [Capture(site, locate(site), inputs.layout) for site in sites]
-            forward(self.network.net, inputs, [own.hook for own in captures], stop_early=True)
-            yield batch, [capture.activations for capture in captures]
+        return self._reader.batches(sites, rows, title)
 
     def paired_activations(self, site: Site, variable: str) -> list[Activations]:
         """Those of the bases and of the sources of the training examples that swap `variable`."""
         examples = self.data.swapping(variable, "train")
-        rows = self.data.bases[examples], self.data.sources[variable][examples]
-        reads = [self.activations(site, own) for own in rows]
-        return [read.averaged() if site.across == "mean" else read for read in reads]
+        bases = self.activations(site, self.data.bases[examples])
+        sources = self.activations(site, self.data.sources[variable][examples])
+        if site.across == "mean":
+            return [bases.averaged(), sources.averaged()]
+        return [bases, sources]
 
     def pairs(self, site: Site, variable: str) -> list[Tensor]:
         """The same as two tensors `[points, width]`, in step. Each selected token is a point."""
@@ -419,14 +396,7 @@ class Executor:
     @cached_property
     def widths(self) -> dict[Site, int]:
         """The width that a basis meets at each site."""
-        sites = list(dict.fromkeys(site for group in self._groups for site, _ in group))
-        first = [int((rows >= 0).argmax()) for rows in self.data.sources.values()][:1] or [0]
-        _, reads = run(self.network, self.data.table.batch(self.data.bases[first]), reads=sites)
-        return {
-            site: read.values.shape[-1]
-            * ((site.pad_to or int(read.counts[0])) if site.across == "concat" else 1)
-            for site, read in zip(sites, reads, strict=True)
-        }
+        return self._reader.widths()
 
     @contextlib.contextmanager
     def training(self, fits: Sequence[Locations] | None = None) -> Iterator[None]:
@@ -436,89 +406,47 @@ class Executor:
             fits: The locations of each fit that will run, if the cache need not serve all groups.
         """
         if fits is not None:
-            self._groups, self._together = list(dict.fromkeys(fits)), len(fits) > 1
-            self._chosen = self._with_choices = None
-        if (earlier := _LATEST_KEPT.pop(id(self.network), None)) is not None:
-            earlier._chosen = earlier._snapshot = earlier._with_choices = None
-        cache = None if self._split else self._runner.cache
+            self._runners.groups = list(dict.fromkeys(fits))
+            self._runners.together = len(fits) > 1
+            self._drop_caches()
+        earlier = _LATEST_KEPT.pop(id(self.network), None)
+        if earlier is not None:
+            earlier._drop_caches()
+            earlier._snapshot = None
+        cache = None if self._runners.split else self._runner.cache
         if cache and cache.workload.memory.uses_at_most(_KEPT_SHARE_OF_BUDGET):
-            shared, table = cache.workload.shared, self.data.table
-            self._snapshot = shared.snapshot if shared else ModelSnapshot(self.network, table)
+            if cache.workload.shared:
+                self._snapshot = cache.workload.shared.snapshot
+            else:
+                self._snapshot = ModelSnapshot(self.network, self.data.table)
             _LATEST_KEPT[id(self.network)] = self
         yield
-        self._with_choices = None
+        self._readouts.drop_cache()
         if self._snapshot is None:
-            self._chosen = None
+            self._runners.drop_cache()
 
     def still_serves(self, network: Network, locations: Locations) -> bool:
         """Whether a kept cache covers `locations`, and `network` is its model, unchanged."""
-        if self._snapshot is None or network is not self.network or locations not in self._groups:
+        if self._snapshot is None or network is not self.network:
             return False
-        return self._snapshot.matches(network)
+        return locations in self._runners.groups and self._snapshot.matches(network)
 
     @property
     def _runner(self) -> Runner:
-        return self._choose()[0]
+        return self._runners.tuned
 
-    @cached_property
-    def _split(self) -> SplitBatches | None:
-        """How each batch is divided among processes, if it is."""
-        return SplitBatches(self._processes, self.data) if self._processes.size > 1 else None
+    def _drop_caches(self) -> None:
+        self._runners.drop_cache()
+        self._readouts.drop_cache()
 
-    def _choose(self) -> tuple[Runner, Plan]:
-        if self._chosen is None:
-            examples = self._split.examples if self._split else np.arange(len(self.data))
-            with torch.no_grad():
-                self._chosen = choose_runner(
-                    self._plain, self._groups, examples, self.config, self._together
-                )
-        return self._chosen
+    def _memory_limit(self) -> float:
+        """The bytes that the budget allows on the model's device."""
+        return MemoryTracker(self.config.budget or Budget()).limit(self.network.collator.device)
 
-    def _selected(self, site: Site, rows: Ints) -> Activations:
-        if (cache := self._runner.cache) and cache.holds(site, rows):
-            return cache.source(site, rows)
-        values: dict[int, Tensor] = {}
-        counts: dict[int, int] = {}
-        for batch, (read,) in self.read([site], np.unique(rows)):
-            values.update(zip(batch.tolist(), read.values, strict=True))
-            counts.update(zip(batch.tolist(), read.counts.tolist(), strict=True))
-        padded = pad_sequence([values[row] for row in rows.tolist()], batch_first=True)
-        return Activations(padded, np.array([counts[x] for x in rows.tolist()]), read.has_tokens)
-
-    def _among_answers(self, step: PreparedStep, bound: BoundBases | None) -> list[Tensor]:
-        """`AmongAnswers` for each intervention, where the answers need runs of their own."""
-        if self._with_choices is None:
-            locations = tuple(dict.fromkeys(itertools.chain(*self._groups)))
-            data = few_answers.with_answers_as_choices(self.network, self.data, locations)
-            self._with_choices = Executor(
-                self.network,
-                data,
-                self._groups,
-                self.config,
-                splits=self.splits,
-                together=len(self._groups) > 1,
-            )
-        other, readout = self._with_choices, LabelScores("metric")
-        batch = replace(step.batch, data=other.data)
-        with torch.no_grad():
-            steps = [other.prepare(batch, [intervention]) for intervention in step.interventions]
-            bound = dict(bound or {})  # a basis that is first bound here would have no gradient
-            return [other.forward(one, [readout], bound)[0][readout][:, 1] for one in steps]
-
-    def _without_edits(
-        self, readout: Readout, step: PreparedStep, outputs: list[Outputs]
-    ) -> Tensor:
-        """`readout` with no intervention, which the step itself may have given in `outputs`."""
-        batch, pairs = step.batch, zip(step.interventions, outputs, strict=True)
-        known = [output[readout] for intervention, output in pairs if not intervention.locations]
-        if (self._references[batch.indices] != batch.indices).any():
-            batch, known = self._runner.batch(self._references[batch.indices]), []
-
-        def run_unedited() -> Tensor:
-            with torch.no_grad():
-                return self.forward(self.prepare(batch, [Intervention()]), [readout])[0][readout]
-
-        return self._unedited.get(readout, batch, lambda: known[0] if known else run_unedited())
+    def _examples_per_batch(self, rows_per_example: int) -> int:
+        """The batch size, or fewer if each example runs as many rows, one for each answer."""
+        most_rows = BATCHES_AT_ONCE * self.config.batch_size
+        return min(self.config.batch_size, max(1, most_rows // rows_per_example))
 
     def _remembered_logits(
         self,
@@ -527,16 +455,19 @@ class Executor:
         readouts: Sequence[Readout],
     ) -> Tensor | None:
         """A classifier's logits with no edit, which calls that share a `Cache` compute once."""
-        cache, (first, *others) = self._runner.cache, interventions
-        if first.locations or others or cache is None or not self.network.architecture.classifies:
+        cache = self._runner.cache
+        is_unedited = len(interventions) == 1 and not interventions[0].locations
+        if not is_unedited or cache is None or not self.network.architecture.classifies:
             return None
         if any(isinstance(readout, WithUnedited) for readout in readouts):
             return None
-        if not (shared := cache.workload.shared) or not (table := cache.workload.tokens):
+        shared, table = cache.workload.shared, cache.workload.tokens
+        if not shared or not table:
             return None
         keys = [table.rows[row].tokens for row in self.data.bases[batch.indices]]
-        examples = dict(zip(keys, batch.indices, strict=True))
-        if new := [key for key in examples if key not in shared.logits]:
-            logits = self._runner.logits(np.array([examples[key] for key in new]))
-            shared.logits.update(zip(new, logits, strict=True))
+        example_of = dict(zip(keys, batch.indices, strict=True))
+        new_keys = [key for key in example_of if key not in shared.logits]
+        if new_keys:
+            logits = self._runner.logits(np.array([example_of[key] for key in new_keys]))
+            shared.logits.update(zip(new_keys, logits, strict=True))
         return torch.stack([shared.logits[key] for key in keys])

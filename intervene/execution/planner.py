@@ -16,7 +16,7 @@ from intervene.execution.self_check import SelfCheck
 from intervene.execution.shortcuts import SHORTCUTS
 from intervene.execution.shortcuts.base import Shortcut
 from intervene.execution.shortcuts.plan import ExecutionPlan
-from intervene.execution.shortcuts.workload import Needs, Workload
+from intervene.execution.shortcuts.workload import CacheRequirements, Workload
 from intervene.execution.storage.budget import Budget, MemoryTracker, OverBudget
 from intervene.sites import Locations
 from intervene.utils.activations import Ints
@@ -46,15 +46,17 @@ class Plan:
 
     def _without(self, name: str, reason: str) -> Self:
         """This plan, after a shortcut has been dropped on the way."""
-        kept = tuple(own for own in self.shortcuts if own != name)
+        kept = tuple(shortcut for shortcut in self.shortcuts if shortcut != name)
         return replace(self, shortcuts=kept, fallbacks=self.fallbacks | {name: reason})
 
     def __str__(self) -> str:
-        lines = ["No shortcuts"]
+        title = "No shortcuts"
         if self.shortcuts:
-            lines = [f"Shortcuts on {self.inputs} distinct inputs, {self.cache_bytes / 1e6:.1f} MB"]
+            title = f"Shortcuts on {self.inputs} distinct inputs, {self.cache_bytes / 1e6:.1f} MB"
         if len(self.placement) > 1 or "disk" in self.placement:
-            lines[0] += f" ({', '.join(f'{k} {n / 1e6:.1f}' for k, n in self.placement.items())})"
+            sizes = [f"{place} {size / 1e6:.1f}" for place, size in self.placement.items()]
+            title += f" ({', '.join(sizes)})"
+        lines = [title]
         lines += [f"  {name}: {SHORTCUTS[name].summary}" for name in self.shortcuts]
         lines += [f"  no {name}: {reason}" for name, reason in self.fallbacks.items()]
         return "\n".join(lines)
@@ -68,11 +70,14 @@ def choose_runner(
     together: bool,
 ) -> tuple[Runner, Plan]:
     """The fastest runner that agrees with `plain`, with its cache filled for `examples`."""
-    runner, fallbacks = plain, {}
+    runner = plain
+    fallbacks: dict[str, str] = {}
     if config.replay:
         planner = _Planner(plain, groups, examples, config, together)
-        runner, fallbacks = planner.choose(), planner.fallbacks
-    if config.cuda_graphs and not runner.graphs:  # the user asked for it, so say why it is off
+        runner = planner.choose()
+        fallbacks = planner.fallbacks
+    if config.cuda_graphs and not runner.graphs:
+        # The user asked for graphs, so the plan says why they are off.
         is_on_gpu = plain.network.collator.device.type == "cuda"
         fallbacks.setdefault("cuda_graphs", NEEDS_STACKED_SWAPS if is_on_gpu else NOT_ON_CUDA)
     for name, reason in fallbacks.items():
@@ -90,6 +95,8 @@ def choose_runner(
 
 
 class _Failure(NamedTuple):
+    """Why a choice of shortcuts cannot be used."""
+
     reason: str
     is_too_large: bool = False
 
@@ -104,6 +111,12 @@ class _PassedCheck(NamedTuple):
 
 
 class _Planner:
+    """Searches for the most shortcuts that pass the self-check.
+
+    Attributes:
+        fallbacks: For each shortcut that has been left out although it could save work, the reason.
+    """
+
     def __init__(
         self,
         plain: Runner,
@@ -112,86 +125,102 @@ class _Planner:
         config: ExecutionConfig,
         together: bool,
     ) -> None:
-        self.plain, self.config = plain, config
-        network, data, locate = plain.network, plain.data, plain.network.architecture.locate
-        points = {location.site: locate(location.site) for group in groups for location in group}
-        needs = Needs.of(data, groups, examples, config.reads_bases)
+        self.plain = plain
+        self.config = config
+        network, data = plain.network, plain.data
+        points = {site: network.architecture.locate(site) for group in groups for site, _ in group}
+        needs = CacheRequirements.of(data, groups, examples, config.reads_bases)
         self.workload = Workload(
             network, data, groups, together, points, needs, cuda_graphs=config.cuda_graphs
         )
         self.check = SelfCheck(plain, self.workload, examples)
-        self.objections = {name: own.objection(self.workload) for name, own in SHORTCUTS.items()}
+        self.objections = {
+            name: shortcut.objection(self.workload) for name, shortcut in SHORTCUTS.items()
+        }
         self.fallbacks: dict[str, str] = {}
 
     def choose(self) -> Runner:
         """The runner with the most shortcuts that passes the self-check."""
-        if not self._applies(next(iter(SHORTCUTS.values())), {}):  # all others build on the first
+        # All other shortcuts build on this one.
+        if not self._applies(SHORTCUTS["cache_sources"], {}):
             return self.plain
-        if self.config.cache is not None and (table := self.workload.tokens):
-            shared = self.config.cache._contents(self.plain.network, table)
+        if self.config.cache is not None and self.workload.tokens:
+            shared = self.config.cache._contents(self.plain.network, self.workload.tokens)
             self.workload = replace(self.workload, shared=shared)
-        passed = self.workload.shared.checks if self.workload.shared else {}
+
+        # An earlier call with the same `Cache` may have passed a check that covers this one.
+        passed_checks = self.workload.shared.checks if self.workload.shared else {}
         kind, extremes = self._kind_of_workload()
-        earlier: _PassedCheck | None = passed.get(kind)
+        earlier: _PassedCheck | None = passed_checks.get(kind)
         if earlier and (extremes <= earlier.extremes).all():
             self.workload.findings.update(earlier.findings)
-            if isinstance(runner := self._attempt(earlier.choice, check=False), Runner):
+            result = self._attempt(earlier.choice, check=False)
+            if isinstance(result, Runner):
                 self.fallbacks.update(earlier.fallbacks)
-                return runner
+                return result
 
-        self.check.expected  # noqa: B018  # an error here is the user's, and no fallback avoids it
-        # A trial on a sample spares a large cache that would fail. A small one is its own trial.
-        is_small = not self.workload.shared and len(self.plain.data.table) <= _FEW_INPUTS
-        if is_small and isinstance(result := self._attempt(self._everything()), Runner):
-            return result
+        # An error in the plain run is the user's, so it must not be taken for a shortcut's fault.
+        self.check.expected_logits()
+        # Check the shortcuts on a sample before filling a large cache. With few inputs, check the
+        # full cache directly.
+        if not self.workload.shared and len(self.plain.data.table) <= _FEW_INPUTS:
+            result = self._attempt(self._all_that_apply())
+            if isinstance(result, Runner):
+                return result
         choice = first_choice = self._best_on_sample()
         while choice:
-            # Checked again from the whole cache, whose rows ran in other batches.
-            if not isinstance(result := self._attempt(choice), Runner):
-                choice = self._retreat(choice, result)
+            # The full cache is checked too, because its rows have run in other batches.
+            result = self._attempt(choice)
+            if isinstance(result, _Failure):
+                choice = self._without_suspect(choice, result)
                 continue
             if earlier and earlier.choice == choice:
                 extremes = np.maximum(extremes, earlier.extremes)
             if choice is first_choice:
-                findings, fallbacks = self.workload.findings, dict(self.fallbacks)
-                passed[kind] = _PassedCheck(choice, findings, fallbacks, extremes)
+                passed_checks[kind] = _PassedCheck(
+                    choice, self.workload.findings, dict(self.fallbacks), extremes
+                )
             return result
         return self.plain
 
-    def _everything(self) -> _Choice:
-        everything: _Choice = {}
+    def _all_that_apply(self) -> _Choice:
+        """Every shortcut that saves work and has no objection, each in its first variant."""
+        choice: dict[str, int] = {}
         for name, shortcut in SHORTCUTS.items():
-            if self._applies(shortcut, everything):
-                everything = {**everything, name: 0}
-        return everything
+            if self._applies(shortcut, choice):
+                choice[name] = 0
+        return choice
 
     def _best_on_sample(self) -> _Choice:
-        if isinstance(self._attempt(everything := self._everything(), on_sample=True), Runner):
+        """The most shortcuts that pass the self-check with a cache of its few examples alone."""
+        everything = self._all_that_apply()
+        if isinstance(self._attempt(everything, on_sample=True), Runner):
             return everything
 
-        # Something is wrong: build up one shortcut at a time, to keep the rest and name the cause.
+        # Some shortcut fails. Add them one at a time, to find which and to keep the rest.
         best: _Choice = {}
         for name, shortcut in SHORTCUTS.items():
             if not self._applies(shortcut, best):
                 continue
             sample = self.workload.sample(self.check.needs)
-            for variant, _ in enumerate(shortcut.variants(sample, _plan(sample, best))):
+            variants = shortcut.variants(sample, _plan(sample, best))
+            for variant in range(len(variants)):
                 choice = {**best, name: variant}
-                if isinstance(result := self._attempt(choice, on_sample=True), Runner):
+                result = self._attempt(choice, on_sample=True)
+                if isinstance(result, Runner):
                     best = choice
                     self.fallbacks.pop(name, None)
                     break
                 self.fallbacks[name] = result.reason
         return best
 
-    def _retreat(self, choice: _Choice, failure: _Failure) -> _Choice:
-        """The next choice to try, after the whole cache has failed with `choice`."""
-        suspects = [
-            name
-            for name, own in SHORTCUTS.items()
-            if name in choice and (own.takes_memory if failure.is_too_large else own.needs_all_rows)
-        ]
-        dropped = suspects[-1] if suspects else next(iter(choice))
+    def _without_suspect(self, choice: _Choice, failure: _Failure) -> _Choice:
+        """The next choice to try, after the full cache has failed with `choice`."""
+        if failure.is_too_large:
+            suspects = [name for name in choice if SHORTCUTS[name].takes_memory]
+        else:
+            suspects = [name for name in choice if SHORTCUTS[name].needs_all_rows]
+        dropped = suspects[-1] if suspects else "cache_sources"
         self.fallbacks[dropped] = failure.reason
         if self.workload.shared and not failure.is_too_large:
             self.workload.shared.clear()
@@ -203,7 +232,7 @@ class _Planner:
 
     def _applies(self, shortcut: Shortcut, earlier: _Choice) -> bool:
         """Whether to try `shortcut` after the `earlier` ones. Notes why not, if it saves work."""
-        if not {*shortcut.requires} <= earlier.keys():
+        if not all(name in earlier for name in shortcut.requires):
             return False
         try:
             plan = _plan(self.workload.sample(self.check.needs), earlier)
@@ -220,35 +249,43 @@ class _Planner:
         self, choice: _Choice, *, on_sample: bool = False, check: bool = True
     ) -> Runner | _Failure:
         """A runner with `choice` that matches the plain run, or why there is none."""
-        workload, config = self.workload.sample(self.check.needs), self.config
-        if not on_sample:
+        config = self.config
+        if on_sample:
+            workload = self.workload.sample(self.check.needs)
+        else:
             workload = replace(self.workload, memory=MemoryTracker(config.budget or Budget()))
         if workload.shared:
             workload.memory.charge(workload.network.collator.device, workload.shared.nbytes)
         try:
-            show = config.progress and not on_sample
-            cache = fill(workload, _plan(workload, choice), config.batch_size, show)
+            shows_progress = config.progress and not on_sample
+            cache = fill(workload, _plan(workload, choice), config.batch_size, shows_progress)
             runner = Runner(workload.network, workload.data, cache, batch_size=config.batch_size)
             problem = self.check.problem(runner) if check else None
-        except Exception as error:  # the model runs without shortcuts, so they are the cause
+        except Exception as error:  # The model runs without shortcuts, so they are the cause.
             return _Failure(_describe(error), isinstance(error, OverBudget))
         return _Failure(problem) if problem else runner
 
     def _kind_of_workload(self) -> tuple[Hashable, Ints]:
         """What decides the shortcuts, and the extremes (minima negated) that a check covers."""
         workload, data = self.workload, self.plain.data
-        is_causal, every = workload.network.architecture.is_causal, np.arange(len(data))
-        starts = np.stack([data.starts(group, every) * is_causal for group in self.check.groups])
-        sites = frozenset(
-            frozenset(x.site for x in group) if is_causal else workload.points_of(group)
-            for group in workload.groups
-        )
-        kind = sites, workload.together, workload.cuda_graphs, tuple(self.objections.values())
-        measures = data.lengths, data.labels.counts, starts
-        return kind, np.array([end for values in measures for end in (values.max(), -values.min())])
+        starts = np.stack([data.starts(group, np.arange(len(data))) for group in self.check.groups])
+        edited: list[Hashable] = []
+        if workload.network.architecture.is_causal:
+            edited += [frozenset(site for site, _ in group) for group in workload.groups]
+        else:
+            # Every token runs in such a model, so it does not matter which are edited.
+            edited += [workload.points_of(group) for group in workload.groups]
+            starts = np.zeros_like(starts)
+        objections = tuple(self.objections.values())
+        kind = frozenset(edited), workload.together, workload.cuda_graphs, objections
+        extremes = []
+        for values in (data.lengths, data.labels.counts, starts):
+            extremes += [values.max(), -values.min()]
+        return kind, np.array(extremes)
 
 
 def _plan(workload: Workload, choice: _Choice) -> ExecutionPlan:
+    """The plan that results from adding each shortcut of `choice` in turn."""
     plan = ExecutionPlan()
     for name, variant in choice.items():
         plan = SHORTCUTS[name].variants(workload, plan)[variant]

@@ -1,15 +1,15 @@
 """The self-check: comparing a tuned runner with the plain one, on a few examples."""
 
+import math
 from collections.abc import Hashable
 from dataclasses import dataclass
-from functools import cached_property
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from intervene.execution.passes.runner import Runner
-from intervene.execution.shortcuts.workload import Needs, Workload
+from intervene.execution.shortcuts.workload import CacheRequirements, Workload
 from intervene.inputs.tables import TokenTable
 from intervene.interventions.builtin import Apply, SourceOf, Swap
 from intervene.interventions.intervention import Intervention, PerExample
@@ -17,30 +17,36 @@ from intervene.sites import Locations
 from intervene.utils.activations import Activations, Ints
 from intervene.utils.tolerance import mismatch
 
-_PLAIN_TOKENS = 512  # the most in one plain pass, which forms the logits of every token
+# A plain pass forms the logits of every token, so it takes no more tokens than this.
+_PLAIN_TOKENS = 512
 
 
 @dataclass(frozen=True, eq=False)
 class _Scramble(Swap):
-    """The self-check's edit. A low-rank swap, or a source like its base, could hide a fault."""
+    """The self-check's edit, which changes every feature even if the source equals the base.
+
+    A low-rank swap could change too little to show a fault.
+    """
 
     def _features(self, current: Activations, source: Activations | None) -> Tensor:
         return (current.values + super()._features(current, source).roll(1, -1)) / 2
 
 
 class _Distort(Apply):
-    """The same for a place with no source."""
+    """The self-check's edit for a location with no source."""
 
     @property
     def _is_tokenwise(self) -> bool:
         return True
 
 
+def _distort(features: Tensor) -> Tensor:
+    return (features + features.roll(1, -1) + 1) / 2
+
+
 def _scrambling(locations: Locations) -> Intervention:
     return Intervention(
-        _Scramble(site, SourceOf(variable))
-        if variable is not None
-        else _Distort(site, lambda x: (x + x.roll(1, -1) + 1) / 2)
+        _Distort(site, _distort) if variable is None else _Scramble(site, SourceOf(variable))
         for site, variable in locations
     )
 
@@ -55,63 +61,90 @@ class SelfCheck:
     """
 
     def __init__(self, plain: Runner, workload: Workload, examples: Ints) -> None:
-        self._plain, data = plain, plain.data
-        alike: dict[Hashable, list[Locations]] = {}
-        for group in sorted(workload.groups, key=lambda own: data.starts(own, examples).sum()):
-            alike.setdefault(workload.points_of(group), []).append(group)
-        self.groups = list(dict.fromkeys(own[end] for end in (0, -1) for own in alike.values()))
+        data = plain.data
+        self._plain = plain
+        by_points: dict[Hashable, list[Locations]] = {}
+        for group in sorted(workload.groups, key=lambda group: data.starts(group, examples).sum()):
+            by_points.setdefault(workload.points_of(group), []).append(group)
+        earliest = [groups[0] for groups in by_points.values()]
+        latest = [groups[-1] for groups in by_points.values()]
+        self.groups = list(dict.fromkeys(earliest + latest))
         if workload.together and len(self.groups) == 1:
+            # It takes two interventions to check a shared pass.
             self.groups *= 2
         self.examples = examples[self._extremes(examples)]
-        self.needs = Needs.of(data, self.groups, self.examples)
+        self.needs = CacheRequirements.of(data, self.groups, self.examples)
         self._interventions = [_scrambling(group) for group in self.groups]
         # In each round of the plain run every example gets one group, until all have had a turn.
-        rounds = -(-len(self.groups) // len(self.examples))
-        turns = np.arange(rounds * len(self.examples)) % len(self.groups)
-        self._rounds = turns.reshape(rounds, -1)
+        round_count = math.ceil(len(self.groups) / len(self.examples))
+        turns = np.arange(round_count * len(self.examples)) % len(self.groups)
+        self._rounds = turns.reshape(round_count, -1)
+        self._expected: list[Tensor] | None = None
 
-    @cached_property
-    def expected(self) -> list[Tensor]:
-        """The plain run's logits in each round."""
-        data, count, found = self._plain.data, len(self.examples), list[Tensor]()
-        together = max(1, _PLAIN_TOKENS // (count * int(data.lengths.max())))
-        if not isinstance(data.table, TokenTable):
-            together = 1
-        for at in range(0, len(self._rounds), together):
-            rounds = self._rounds[at : at + together]
-            mix = PerExample(self._interventions, rounds.ravel())
-            found += self._plain.logits(np.tile(self.examples, len(rounds)), mix).chunk(len(rounds))
-        return found
+    def expected_logits(self) -> list[Tensor]:
+        """The plain run's logits in each round. They are computed once."""
+        if self._expected is not None:
+            return self._expected
+        data = self._plain.data
+        rounds_per_pass = 1
+        if isinstance(data.table, TokenTable):
+            tokens_per_round = len(self.examples) * int(data.lengths.max())
+            rounds_per_pass = max(1, _PLAIN_TOKENS // tokens_per_round)
+        expected: list[Tensor] = []
+        for start in range(0, len(self._rounds), rounds_per_pass):
+            rounds = self._rounds[start : start + rounds_per_pass]
+            intervention = PerExample(self._interventions, rounds.ravel())
+            logits = self._plain.logits(np.tile(self.examples, len(rounds)), intervention)
+            expected += logits.chunk(len(rounds))
+        self._expected = expected
+        return expected
 
     def problem(self, runner: Runner) -> str | None:
         """How `runner` differs from the plain run, if it does."""
-        net, owners = runner.network.net, runner.batch(self.examples).owners
-        found: dict[int, Tensor] = {}
-        for group in runner.groups(self._interventions, len(self.examples)):
-            together = [self._interventions[index] for index in group]
-            logits = runner.logits(self.examples, *together).chunk(len(group))
-            found.update(zip(group, logits, strict=True))
+        net = runner.network.net
+        logits_by_group: dict[int, Tensor] = {}
+        for places in runner.groups(self._interventions, len(self.examples)):
+            together = [self._interventions[place] for place in places]
+            logits = runner.logits(self.examples, *together).chunk(len(places))
+            logits_by_group.update(zip(places, logits, strict=True))
             if together[0].sites != together[-1].sites:
-                # A shared pass skips only what lies before its first site.
+                # A shared pass skips only what lies before its first site, so the last
+                # intervention also runs alone.
                 alone = runner.logits(self.examples, together[-1])
                 if problem := mismatch(alone, logits[-1], net):
                     return problem
-        for turns, expected in zip(self._rounds, self.expected, strict=True):
-            mixed = found[turns[0]]
-            if mixed.shape == expected.shape:
-                mixed = torch.stack([found[turn][at] for at, turn in enumerate(turns[owners])])
-            if problem := mismatch(mixed, expected, net):
+        owners = runner.batch(self.examples).owners
+        for turns, expected in zip(self._rounds, self.expected_logits(), strict=True):
+            actual = logits_by_group[turns[0]]
+            if actual.shape == expected.shape:
+                rows = [logits_by_group[group][row] for row, group in enumerate(turns[owners])]
+                actual = torch.stack(rows)
+            if problem := mismatch(actual, expected, net):
                 return problem
         return None
 
     def _extremes(self, examples: Ints) -> Ints:
-        data, lengths = self._plain.data, self._plain.data.lengths
-        sources = [rows[examples] for rows in data.sources.values()]
-        picks = [0, len(examples) - 1] if len(examples) < 3 or np.ptp(lengths) == 0 else []
-        swaps = np.any([np.zeros(len(examples)), *(rows >= 0 for rows in sources)], axis=0)
-        starts = [data.starts(self.groups[end], examples) for end in (0, -1)]
-        for measure in (lengths[data.bases[examples]], *starts, data.labels.counts[examples]):
-            if np.ptp(measure):
-                picks += [np.lexsort((swaps, sign * measure))[-1] for sign in (1, -1)]
-        picks += [int(np.where(rows >= 0, lengths[rows], -1).argmax()) for rows in sources]
+        """The places in `examples` of those that the check runs."""
+        data = self._plain.data
+        source_rows = [rows[examples] for rows in data.sources.values()]
+        has_source = np.zeros(len(examples), dtype=bool)
+        for rows in source_rows:
+            has_source |= rows >= 0
+        picks = []
+        if len(examples) < 3 or np.ptp(data.lengths) == 0:
+            picks += [0, len(examples) - 1]
+        quantities = [
+            data.lengths[data.bases[examples]],
+            data.starts(self.groups[0], examples),
+            data.starts(self.groups[-1], examples),
+            data.labels.counts[examples],
+        ]
+        for values in quantities:
+            if np.ptp(values):
+                # Take the largest and the smallest. Among equals, prefer one that has a source.
+                picks.append(np.lexsort((has_source, values))[-1])
+                picks.append(np.lexsort((has_source, -values))[-1])
+        for rows in source_rows:
+            source_lengths = np.where(rows >= 0, data.lengths[rows], -1)
+            picks.append(int(source_lengths.argmax()))
         return np.unique(picks or [0])

@@ -1,15 +1,31 @@
 """Finding the pairs that a patch cannot change, so that they need not run."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from intervene.data.dataset import EncodedDataset
 from intervene.inputs.layout import positions
 from intervene.inputs.tables import TokenTable
+from intervene.interventions.intervention import Intervention
 from intervene.sites import Location
 from intervene.utils.activations import Bools, Ints
 
 
-def unchanged_pairs(data: EncodedDataset, location: Location, examples: Ints) -> Bools:
+def unchanged_pairs(data: EncodedDataset, patches: Sequence[Intervention], examples: Ints) -> Bools:
+    """Whether, in a causal model, all of `patches` leave each example as it is."""
+    # Only the choice of tokens matters, and many patches share theirs.
+    by_tokens = {}
+    for patch in patches:
+        for location in patch.locations:
+            by_tokens[repr(location.site.token), location.site.across] = location
+    is_unchanged = np.ones(len(examples), dtype=bool)
+    for location in by_tokens.values():
+        is_unchanged &= _agree_up_to(data, location, examples)
+    return is_unchanged
+
+
+def _agree_up_to(data: EncodedDataset, location: Location, examples: Ints) -> Bools:
     """Whether each example's base and source are the same text, up to the site's last token.
 
     A causal model then computes the same activations for both, and a swap there does nothing.

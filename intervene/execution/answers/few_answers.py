@@ -4,8 +4,6 @@ After "The keys to the cabinet", a model may rank " are" far above " is" and sti
 first. Accuracy over the whole vocabulary is then near 0 with any swap, however well it works.
 """
 
-import math
-
 import numpy as np
 import torch
 
@@ -15,6 +13,9 @@ from intervene.data.answers import Forms, can_be_choices
 from intervene.data.dataset import EncodedDataset
 from intervene.data.examples import AnyOf, Example
 from intervene.errors import InputError
+from intervene.execution.answers.sampling import odd_stride
+from intervene.execution.batching.common_length import common_length
+from intervene.execution.batching.length_groups import in_batches
 from intervene.execution.passes.runner import Runner
 from intervene.inputs.batch import Batch, as_entry
 from intervene.inputs.tables import TokenTable
@@ -22,15 +23,17 @@ from intervene.sites import Locations
 from intervene.utils.activations import Ints
 
 _MOST_ANSWERS = 10
-_FIRST_TRIED, _MOST_TRIED = 8, 64
+# A first sample decides if all of its examples agree. Otherwise a larger one does.
+_FIRST_TRIED = 8
+_MOST_TRIED = 64
 
 
 def mostly_gives_none(runner: Runner) -> bool:
     """Whether the unedited model gives none of the distinct answers on most of a sample."""
     data = runner.data
-    examples = np.concatenate([*data.splits.values()])
-    tried = _spread(examples, _MOST_TRIED)
-    first = _spread(tried, _FIRST_TRIED)
+    examples = np.concatenate(list(data.splits.values()))
+    tried = examples[:: odd_stride(len(examples), _MOST_TRIED)]
+    first = tried[:: odd_stride(len(tried), _FIRST_TRIED)]
     gives_one = _gives_an_answer(runner, first)
     if any(gives_one) and not all(gives_one):
         gives_one += _gives_an_answer(runner, np.setdiff1d(tried, first))
@@ -44,8 +47,11 @@ def with_answers_as_choices(
     table = data.table
     if not isinstance(table, TokenTable):
         raise InputError("A label is an AnyOf, so give the examples choices, and use accuracy.")
-    choices = [AnyOf(*map(list, forms)) for forms in data.distinct_answers]
-    choice_of = {form: choice for choice in choices for form in map(tuple, choice.answers)}
+    choices = []
+    choice_of: dict[tuple[int, ...], AnyOf] = {}
+    for forms in data.distinct_answers:
+        choices.append(AnyOf(*(list(form) for form in forms)))
+        choice_of |= dict.fromkeys(forms, choices[-1])
 
     def prompt(place: int) -> Batch:
         row = table.rows[place]
@@ -63,8 +69,10 @@ def with_answers_as_choices(
             origin=data.name(index),
         )
 
-    parts = {name: [*map(example, part.tolist())] for name, part in data.splits.items()}
-    return encoding.build(network, locations, parts, unplaced=[*data.sources])
+    parts = {
+        name: [example(index) for index in part.tolist()] for name, part in data.splits.items()
+    }
+    return encoding.build(network, locations, parts, unplaced=list(data.sources))
 
 
 def has_few_answers(network: Network, data: EncodedDataset) -> bool:
@@ -76,30 +84,28 @@ def has_few_answers(network: Network, data: EncodedDataset) -> bool:
     if data.answers and data.answers.lists_choices:
         return False
     answers: list[Forms] = data.distinct_answers
-    examples = np.concatenate([*data.splits.values()])
+    examples = np.concatenate(list(data.splits.values()))
     mentions = len(examples) + int((data.changes[examples] >= 0).sum())
     if not 2 <= len(answers) <= min(_MOST_ANSWERS, mentions // 2):
         return False
-    if data.mask_tokens is not None and len({len(x) for forms in answers for x in forms}) > 1:
-        return False  # no prompt has the masks for all of them
+    answer_lengths = {len(form) for forms in answers for form in forms}
+    if data.mask_tokens is not None and len(answer_lengths) > 1:
+        return False  # No prompt has the right number of masks for all of the answers.
     return can_be_choices(answers)
-
-
-def _spread(examples: Ints, count: int) -> Ints:
-    # Use an odd stride, since the labels of a file often alternate.
-    return examples[:: math.ceil(len(examples) / count) | 1]
 
 
 def _gives_an_answer(runner: Runner, examples: Ints) -> list[bool]:
     """Whether the top tokens follow each label to its end, or leave it for another answer."""
-    data, batch_size, found = runner.data, runner.batch_size, []
+    data = runner.data
     forms = [form for answer in data.distinct_answers for form in answer]
     beginnings = {form[: count + 1] for form in forms for count in range(len(form))}
-    for start in range(0, len(examples), batch_size):
-        batch = examples[start : start + batch_size]
-        top_tokens = runner.logits(batch).argmax(-1).cpu().split(data.labels.counts[batch].tolist())
-        for example, top in zip(batch.tolist(), top_tokens, strict=True):
-            label, written = data.labels.tokens_of(example), tuple(top.tolist())
-            differs = [at for at in range(len(label)) if written[at] != label[at]]
-            found.append(not differs or written[: differs[0] + 1] in beginnings)
-    return found
+    gives_one = []
+    for batch in in_batches([examples], runner.batch_size):
+        top_tokens = runner.logits(batch).argmax(-1).cpu()
+        by_example = top_tokens.split(data.labels.counts[batch].tolist())
+        for example, tokens in zip(batch.tolist(), by_example, strict=True):
+            label = data.labels.tokens_of(example)
+            written = tuple(tokens.tolist())
+            agreed = common_length(written, label)
+            gives_one.append(agreed == len(label) or written[: agreed + 1] in beginnings)
+    return gives_one

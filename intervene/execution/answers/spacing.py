@@ -8,11 +8,10 @@ import logging
 import math
 import re
 import unicodedata
-import warnings
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from torch import Tensor
@@ -23,17 +22,21 @@ from intervene.data.causal.data import Counterfactuals
 from intervene.data.examples import Example, answers_of, labels_of, with_answers
 from intervene.data.labels import AsWritten, takes_answer_text
 from intervene.errors import InputError
+from intervene.execution.answers.sampling import odd_stride
+from intervene.execution.batching.length_groups import in_batches
 from intervene.execution.passes.runner import Runner
 from intervene.inputs.batch import Batch, as_batch
 from intervene.interventions.intervention import Intervention
 from intervene.metrics.readouts import LabelScores
+from intervene.utils.warn import warn
 
 _MOST_TRIED = 8
-_CLEAR_PREFERENCE = math.log(10)  # one form is ten times as likely as the other
+# The model clearly prefers a form that is ten times as likely as the other.
+_CLEAR_PREFERENCE = math.log(10)
 Splits = Mapping[str, Iterable[Example]]
 
 
-class _Joint(NamedTuple):
+class _PromptedAnswer(NamedTuple):
     """An answer, with the text of the prompt that it follows."""
 
     example: Example
@@ -55,7 +58,9 @@ def with_spaces(network: Network, splits: Splits, batch_size: int) -> Splits:
     kinds = [kind for kind in ("word", "number") if spacer.expects_space(examples, kind)]
     if not kinds:
         return splits
-    return {name: [spacer.spaced(e, kinds) for e in part] for name, part in splits.items()}
+    return {
+        name: [spacer.spaced(example, kinds) for example in part] for name, part in splits.items()
+    }
 
 
 def _has_text(examples: Iterable[Example]) -> bool:
@@ -65,26 +70,25 @@ def _has_text(examples: Iterable[Example]) -> bool:
 
 
 class _Spacer:
+    """Asks the model where it expects a space."""
+
     def __init__(self, network: Network, batch_size: int) -> None:
-        self._network, self._batch_size = network, batch_size
+        self._network = network
+        self._batch_size = batch_size
         self._tokenizer = network.collator.tokenizer
         self._space_matters: dict[str, bool] = {}
 
     def expects_space(self, examples: Sequence[Example], kind: str) -> bool:
         """Whether the answers of `kind` that have no space should get one. Tells the user."""
-        for listed in (labels_of, answers_of):
-            bare = [
-                _Joint(example, self._prompt(example), answer)
-                for example in examples
-                for answer in listed(example)
-                if self._kind_if_bare(example, answer) == kind
-            ]
-            if bare:
-                break
-        else:
+        bare = self._bare_answers(examples, kind, labels_of)
+        if not bare:
+            bare = self._bare_answers(examples, kind, answers_of)
+        if not bare:
             return False
         tried = _sample(bare)
-        as_written = [Example(joint.example.base, {}, _first_word(joint)) for joint in tried]
+        as_written = [
+            Example(prompted.example.base, {}, _first_word(prompted)) for prompted in tried
+        ]
         spaced = [replace(example, label=f" {example.label}") for example in as_written]
         answer = bare[0].answer[:40]
         if self._prefers(spaced, as_written):
@@ -94,11 +98,10 @@ class _Spacer:
                 answer,
             )
             return True
-        if any(re.search(r"[^\W\d_]$|[.,:;!?]$", joint.prompt) for joint in tried):
-            warnings.warn(
+        if any(re.search(r"[^\W\d_]$|[.,:;!?]$", prompted.prompt) for prompted in tried):
+            warn(
                 f"The answer {answer!r} has no leading space, and is scored as it is written, "
-                f"since the model does not clearly expect one. For a new word, write ' {answer}'.",
-                stacklevel=2,
+                f"since the model does not clearly expect one. For a new word, write ' {answer}'."
             )
         return False
 
@@ -117,16 +120,19 @@ class _Spacer:
         """
         if not self._network.architecture.continues_text:
             return
-        joints = [
-            _Joint(example, prompt, label)
-            for example in examples
-            if isinstance(prompt := as_batch(example.base).inputs, str) and prompt.endswith(" ")
-            for label in labels_of(example)
-            if type(label) is str and label.strip() and prompt.strip()
+        answers = []
+        for example in examples:
+            prompt = as_batch(example.base).inputs
+            if isinstance(prompt, str) and prompt.endswith(" ") and prompt.strip():
+                for label in labels_of(example):
+                    if type(label) is str and label.strip():
+                        answers.append(_PromptedAnswer(example, prompt, label))
+        tried = _sample(answers)
+        as_written = [Example(prompted.prompt, {}, _first_word(prompted)) for prompted in tried]
+        moved = [
+            Example(example.base.rstrip(" "), {}, " " + example.label.lstrip(" "))
+            for example in as_written
         ]
-        tried = _sample(joints)
-        as_written = [Example(joint.prompt, {}, _first_word(joint)) for joint in tried]
-        moved = [Example(e.base.rstrip(" "), {}, " " + e.label.lstrip(" ")) for e in as_written]
         if tried and self._prefers(moved, as_written):
             raise InputError(
                 f"{tried[0].example.origin or 'A prompt'} ends in a space, "
@@ -135,12 +141,23 @@ class _Spacer:
                 f"{moved[0].label!r}."
             )
 
+    def _bare_answers(
+        self, examples: Sequence[Example], kind: str, listed: Callable[[Example], Iterable[Any]]
+    ) -> list[_PromptedAnswer]:
+        """The answers of `kind` that may lack a space, of those that `listed` gives."""
+        return [
+            _PromptedAnswer(example, self._prompt(example), answer)
+            for example in examples
+            for answer in listed(example)
+            if self._kind_if_bare(example, answer) == kind
+        ]
+
     def _kind_if_bare(self, example: Example, answer: object) -> str | None:
         """Whether `answer` is a word or a number, if it may lack a space after its prompt."""
         if not isinstance(answer, str) or isinstance(answer, AsWritten) or not answer[:1].isalnum():
             return None
         if unicodedata.east_asian_width(answer[0]) == "W":
-            return None  # Chinese and Japanese put no space between words
+            return None  # Chinese and Japanese put no space between words.
         last = self._prompt(example)[-1:]
         if last.isspace() or (last.isdigit() and answer[0].isdigit()):
             return None
@@ -176,7 +193,7 @@ class _Spacer:
 
 
 def log_probabilities(network: Network, examples: list[Example], batch_size: int) -> np.ndarray:
-    """Those of the labels. One that cannot be scored, as for too few masks, has none."""
+    """The log-probability of each label, or -inf if it cannot be scored, as for too few masks."""
     try:
         return _log_probabilities(network, examples, batch_size)
     except InputError:
@@ -190,20 +207,19 @@ def _log_probabilities(network: Network, examples: list[Example], batch_size: in
     data = encoding.build(network, [], {"answers": examples})
     runner = Runner(network, data, batch_size=batch_size)
     losses = []
-    for start in range(0, len(examples), batch_size):
-        batch = runner.batch(np.arange(len(examples))[start : start + batch_size])
-        (outputs,) = runner.forward(runner.prepare(batch, [Intervention()]), [readout])
+    for indices in in_batches([np.arange(len(examples))], batch_size):
+        step = runner.prepare(runner.batch(indices), [Intervention()])
+        (outputs,) = runner.forward(step, [readout])
         losses += outputs[readout][:, 0].tolist()
     return -np.array(losses)
 
 
-def _sample(joints: list[_Joint]) -> list[_Joint]:
-    # Use an odd stride, so that both labels and base labels are sampled.
-    return joints[:: math.ceil(len(joints) / _MOST_TRIED) | 1]
+def _sample(answers: list[_PromptedAnswer]) -> list[_PromptedAnswer]:
+    return answers[:: odd_stride(len(answers), _MOST_TRIED)]
 
 
-def _first_word(joint: _Joint) -> str:
+def _first_word(prompted: _PromptedAnswer) -> str:
     """The start of the answer, which is all that a space bears on. Masks need the whole of it."""
-    if not joint.prompt:
-        return joint.answer
-    return re.split(r"(?<=\S)\s", joint.answer, maxsplit=1)[0]
+    if not prompted.prompt:
+        return prompted.answer
+    return re.split(r"(?<=\S)\s", prompted.answer, maxsplit=1)[0]

@@ -10,7 +10,7 @@ from intervene.inputs.layout import is_open_ended
 from intervene.interventions.edit import Edit
 from intervene.interventions.intervention import Intervention, variable_of
 from intervene.sites import Location
-from intervene.utils.activations import Bools
+from intervene.utils.activations import Bools, Ints
 
 
 class EditRows(NamedTuple):
@@ -29,11 +29,14 @@ class EditRows(NamedTuple):
 
 def edits_in(intervention: Intervention, batch: ExampleBatch) -> list[EditRows]:
     """The edits of `intervention` that act on some row of `batch`, in order."""
-    found = []
+    acting = []
     for edit in intervention._for_batch(batch):
         edit = edit._for_rows(batch.row_keys)
-        asked, variable = edit._row_mask(len(batch)), variable_of(edit)
-        rows = asked = np.ones(len(batch), dtype=bool) if asked is None else asked
+        asked = edit._row_mask(len(batch))
+        if asked is None:
+            asked = np.ones(len(batch), dtype=bool)
+        rows = asked
+        variable = variable_of(edit)
         if variable is not None:
             rows = asked & batch.has_source(variable)
         elif edit._source() is not None:
@@ -43,5 +46,10 @@ def edits_in(intervention: Intervention, batch: ExampleBatch) -> list[EditRows]:
             meets_answers = has_answers and edit._edits_answers and is_open_ended(edit.site.token)
             edit = edit._with(_setting="answers" if meets_answers else "dataset")
         if rows.any():
-            found.append(EditRows(edit, Location(edit.site, variable), asked, rows))
-    return found
+            acting.append(EditRows(edit, Location(edit.site, variable), asked, rows))
+    return acting
+
+
+def filled_sources(source_rows: Ints, is_used: Bools) -> Ints:
+    """`source_rows`, with the first used one in place of each unused one, which may be missing."""
+    return np.where(is_used, source_rows, source_rows[is_used.argmax()])

@@ -15,7 +15,8 @@ NOT_ON_CUDA = "the model is not on a CUDA device"
 NEEDS_STACKED_SWAPS = (
     "it needs the shortcut stack_swaps: a Rotation at named components, with no dims= or across="
 )
-_MOST_GRAPHS = 16  # a capture costs several steps, so passes of very many forms would not gain
+# A capture costs several steps, so passes of very many forms would not gain.
+_MOST_GRAPHS = 16
 
 
 class GraphedPasses:
@@ -32,7 +33,7 @@ class GraphedPasses:
         self.problem: str | None = None
         self._net = net
         self._pool: Any = None
-        self._first: dict[Hashable, tuple[Uploads, Forward]] = {}
+        self._first_passes: dict[Hashable, tuple[Uploads, Forward]] = {}
         self._graphs: dict[Hashable, Callable[..., Tensor]] = {}
 
     def run(
@@ -43,20 +44,21 @@ class GraphedPasses:
         Args:
             form: Equal for passes that differ only in `directions` and the arrays of `uploads`.
         """
-        key = form, uploads.shapes, tuple(own.shape for own in directions)
+        key = form, uploads.shapes, tuple(tensor.shape for tensor in directions)
         if key not in self._graphs and not self.problem and len(self._graphs) < _MOST_GRAPHS:
-            if key in self._first:
+            if key in self._first_passes:
                 self._add(key, uploads, forward, directions)
             else:
-                self._first[key] = uploads, forward
+                self._first_passes[key] = uploads, forward
         if key not in self._graphs:
             return forward(directions)
-        return self._graphs[key](uploads.send(), *directions).clone()  # the graph reuses its own
+        # The next replay overwrites the graph's output, so it is copied.
+        return self._graphs[key](uploads.send(), *directions).clone()
 
     def stop(self, problem: str) -> None:
         """Run every later pass without a graph."""
         self.problem = problem
-        self._first.clear()
+        self._first_passes.clear()
         self._graphs.clear()
         logging.getLogger("intervene").warning(
             "Running without the shortcut cuda_graphs: %s", problem
@@ -65,18 +67,23 @@ class GraphedPasses:
     def _add(
         self, key: Hashable, uploads: Uploads, forward: Forward, directions: Sequence[Tensor]
     ) -> None:
-        def leaves() -> list[Tensor]:
-            return [own.detach().clone().requires_grad_() for own in directions]
+        """Capture a graph from the first pass of this form, and keep it if it gives this pass."""
 
-        expected = _with_gradients(forward, leaves())  # an error here is not the graph's
+        def leaves() -> list[Tensor]:
+            return [tensor.detach().clone().requires_grad_() for tensor in directions]
+
+        # This pass runs outside the `try`, because an error in it is not the graph's fault.
+        expected = _with_gradients(forward, leaves())
         try:
-            graph = self._capture(*self._first.pop(key), leaves())
-            found = _with_gradients(lambda own: graph(uploads.send(), *own), leaves())
-        except Exception as error:  # such as a model that reads a value on the host
-            return self.stop(f"it raised {type(error).__name__}: {error}")
-        for name, ours, theirs in zip(("outputs", "gradients"), found, expected, strict=True):
-            if mismatch(ours.reshape(1, -1), theirs.reshape(1, -1), self._net):
-                return self.stop(f"the {name} of a replayed pass differ from those of a normal one")
+            graph = self._capture(*self._first_passes.pop(key), leaves())
+            replayed = _with_gradients(lambda tensors: graph(uploads.send(), *tensors), leaves())
+        except Exception as error:  # The model may read a value on the host, for example.
+            self.stop(f"it raised {type(error).__name__}: {error}")
+            return
+        for name, actual, normal in zip(("outputs", "gradients"), replayed, expected, strict=True):
+            if mismatch(actual.reshape(1, -1), normal.reshape(1, -1), self._net):
+                self.stop(f"the {name} of a replayed pass differ from those of a normal one")
+                return
         self._graphs[key] = graph
 
     def _capture(self, uploads: Uploads, forward: Forward, directions: list[Tensor]) -> Any:
@@ -86,9 +93,14 @@ class GraphedPasses:
 
         # One pass runs at a time, so all graphs can work in the same memory.
         self._pool = self._pool or torch.cuda.graph_pool_handle()
-        kind = uploads.device.type
-        dtype, casts = torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)
-        with torch.cuda.device(uploads.device), torch.autocast(kind, dtype, casts, False):
+        device_type = uploads.device.type
+        autocast = torch.autocast(
+            device_type,
+            dtype=torch.get_autocast_dtype(device_type),
+            enabled=torch.is_autocast_enabled(device_type),
+            cache_enabled=False,
+        )
+        with torch.cuda.device(uploads.device), autocast:
             return torch.cuda.make_graphed_callables(
                 of_tensors, (uploads.send(), *directions), allow_unused_input=True, pool=self._pool
             )
@@ -100,4 +112,4 @@ def _with_gradients(forward: Forward, directions: list[Tensor]) -> tuple[Tensor,
     weights = torch.arange(output.numel(), device=output.device).sin().view(output.shape)
     total = (output * weights).sum()
     gradients = torch.autograd.grad(total, directions, materialize_grads=True)
-    return output.detach().clone(), torch.cat([own.flatten() for own in gradients])
+    return output.detach().clone(), torch.cat([gradient.flatten() for gradient in gradients])

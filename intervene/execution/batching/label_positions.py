@@ -18,23 +18,27 @@ class LabelPositions:
         self, architecture: Architecture, batch: ExampleBatch, layout: Layout, uploads: Uploads
     ) -> None:
         self._uploads = uploads
-        self._batch, self._layout = batch, layout.of(architecture.output_stream)
+        self._batch = batch
+        self._layout = layout.of(architecture.output_stream)
         self._indices: dict[int, Indices] = {}
         # A module that is not from transformers and gives class scores for each token is taken to
         # be a language model too.
         is_plain = not architecture.is_from_transformers and batch.data.labels.are_classes
-        self._predicts_tokens = is_plain or architecture.language_head is not None
-        self._predicts_tokens |= batch.data.mask_tokens is not None
+        self._predicts_tokens = (
+            is_plain or architecture.language_head is not None or batch.data.mask_tokens is not None
+        )
         if self._predicts_tokens and self._layout.length and not self._layout.problem:
+            # Queue the positions now, so that they are sent with the pass's other indices.
             self._index(self._layout.length)
 
-    def index(self, x: Tensor) -> Tensor:
-        """The positions in `x` `[rows, tokens, ...]`, with its first two axes flattened."""
-        return self._index(x.shape[1]).on(x.device)
+    def index(self, hidden: Tensor) -> Tensor:
+        """The positions in `hidden` `[rows, tokens, ...]`, with its first two axes flattened."""
+        return self._index(hidden.shape[1]).on(hidden.device)
 
     def select(self, logits: Tensor) -> Tensor:
         """The model's `logits`, with one row for each label token."""
-        batch, data, layout = self._batch, self._batch.data, self._layout
+        batch, layout = self._batch, self._layout
+        data = batch.data
         if logits.shape[:1] != (len(batch),):
             raise InputError(
                 f"The model gave logits {list(logits.shape)} for {len(batch)} inputs. Each "
@@ -58,9 +62,12 @@ class LabelPositions:
         if length not in self._indices:
             _, owners, steps = self._batch.data.labels.take(self._batch.indices)
             with error_context("The logits"):
-                last_tokens = self._layout.select(-1, length, None)[0][:, 0]
-            tokens, masks = last_tokens[owners] + steps, self._batch.data.mask_tokens
-            if masks is not None:
+                columns, _ = self._layout.select(-1, length, None)
+            masks = self._batch.data.mask_tokens
+            if masks is None:
+                last_tokens = columns[:, 0]
+                tokens = last_tokens[owners] + steps
+            else:
                 tokens = masks.take(self._batch.indices)[0].numpy()
             positions = owners * length + tokens
             self._indices[length] = self._uploads.add(positions)

@@ -1,7 +1,10 @@
 """How far to pad a batch: on a CPU as little as possible, and on a GPU to few distinct lengths.
 
-For a model whose output padding would change, there is none.
+A batch is not padded at all if padding would change the model's output.
 """
+
+import math
+from collections.abc import Iterable
 
 import numpy as np
 import torch
@@ -16,11 +19,20 @@ def sees_padding(network: Network, data: EncodedDataset) -> bool:
     return bool(np.ptp(data.lengths)) and not network.ignores_padding(int(data.lengths.max()))
 
 
-def with_equal(*measures: Ints) -> list[Ints]:
-    """The places, in groups within which each of `measures` has one value."""
-    _, groups = np.unique(np.stack(measures), axis=1, return_inverse=True)
-    groups = groups.ravel()
-    return np.split(groups.argsort(kind="stable"), np.bincount(groups).cumsum()[:-1])
+def groups_with_equal(*quantities: Ints) -> list[Ints]:
+    """The places, in groups within which each of `quantities` has one value."""
+    _, group_numbers = np.unique(np.stack(quantities), axis=1, return_inverse=True)
+    group_numbers = group_numbers.ravel()
+    group_ends = np.bincount(group_numbers).cumsum()
+    return np.split(group_numbers.argsort(kind="stable"), group_ends[:-1])
+
+
+def in_batches(groups: Iterable[Ints], size: int) -> list[Ints]:
+    """Each of `groups`, cut into batches of at most `size`."""
+    batches = []
+    for group in groups:
+        batches += [group[start : start + size] for start in range(0, len(group), size)]
+    return batches
 
 
 def pass_cost(device: torch.device) -> int:
@@ -33,21 +45,28 @@ def pass_cost(device: torch.device) -> int:
 
 def bucket(length: int) -> int:
     """The next of 0, 1, ..., 8, 10, 12, 14, 16, 20, 24, ...: under a quarter more than `length`."""
-    step = 1 << max(0, length.bit_length() - 3)
-    return -(-length // step) * step
+    step: int = 2 ** max(0, length.bit_length() - 3)
+    return math.ceil(length / step) * step
 
 
 def by_length(lengths: Ints, cost_of_pass: int) -> list[Ints]:
     """The places of `lengths`, in the groups for which padded passes cost least."""
     sizes, counts = np.unique(lengths, return_counts=True)
-    below = np.concatenate([[0], counts.cumsum()])
-    # cost[j] is the least for the j smallest sizes, with a last group that starts at first[j].
-    cost, first = np.zeros(len(below)), np.zeros(len(below), dtype=np.int64)
-    for j in range(1, len(below)):
-        options = cost[:j] + (below[j] - below[:j]) * sizes[j - 1] + cost_of_pass
-        cost[j], first[j] = options.min(), options.argmin()
-    groups, j = [], len(sizes)
-    while j:
-        groups.append(((sizes[first[j]] <= lengths) & (lengths <= sizes[j - 1])).nonzero()[0])
-        j = int(first[j])
+    rows_below = np.concatenate([[0], counts.cumsum()])
+    # For the `stop` smallest sizes, `cost[stop]` is the least cost, and the last group of that
+    # solution begins with the size at `last_start[stop]`.
+    cost = np.zeros(len(rows_below))
+    last_start = np.zeros(len(rows_below), dtype=np.int64)
+    for stop in range(1, len(rows_below)):
+        rows_in_last = rows_below[stop] - rows_below[:stop]
+        options = cost[:stop] + rows_in_last * sizes[stop - 1] + cost_of_pass
+        cost[stop] = options.min()
+        last_start[stop] = options.argmin()
+    groups = []
+    stop = len(sizes)
+    while stop:
+        start = int(last_start[stop])
+        is_member = (sizes[start] <= lengths) & (lengths <= sizes[stop - 1])
+        groups.append(is_member.nonzero()[0])
+        stop = start
     return groups

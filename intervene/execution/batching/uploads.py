@@ -32,21 +32,24 @@ class Uploads:
 
     def send(self, start: int = 0) -> Tensor:
         """The arrays from `start` on, end to end, on the device. The host does not wait."""
-        packed = torch.from_numpy(np.concatenate([x.ravel() for x in self._arrays[start:]]))
+        packed = torch.from_numpy(np.concatenate([array.ravel() for array in self._arrays[start:]]))
         is_cuda = self.device.type == "cuda"
         if is_cuda and torch.cuda.is_available():
-            packed = packed.pin_memory()  # a large copy from other memory would block
+            packed = packed.pin_memory()  # A large copy from other memory would block.
         return packed.to(self.device, non_blocking=is_cuda)
 
     def read_from(self, packed: Tensor, start: int = 0) -> None:
         """Take the arrays' values on the device from `packed`, which is laid out as by `send`."""
         arrays = self._arrays[start:]
         parts = packed.split([array.size for array in arrays])
-        self._tensors[start:] = [x.view(own.shape) for x, own in zip(parts, arrays, strict=True)]
+        self._tensors[start:] = [
+            part.view(array.shape) for part, array in zip(parts, arrays, strict=True)
+        ]
 
     def tensor(self, place: int) -> Tensor:
         """The array that was added at `place`, on the device."""
-        if place >= (sent := len(self._tensors)):
+        sent = len(self._tensors)
+        if place >= sent:
             self.read_from(self.send(sent), sent)
         return self._tensors[place]
 
@@ -61,7 +64,7 @@ class Indices:
 
     def on(self, device: torch.device) -> Tensor:
         """The array as a tensor on `device`."""
-        if device.type == "cpu" != self._uploads.device.type:
+        if device.type == "cpu" and self._uploads.device.type != "cpu":
             return torch.from_numpy(self.array)
         return self._uploads.tensor(self._place).to(device)
 
@@ -82,7 +85,8 @@ class QueuedInputs:
             return uploads.add(value.numpy()) if isinstance(value, Tensor) else value
 
         kwargs = {name: queued(value) for name, value in on_host.kwargs.items()}
-        return QueuedInputs(tuple(map(queued, on_host.args)), kwargs, on_host.layout)
+        args = tuple(queued(value) for value in on_host.args)
+        return QueuedInputs(args, kwargs, on_host.layout)
 
     def on(self, device: torch.device) -> Inputs:
         """The arguments themselves."""
@@ -91,4 +95,5 @@ class QueuedInputs:
             return value.on(device) if isinstance(value, Indices) else value
 
         kwargs = {name: sent(value) for name, value in self.kwargs.items()}
-        return Inputs(tuple(map(sent, self.args)), kwargs, self.layout)
+        args = tuple(sent(value) for value in self.args)
+        return Inputs(args, kwargs, self.layout)

@@ -8,6 +8,7 @@ import numpy as np
 from torch import Tensor
 
 from intervene.architectures import HookPoint
+from intervene.execution.batching.edit_rows import filled_sources
 from intervene.execution.batching.length_groups import bucket
 from intervene.execution.batching.uploads import QueuedInputs, Uploads
 from intervene.execution.shortcuts.plan import ExecutionPlan
@@ -33,24 +34,27 @@ class ActivationCache:
     """
 
     def __init__(self, workload: Workload, plan: ExecutionPlan) -> None:
-        self.workload, self.plan = workload, plan
-        needs, memory, lengths = workload.needs, workload.memory, workload.data.lengths
+        self.workload = workload
+        self.plan = plan
+        needs, memory = workload.needs, workload.memory
+        lengths = workload.data.lengths
         distinct = {resume.point: resume for resume in plan.resume_points.values()}
         self.resume_points = sorted(distinct.values(), key=lambda resume: resume.depth)
-        self.prefixes, self.first_kept = None, np.zeros_like(lengths)
+        self.prefixes = None
+        self.first_kept = np.zeros_like(lengths)
         if plan.prefixes is not None:
-            first, collator = self.resume_points[0], workload.network.collator
-            layers = range(len(first.skipped), len(first.blocks))
+            earliest = self.resume_points[0]
+            layers = range(len(earliest.skipped), len(earliest.blocks))
             self.prefixes = PrefixKeysValues(
-                collator, memory, needs.latest_start, plan.prefixes, layers
+                workload.network.collator, memory, needs.latest_start, plan.prefixes, layers
             )
             self.first_kept = needs.earliest_start
-        self.sources = {
-            site: Store(memory, rows * (lengths if site.token is None else 1))
-            for site, rows in needs.sources.items()
-        }
-        tokens = (lengths - self.first_kept) * needs.bases
-        self.resumed = {point: Store(memory, tokens) for point in distinct}
+        self.sources: dict[Site, Store] = {}
+        for site, is_read in needs.sources.items():
+            tokens = lengths if site.token is None else 1
+            self.sources[site] = Store(memory, np.where(is_read, tokens, 0))
+        base_tokens = np.where(needs.bases, lengths - self.first_kept, 0)
+        self.resumed = {point: Store(memory, base_tokens) for point in distinct}
         self.has_tokens: dict[Site | HookPoint, bool] = {}
 
     @property
@@ -60,7 +64,7 @@ class ActivationCache:
         prefixes = self.prefixes.stores if self.prefixes else []
         for store in (*self.sources.values(), *self.resumed.values(), *prefixes):
             sizes[str(store.place or "disk")] += store.nbytes
-        return dict(+sizes)
+        return {place: size for place, size in sizes.items() if size > 0}
 
     def holds(self, site: Site, rows: Ints) -> bool:
         """Whether `source` can give all of `rows` at `site`."""
@@ -71,17 +75,20 @@ class ActivationCache:
         store = self.sources[site]
         if used is None:
             return Activations(store.take(rows), store.counts[rows], self.has_tokens[site])
-        every = self.source(site, np.where(used, rows, rows[used.argmax()]))
-        return replace(every, counts=every.counts * used)
+        activations = self.source(site, filled_sources(rows, used))
+        return replace(activations, counts=np.where(used, activations.counts, 0))
 
     def base(
         self, resume: ResumePoint, rows: Ints, starts: Ints, length: int | None, uploads: Uploads
     ) -> Callable[[], Tensor]:
-        """What reads `rows` at a resume point: `length` tokens, from each one's start on."""
-        store, skip = self.resumed[resume.point], starts - self.first_kept[rows]
-        has_tokens = self.has_tokens[resume.point]
-        index = store.index_of(rows, skip, length if has_tokens else None)
-        return store.reader(uploads.add(index if has_tokens else index[:, 0]))
+        """A function that reads `rows` at a resume point: `length` tokens, from `starts` on."""
+        store = self.resumed[resume.point]
+        skipped = starts - self.first_kept[rows]
+        if self.has_tokens[resume.point]:
+            index = store.index_of(rows, skipped, length)
+        else:
+            index = store.index_of(rows, skipped)[:, 0]
+        return store.reader(uploads.add(index))
 
     def inputs(
         self,
@@ -98,15 +105,20 @@ class ActivationCache:
             bucketed: Whether to pad to one of a few fixed lengths.
             records: Whether the pass keeps the keys and values that it adds.
         """
-        if (table := self.workload.tokens) is None:
+        table = self.workload.tokens
+        if table is None:
             inputs = self.workload.data.table.batch(rows)
             return QueuedInputs(inputs.args, inputs.kwargs, inputs.layout)
         lengths = self.workload.data.lengths
-        past, new = int(starts.max()), int((lengths[rows] - starts).max())
+        past_length = int(starts.max())
+        new_length = int((lengths[rows] - starts).max())
         if bucketed:
-            past, new = (min(bucket(own), int(lengths.max())) for own in (past, new))
-        inputs = table.batch(rows, starts, length=new, device=HOST)
+            longest = int(lengths.max())
+            past_length = min(bucket(past_length), longest)
+            new_length = min(bucket(new_length), longest)
+        inputs = table.batch(rows, starts, length=new_length, device=HOST)
         if self.prefixes is not None:
-            attach = self.prefixes.attach
-            inputs = attach(rows, starts, inputs, uploads, length=past, records=records)
+            inputs = self.prefixes.attach(
+                rows, starts, inputs, uploads, length=past_length, records=records
+            )
         return QueuedInputs.of(inputs, uploads)

@@ -29,14 +29,15 @@ def float32_head(network: Network, table: Table) -> dict[nn.Module, Override]:
     net, device = network.net, network.collator.device
     if rounding(net, torch.empty(0, device=device)) <= torch.finfo(torch.float32).eps:
         return {}
-    if (head := network.architecture.language_head) is not None:
+    head = network.architecture.language_head
+    if head is not None:
         return {head: _in_float32}
     linear_layers = [module for module in net.modules() if isinstance(module, nn.Linear)]
     overrides: dict[nn.Module, Override] = dict.fromkeys(linear_layers[-1:], _in_float32)
     try:
         with torch.no_grad(), overridden(overrides):
             logits = logits_of(forward(net, table.batch(np.array([0])), []))
-    except RuntimeError:  # the last linear layer is not the head, and its output meets 16 bits
+    except RuntimeError:  # The last linear layer is not the head, and feeds a 16-bit operation.
         return {}
     return overrides if logits.dtype == torch.float32 else {}
 
@@ -44,7 +45,7 @@ def float32_head(network: Network, table: Table) -> dict[nn.Module, Override]:
 def float32_linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`functional.linear` in float32 or better, whatever the types and any autocast."""
     if type(weight) not in (Tensor, nn.Parameter) or not weight.is_floating_point():
-        return functional.linear(input, weight, bias)  # it is sharded or quantised
+        return functional.linear(input, weight, bias)  # The weight is sharded or quantised.
     with torch.autocast(input.device.type, enabled=False):
         hidden = at_least_float32(input)
         if weight.requires_grad or weight.dtype == hidden.dtype:
@@ -61,10 +62,14 @@ def _in_float32(original: Callable[..., Tensor], /, *args: Any, **kwargs: Any) -
 
 
 class _WideLinear(TorchFunctionMode):
+    """Turns each call of `functional.linear` into one of `float32_linear`."""
+
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        return (float32_linear if func is functional.linear else func)(*args, **(kwargs or {}))
+        if func is functional.linear:
+            func = float32_linear
+        return func(*args, **(kwargs or {}))
 
 
 class _InChunks(torch.autograd.Function):
@@ -74,9 +79,8 @@ class _InChunks(torch.autograd.Function):
     def forward(context: Any, hidden: Tensor, weight: Tensor) -> Tensor:
         context.chunks = weight.split(max(1, _WEIGHTS_AT_ONCE // weight.shape[1]))
         logits = hidden.new_empty(*hidden.shape[:-1], len(weight))
-        for chunk, part in zip(
-            context.chunks, logits.split(len(context.chunks[0]), -1), strict=True
-        ):
+        parts = logits.split(len(context.chunks[0]), -1)
+        for chunk, part in zip(context.chunks, parts, strict=True):
             part.copy_(hidden @ chunk.T.to(hidden.dtype))
         return logits
 

@@ -8,20 +8,19 @@ import contextlib
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any, cast
+from typing import Any
 
-import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from intervene.architectures import HookPoint
 from intervene.architectures.network import Network
 from intervene.data.example_batch import ExampleBatch
-from intervene.execution.batching.edit_rows import EditRows, edits_in
+from intervene.execution.batching.edit_rows import EditRows, edits_in, filled_sources
 from intervene.execution.batching.graph_capture import NEEDS_STACKED_SWAPS
 from intervene.execution.batching.label_positions import LabelPositions
 from intervene.execution.batching.uploads import Uploads
 from intervene.execution.passes.cache import ActivationCache
+from intervene.execution.passes.label_output import LabelOutput
 from intervene.execution.passes.stacked_swaps import StackedSwap, can_stack, stack_swaps
 from intervene.execution.shortcuts.plan import PassInfo
 from intervene.execution.storage.poison import require_unpoisoned
@@ -34,32 +33,37 @@ from intervene.inputs import Inputs
 from intervene.interventions.bases.basis import BoundBases, bind_all
 from intervene.interventions.intervention import Intervention
 from intervene.sites import Location, Locations
-from intervene.utils.activations import Bools, Ints
+from intervene.utils.activations import Activations, Bools, Ints
 
 
 class PlainPass:
     """Runs the sources and the bases in full, by the same code as a user's own call."""
 
     def __init__(self, network: Network, batch: ExampleBatch, intervention: Intervention) -> None:
-        self.edits, self._network, table = edits_in(intervention, batch), network, batch.data.table
+        self.edits = edits_in(intervention, batch)
+        self._network = network
+        table = batch.data.table
         self._sources: dict[Location, Inputs] = {}
-        batches: dict[bytes, Inputs] = {}  # variables with the same sources share one run
-        for location, rows, used in _source_rows(batch, self.edits):
-            if (key := rows.tobytes()) not in batches:
-                batches[key] = table.batch(np.where(used, rows, rows[used.argmax()]))
-            self._sources[location] = batches[key]
+        # Variables with the same sources get the same object, so that they share one run.
+        inputs_by_rows: dict[bytes, Inputs] = {}
+        for location, rows, has_source in _source_rows(batch, self.edits):
+            key = rows.tobytes()
+            if key not in inputs_by_rows:
+                inputs_by_rows[key] = table.batch(filled_sources(rows, has_source))
+            self._sources[location] = inputs_by_rows[key]
         self._inputs = table.batch(batch.data.bases[batch.indices])
-        layout, uploads = self._inputs.layout, Uploads(batch.device)
-        self._labels = LabelPositions(network.architecture, batch, layout, uploads)
+        uploads = Uploads(batch.device)
+        self._labels = LabelPositions(network.architecture, batch, self._inputs.layout, uploads)
 
     def run(self, bound: BoundBases) -> Tensor:
         """The output at the labels, with the bases' parameters as in `bound`."""
-        edits, subspaces = [], bind_all((own.edit.subspace for own in self.edits), bound)
-        for own, subspace in zip(self.edits, subspaces, strict=True):
-            changes: dict[str, Any] = {"subspace": subspace, "rows": _unless_all(own.rows)}
-            if own.location in self._sources:
-                changes["source"] = self._sources[own.location]
-            edits.append(own.edit._with(**changes))
+        subspaces = bind_all((edit_rows.edit.subspace for edit_rows in self.edits), bound)
+        edits = []
+        for (edit, location, _, rows), subspace in zip(self.edits, subspaces, strict=True):
+            changes: dict[str, Any] = {"subspace": subspace, "rows": _unless_all(rows)}
+            if location in self._sources:
+                changes["source"] = self._sources[location]
+            edits.append(edit._with(**changes))
         output, _ = run(self._network, self._inputs, edits)
         return self._labels.select(logits_of(output))[None]
 
@@ -80,50 +84,51 @@ class CachedPass:
         interventions: Sequence[Intervention],
         planned: Sequence[Locations],
     ) -> None:
-        plan, workload, data = cache.plan, cache.workload, batch.data
-        self._cache, self._planned, self._device = cache, tuple(planned), batch.device
-        self._copies = [edits_in(intervention, batch) for intervention in interventions]
-        self.edits = [own for edits in self._copies for own in edits]
-        self._is_stacked = bool(self.edits) and all(can_stack(cache, own) for own in self.edits)
+        plan, workload = cache.plan, cache.workload
+        data = batch.data
+        self._cache = cache
+        self._planned = tuple(planned)
+        self._device = batch.device
+        self._edits_by_copy = [edits_in(intervention, batch) for intervention in interventions]
+        self.edits = [edit for edits in self._edits_by_copy for edit in edits]
+        self._is_stacked = bool(self.edits) and all(can_stack(cache, edit) for edit in self.edits)
 
-        rows, uploads = data.bases[batch.indices], Uploads(batch.device)
+        rows = data.bases[batch.indices]
+        self._uploads = uploads = Uploads(batch.device)
         bucketed = self._is_stacked and workload.pads_freely and batch.device.type != "cpu"
         self._inputs = cache.inputs(rows, starts, uploads, bucketed=bucketed)
-        layout, self._uploads = self._inputs.layout, uploads
+        layout = self._inputs.layout
         self._labels = LabelPositions(workload.network.architecture, batch, layout, uploads)
-        resumes = [own for group in planned if (own := plan.resume_points.get(group))]
+        resumes = [plan.resume_points[group] for group in planned if group in plan.resume_points]
+        # Each copy has its resume point, and a function that reads the cached activation there.
         self._resumed = [
-            (at, cache.base(at, rows, starts, layout.length, uploads)) for at in resumes
+            (resume, cache.base(resume, rows, starts, layout.length, uploads)) for resume in resumes
         ]
 
         last_block = None
         if cache.prefixes and resumes[0].blocks[-1] not in resumes[0].skipped:
             last_block = resumes[0].blocks[-1]
-        points = frozenset().union(*map(workload.points_of, planned))
-        lengths, ends = data.lengths[rows] - starts, data.ends[batch.indices] - starts
         info = PassInfo(
-            points,
-            last_block,
-            layout.length or 1,
-            lengths,
-            ends,
-            True,
-            uploads,
-            rows,
-            layout,
-            self.edits,
+            points=frozenset(point for group in planned for point in workload.points_of(group)),
+            last_block=last_block,
+            width=layout.length or 1,
+            lengths=data.lengths[rows] - starts,
+            first_used=data.ends[batch.indices] - starts,
+            gives_output=True,
+            uploads=uploads,
+            rows=rows,
+            layout=layout,
+            edits=self.edits,
         )
         self._shortcut_hooks = plan.hooks_for(info)
 
         self._swaps: Sequence[StackedSwap] = ()
+        self._sources: dict[Location, Activations] = {}
         if self._is_stacked:
-            self._swaps = stack_swaps(cache, batch, layout, self._copies, uploads)
-        self._sources = {
-            location: cache.source(location.site, source_rows, used)
-            for location, source_rows, used in _source_rows(
-                batch, [] if self._swaps else self.edits
-            )
-        }
+            self._swaps = stack_swaps(cache, batch, layout, self._edits_by_copy, uploads)
+        else:
+            for location, source_rows, has_source in _source_rows(batch, self.edits):
+                self._sources[location] = cache.source(location.site, source_rows, has_source)
 
     def run(self, bound: BoundBases) -> Tensor:
         """The output at the labels, with the bases' parameters as in `bound`."""
@@ -131,71 +136,71 @@ class CachedPass:
         if not self._is_stacked:
             if graphs and self.edits and not graphs.problem:
                 graphs.stop(NEEDS_STACKED_SWAPS)
-            return self._forward([self._edit_hooks(edits, bound) for edits in self._copies], [])
+            hooks_by_copy = [self._edit_hooks(edits, bound) for edits in self._edits_by_copy]
+            return self._forward(hooks_by_copy, [])
         directions = [swap.directions(bound) for swap in self._swaps]
-        rotated = [own for own in directions if own is not None]
-        if graphs and len(rotated) == len(directions):
-            hooked = tuple(hook.point for hook in self._shortcut_hooks)
-            form = self._planned, hooked, tuple(swap.form for swap in self._swaps)
-            return graphs.run(form, self._uploads, self._stacked_forward, rotated)
+        rotations = [tensor for tensor in directions if tensor is not None]
+        if graphs and len(rotations) == len(directions):
+            hooked_points = tuple(hook.point for hook in self._shortcut_hooks)
+            form = self._planned, hooked_points, tuple(swap.form for swap in self._swaps)
+            return graphs.run(form, self._uploads, self._stacked_forward, rotations)
         return self._stacked_forward(directions)
 
     def _stacked_forward(self, directions: Sequence[Tensor | None]) -> Tensor:
         """The pass as a function of `directions` and the uploaded indices, and of nothing else."""
-        pairs = zip(self._swaps, directions, strict=True)
-        hooks = [Hook(swap.point, partial(swap.apply, own)) for swap, own in pairs]
-        return self._forward([[] for _ in self._copies], hooks)
+        hooks = [
+            Hook(swap.point, partial(swap.apply, swap_directions))
+            for swap, swap_directions in zip(self._swaps, directions, strict=True)
+        ]
+        return self._forward([[] for _ in self._edits_by_copy], hooks)
 
     def _edit_hooks(self, edits: Sequence[EditRows], bound: BoundBases) -> list[Hook]:
-        hooks, subspaces = [], bind_all((own.edit.subspace for own in edits), bound)
+        subspaces = bind_all((edit_rows.edit.subspace for edit_rows in edits), bound)
+        layout = self._inputs.layout
+        hooks = []
         for (edit, location, _, rows), subspace in zip(edits, subspaces, strict=True):
-            point, source = self._cache.workload.points[edit.site], self._sources.get(location)
-            arguments = edit, subspace, source, point.view, self._inputs.layout, _unless_all(rows)
-            hooks.append(Hook(point, partial(apply, *arguments)))
+            point = self._cache.workload.points[edit.site]
+            source = self._sources.get(location)
+            change = partial(apply, edit, subspace, source, point.view, layout, _unless_all(rows))
+            hooks.append(Hook(point, change))
         return hooks
 
-    def _forward(self, by_copy: Sequence[list[Hook]], on_all_copies: list[Hook]) -> Tensor:
-        plan, network, count = self._cache.plan, self._cache.workload.network, len(by_copy)
+    def _forward(self, hooks_by_copy: Sequence[list[Hook]], on_all_copies: list[Hook]) -> Tensor:
+        plan = self._cache.plan
+        network = self._cache.workload.network
         inputs = self._inputs.on(self._device)
-        if plan.full_mask and (length := inputs.layout.length):
-            mask = plan.full_mask(inputs.kwargs["attention_mask"], length)
+        if plan.full_mask and inputs.layout.length:
+            mask = plan.full_mask(inputs.kwargs["attention_mask"], inputs.layout.length)
             inputs = replace(inputs, kwargs={**inputs.kwargs, "attention_mask": mask})
-        at_labels: list[Tensor] = []
+        trimmed_head = network.architecture.language_head if plan.trims_head else None
+        at_labels = LabelOutput(self._labels, trimmed_head, copies=len(hooks_by_copy))
+        ends_before_head = plan.head is not None
 
-        def trim(hidden: Tensor) -> Tensor:
-            copies = hidden.reshape(count, -1, hidden.shape[-1])
-            at_labels.append(copies.index_select(1, self._labels.index(hidden)))
-            return at_labels[0].flatten(0, 1)[None]
-
-        hooks, last_hooks = by_copy[0], [*on_all_copies, *self._shortcut_hooks]
-        if plan.trims_head:
-            # The head's input is cut down, not the model's, so that a soft cap after it still runs.
-            head = cast(nn.Module, network.architecture.language_head)
-            last_hooks.append(Hook(HookPoint(head, "input"), trim))
+        hooks = hooks_by_copy[0]
         with contextlib.ExitStack() as stack:
             stack.enter_context(overridden(plan.overrides))
-            if plan.join and count > 1:
-                pairs = zip(self._resumed, by_copy, strict=True)
-                copies = [BatchCopy(resume, read(), own) for (resume, read), own in pairs]
+            if plan.join and len(hooks_by_copy) > 1:
+                copies = [
+                    BatchCopy(resume, read(), copy_hooks)
+                    for (resume, read), copy_hooks in zip(self._resumed, hooks_by_copy, strict=True)
+                ]
                 inputs, hooks = stack.enter_context(plan.join(inputs, copies))
             elif self._resumed:
                 ((resume, read),) = self._resumed
-                hooks = [stack.enter_context(resume.skipping(inputs.layout, read())), *hooks]
-            stop_early = plan.head is not None
-            output = forward(network.net, inputs, hooks + last_hooks, stop_early=stop_early)
-        if stop_early:
-            return require_unpoisoned(at_labels[0])
-        logits = require_unpoisoned(logits_of(output))
-        if at_labels:
-            return torch.unflatten(logits[0], 0, (count, -1))
-        return torch.stack([self._labels.select(own) for own in logits.chunk(count)])
+                resume_hook = stack.enter_context(resume.skipping(inputs.layout, read()))
+                hooks = [resume_hook, *hooks]
+            hooks = [*hooks, *on_all_copies, *self._shortcut_hooks, *at_labels.hooks()]
+            output = forward(network.net, inputs, hooks, stop_early=ends_before_head)
+        if ends_before_head:
+            return require_unpoisoned(at_labels.head_input)
+        return at_labels.select(require_unpoisoned(logits_of(output)))
 
 
 def _source_rows(
     batch: ExampleBatch, edits: Iterable[EditRows]
 ) -> Iterator[tuple[Location, Ints, Bools]]:
     """Each location that `edits` read, with every example's source there and whether it has one."""
-    for location in dict.fromkeys(own.location for own in edits):
+    for location in dict.fromkeys(edit.location for edit in edits):
         if location.variable is not None:
             rows = batch.data.sources[location.variable][batch.indices]
             yield location, rows, rows >= 0

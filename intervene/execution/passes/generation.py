@@ -4,12 +4,10 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
-
 from intervene.architectures.network import Network
 from intervene.data.example_batch import ExampleBatch
 from intervene.errors import InputError
-from intervene.execution.batching.edit_rows import edits_in
+from intervene.execution.batching.edit_rows import edits_in, filled_sources
 from intervene.hooks.generation.context import generate
 from intervene.inputs.layout import is_open_ended, positions
 from intervene.inputs.tables import TokenTable
@@ -19,7 +17,7 @@ from intervene.interventions.intervention import Intervention
 from intervene.sites import Site
 from intervene.utils.activations import Activations, Ints
 
-# All that greedy generation takes from a checkpoint's generation_config.
+# Greedy generation takes only these settings from a checkpoint's generation_config.
 _KEPT_SETTINGS = (
     "bos_token_id eos_token_id pad_token_id decoder_start_token_id forced_bos_token_id use_cache "
     "cache_implementation cache_config transformers_version _from_model_config"
@@ -38,33 +36,35 @@ def generate_texts(
     if collator.tokenizer is None or not isinstance(data.table, TokenTable):
         raise InputError("A metric of generated text needs prompts of tokens, and a tokenizer.")
     bases = [data.table.rows[row] for row in data.bases[batch.indices]]
-    spans, edits = [dict(row.spans) for row in bases], []
+    spans = [dict(base.spans) for base in bases]
+    edits = []
     for number, (edit, (site, variable), _, rows) in enumerate(edits_in(intervention, batch)):
         changes: dict[str, Any] = {"rows": rows}
         if variable is not None:
-            sources = data.sources[variable][batch.indices]
-            changes["source"] = read_sources(site, np.where(rows, sources, sources[rows.argmax()]))
-        # In `generate` a slice runs on into the new tokens. A span or a list ends with the prompt.
+            source_rows = filled_sources(data.sources[variable][batch.indices], rows)
+            changes["source"] = read_sources(site, source_rows)
+        # In `generate`, a slice runs on into the new tokens. That is right for an edit that also
+        # acts on a teacher-forced answer. Any other edit is given the prompt's tokens by number.
+        runs_on = edit._edits_answers and is_open_ended(site.token)
         stream = network.architecture.locate(site).view.stream
-        if edit._edits_answers and is_open_ended(site.token):
-            pass  # as it does on a teacher-forced answer
-        elif stream == "decoder":
+        if stream == "decoder" and not runs_on:
             starts = positions(site.token, len(collator.decoder_start), {}, "the decoder's input")
             changes["site"] = replace(site, token=list(starts))
-        elif stream == "main":
-            changes["site"] = replace(site, token=(name := f"the tokens of edit {number}"))
-            for at in rows.nonzero()[0]:
-                spans[at][name] = tuple(positions(site.token, bases[at].length, spans[at], ""))
+        elif stream == "main" and not runs_on:
+            span_name = f"the tokens of edit {number}"
+            changes["site"] = replace(site, token=span_name)
+            for row in rows.nonzero()[0]:
+                tokens = positions(site.token, bases[row].length, spans[row], "")
+                spans[row][span_name] = tuple(tokens)
         edits.append(edit._with(**changes))
-    prompts = [
-        TokenRow({name: x[: row.length] for name, x in row.fields.items()}, row.length, own)
-        for row, own in zip(bases, spans, strict=True)
-    ]
-    inputs = collator._padded(prompts, network.collator.device, left=not collator.decoder_start)
+    prompts = []
+    for base, base_spans in zip(bases, spans, strict=True):
+        fields = {name: ids[: base.length] for name, ids in base.fields.items()}
+        prompts.append(TokenRow(fields, base.length, base_spans))
+    inputs = collator._padded(prompts, collator.device, left=not collator.decoder_start)
     options = _greedy(network) | {"max_new_tokens": count, "pad_token_id": collator.pad_id}
-    _, generated = generate(
-        network, replace(inputs, kwargs={**inputs.kwargs, **options}), edits, [], {}
-    )
+    inputs = replace(inputs, kwargs={**inputs.kwargs, **options})
+    _, generated = generate(network, inputs, edits, [], {})
     pairs = zip(generated.prompts, generated.new_tokens, strict=True)
     return [continuation(collator.tokenizer, prompt, new) for prompt, new in pairs]
 

@@ -14,17 +14,24 @@ from intervene.architectures import HookPoint
 from intervene.data.example_batch import ExampleBatch
 from intervene.errors import InputError
 from intervene.execution.batching.label_positions import LabelPositions
+from intervene.execution.batching.token_subsets import only_on
 from intervene.execution.batching.uploads import Uploads
+from intervene.execution.passes.label_output import LabelOutput
+from intervene.execution.passes.readouts import (
+    add_unedited,
+    inner_readouts,
+    metric_values,
+    read_logits,
+)
 from intervene.execution.passes.runner import Runner
 from intervene.execution.shortcuts.plan import ExecutionPlan
-from intervene.execution.shortcuts.trim_blocks import only_on
 from intervene.hooks.containers import logits_of
 from intervene.hooks.core import Hook, forward
 from intervene.hooks.monkeypatch import Override, overridden
 from intervene.inputs import Inputs
 from intervene.inputs.tables import TokenTable
 from intervene.metrics import Metric
-from intervene.metrics.readouts import Readout, WithUnedited
+from intervene.metrics.readouts import Readout
 from intervene.utils.activations import Ints, length_mask, on_device
 
 
@@ -41,9 +48,11 @@ class HookedBatch:
     """
 
     def __init__(self, runner: Runner, examples: ExampleBatch) -> None:
-        self._runner, self._network = runner, runner.network
+        self._runner = runner
+        self._network = runner.network
         self._plan = runner.cache.plan if runner.cache else ExecutionPlan()
-        self.examples, self.rows = examples, examples.with_extras()
+        self.examples = examples
+        self.rows = examples.with_extras()
         self.owners: Ints = self.rows.positions
         self.base = examples.data.table.batch(examples.data.bases[self.rows.indices])
         self.unedited: dict[Readout, Tensor] = {}
@@ -55,7 +64,8 @@ class HookedBatch:
             with_answers: Whether each is followed by its base's teacher-forced answer.
         """
         data, indices = self.rows.data, self.rows.indices
-        sources, table = data.sources[variable][indices], data.table
+        table = data.table
+        sources = data.sources[variable][indices]
         if not (with_answers and isinstance(table, TokenTable)):
             return table.batch(sources)
         bases = [table.rows[row] for row in data.bases[indices]]
@@ -82,47 +92,47 @@ class HookedBatch:
         Args:
             overrides: Other forms of some modules' `forward`.
         """
-        inputs, architecture = inputs or self.base, self._network.architecture
+        inputs = inputs or self.base
+        architecture = self._network.architecture
         labels = LabelPositions(architecture, self.rows, inputs.layout, Uploads(self.rows.device))
-
-        def trim(hidden: Tensor) -> Tensor:
-            return hidden.flatten(0, 1).index_select(0, labels.index(hidden))[None]
-
-        head = architecture.language_head if self._plan.trims_head else None
-        trimming = [] if head is None else [Hook(HookPoint(head, "input"), trim)]
+        trimmed_head = architecture.language_head if self._plan.trims_head else None
+        at_labels = LabelOutput(labels, trimmed_head)
         self._require_unpadded(inputs)
         with (
             overridden(self._plan.overrides),
             overridden(self._runner.float32_head),
             overridden(overrides or {}),
         ):
-            logits = logits_of(forward(self._network.net, inputs, [*hooks, *trimming]))
-        return logits[0] if trimming else labels.select(logits)
+            output = forward(self._network.net, inputs, [*hooks, *at_labels.hooks()])
+        return at_labels.select(logits_of(output)).squeeze(0)
 
     def trimming_last_mlp(self, points: Iterable[HookPoint]) -> list[Hook]:
         """Hooks that run the last MLP on only the tokens with a label, unless `points` need more.
 
         They are for a pass on the bases.
         """
-        architecture, data, indices = self._network.architecture, self.rows.data, self.rows.indices
-        if not (self._plan.trims_head and architecture.is_causal and self.base.layout.length):
+        architecture = self._network.architecture
+        width = self.base.layout.length
+        if not (self._plan.trims_head and architecture.is_causal and width):
             return []
         mlp = architecture.last_mlp_after(points)
-        lengths, width = data.lengths[data.bases[indices]], self.base.layout.length
+        if not mlp:
+            return []
+        data, indices = self.rows.data, self.rows.indices
+        lengths = data.lengths[data.bases[indices]]
         wanted = length_mask(lengths, width) & ~length_mask(data.ends[indices], width)
-        return only_on([mlp], wanted, Uploads(self.rows.device)) if mlp else []
+        return only_on([mlp], wanted, Uploads(self.rows.device))
 
     def score(self, logits: Tensor, *metrics: Metric) -> Tensor:
         """The value of each metric on those `logits`: `[metrics, examples]`."""
-        values = []
-        for metric in metrics:
-            readout = metric.readout
-            inner = readout.inner if isinstance(readout, WithUnedited) else readout
-            output = inner.from_logits(logits, self.examples).to(self.examples.device)
-            if inner is not readout:
-                output = torch.stack([output, self.unedited.setdefault(inner, output.detach())], 1)
-            values.append(metric._of_each(output, self.examples))
-        scores = torch.stack(values)
+        readouts = [metric.readout for metric in metrics]
+        outputs = read_logits(inner_readouts(readouts), logits, self.examples)
+
+        def unedited(readout: Readout) -> Tensor:
+            return self.unedited.setdefault(readout, outputs[readout].detach())
+
+        add_unedited([outputs], readouts, unedited)
+        scores = torch.stack(metric_values(metrics, outputs, self.examples))
         self.examples.data.require_finite(scores.detach(), self.examples.indices)
         return scores
 
@@ -132,7 +142,10 @@ class HookedBatch:
         return totals.index_add_(-1, on_device(self.owners, values.device), values)
 
     def _require_unpadded(self, inputs: Inputs) -> None:
-        """Raise for the one case that batches of equal length leave: an example's own answers."""
+        """Raise if padding matters, and the answers of one example differ in length.
+
+        Batches of equal length avoid all other padding.
+        """
         layout = inputs.layout
         if self._runner.sees_padding and layout.columns and layout.answers:
             pairs = zip(layout.columns, layout.answers, strict=True)
@@ -157,13 +170,15 @@ class Gradients:
                 f"The metric {metric.name} has no gradient. Compute it from the logits with "
                 "differentiable torch operations, or use method='exact'."
             )
-        zeros = [*self._zeros.values()]
-        found = torch.autograd.grad(scores.sum(), zeros, retain_graph=keep, materialize_grads=True)
-        return dict(zip(self._zeros, found, strict=True))
+        zeros = list(self._zeros.values())
+        gradients = torch.autograd.grad(
+            scores.sum(), zeros, retain_graph=keep, materialize_grads=True
+        )
+        return dict(zip(self._zeros, gradients, strict=True))
 
     def _hook(self, point: HookPoint) -> Hook:
-        def add_zero(x: Tensor) -> Tensor:
-            self._zeros[point] = torch.zeros_like(x, requires_grad=True)
-            return x + self._zeros[point]
+        def add_zero(activation: Tensor) -> Tensor:
+            self._zeros[point] = torch.zeros_like(activation, requires_grad=True)
+            return activation + self._zeros[point]
 
         return Hook(point, add_zero)

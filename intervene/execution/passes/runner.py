@@ -5,6 +5,7 @@ half, which depends on the interventions' parameters too.
 """
 
 import itertools
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -21,13 +22,15 @@ from intervene.errors import InputError
 from intervene.execution.batching.graph_capture import GraphedPasses
 from intervene.execution.batching.length_groups import (
     by_length,
+    groups_with_equal,
+    in_batches,
     pass_cost,
     sees_padding,
-    with_equal,
 )
 from intervene.execution.passes.cache import ActivationCache
 from intervene.execution.passes.float32_head import float32_head, float32_linear
 from intervene.execution.passes.forward import CachedPass, PlainPass
+from intervene.execution.passes.readouts import Outputs, read_logits
 from intervene.hooks.monkeypatch import Override, overridden
 from intervene.interventions.bases.basis import BoundBases, bind_all
 from intervene.interventions.intervention import Intervention
@@ -35,8 +38,7 @@ from intervene.metrics.readouts import Readout
 from intervene.sites import Locations
 from intervene.utils.activations import Ints, on_device
 
-Outputs = dict[Readout, Tensor]
-# The most tokens in a shared pass. More would gain no speed, and training keeps their activations.
+# A shared pass has at most this many tokens. More would take memory, and gain no speed.
 _SHARED_TOKENS = 2048
 
 
@@ -85,27 +87,16 @@ class Runner:
             return [[index] for index in range(len(interventions))]
         planned = [self.planned(intervention.locations) for intervention in interventions]
         depths = [self.cache.plan.resume_points[locations].depth for locations in planned]
-        alike: dict[int, list[int]] = {}
-        for index, locations in enumerate(planned):
-            alike.setdefault(self._longest(locations), []).append(index)
-        # Those that need fewer tokens join a longer pass, where that costs less than their own.
-        merged: list[tuple[int, list[int]]] = []
-        for length, members in sorted(alike.items(), reverse=True):
-            longest, earlier = merged[-1] if merged else (_SHARED_TOKENS + 1, [])
-            fits = (len(earlier) + len(members)) * rows * longest <= _SHARED_TOKENS
-            wasted = len(members) * rows * (longest - length) / 2  # a copy is in half of the blocks
-            if fits and wasted <= pass_cost(self._device):
-                earlier += members
-            else:
-                merged.append((length, members))
-        return [
-            part.tolist()
-            for length, members in merged
-            for part in np.array_split(
-                sorted(members, key=depths.__getitem__),
-                -(-len(members) // max(1, _SHARED_TOKENS // length // rows)),
-            )
-        ]
+        places_by_length: dict[int, list[int]] = {}
+        for place, locations in enumerate(planned):
+            places_by_length.setdefault(self._longest(locations), []).append(place)
+        groups = []
+        for length, places in self._merge_lengths(places_by_length, rows):
+            copies_per_pass = max(1, _SHARED_TOKENS // length // rows)
+            by_depth = sorted(places, key=lambda place: depths[place])
+            parts = np.array_split(by_depth, math.ceil(len(places) / copies_per_pass))
+            groups += [part.tolist() for part in parts]
+        return groups
 
     def capacity(self, intervention: Intervention) -> int:
         """About how many rows one pass can take with `intervention`."""
@@ -115,35 +106,42 @@ class Runner:
 
     def planned(self, locations: Locations) -> Locations:
         """The group of locations that the cache serves `locations` from. The latest costs least."""
-        if self.cache is None or locations in (groups := self._groups):
+        if self.cache is None or locations in self._groups:
             return locations
-        if covering := [group for group in groups if {*locations} <= {*group}]:
+        covering = [group for group in self._groups if set(locations) <= set(group)]
+        if covering:
             return covering[-1]
         raise InputError(f"The executor was not opened for an intervention at {locations}.")
 
     def prepare(
-        self, given: ExampleBatch, interventions: Sequence[Intervention], *, extras: bool = True
+        self, examples: ExampleBatch, interventions: Sequence[Intervention], *, extras: bool = True
     ) -> PreparedStep:
-        """The host's half of a step. `interventions` are one of `groups`, or a part in order."""
-        batch = given.with_extras() if extras else given
+        """The host's half of a step. `interventions` are one of `groups`, or a part in order.
+
+        Args:
+            extras: Whether the extra examples run too, which score other answers than the label.
+        """
+        batch = examples.with_extras() if extras else examples
         planned = [self.planned(intervention.locations) for intervention in interventions]
         starts = self._starts(planned, batch.indices)
         parts = self._parts(batch.indices, starts, len(planned))
-        if len(batch) > (most := max(self.batch_size, len(given))):
-            parts = [part[at : at + most] for part in parts for at in range(0, len(part), most)]
-        passes = [
-            CachedPass(self.cache, batch.select(part), starts[part], interventions, planned)
-            if self.cache
-            else PlainPass(self.network, batch.select(part), *interventions)
-            for part in parts
-        ]
+        most_rows = max(self.batch_size, len(examples))
+        if len(batch) > most_rows:
+            parts = in_batches(parts, most_rows)
+        passes: list[PlainPass | CachedPass] = []
+        for part in parts:
+            rows = batch.select(part)
+            if self.cache:
+                passes.append(CachedPass(self.cache, rows, starts[part], interventions, planned))
+            else:
+                passes.append(PlainPass(self.network, rows, *interventions))
         order = None
         if len(parts) > 1:
-            moved = np.concatenate(parts)
-            owners = np.repeat(moved, self.data.labels.counts[batch.indices[moved]])
+            places = np.concatenate(parts)
+            owners = np.repeat(places, self.data.labels.counts[batch.indices[places]])
             order = on_device(owners.argsort(kind="stable"), self._device)
-        copies = given.select(np.tile(np.arange(len(given)), len(planned)))
-        return PreparedStep(given, copies, interventions, passes, order)
+        copies = examples.select(np.tile(np.arange(len(examples)), len(planned)))
+        return PreparedStep(examples, copies, interventions, passes, order)
 
     def forward(
         self, step: PreparedStep, readouts: Iterable[Readout], bound: BoundBases | None = None
@@ -152,18 +150,28 @@ class Runner:
 
         Steps that are given the same `bound` evaluate each basis once.
         """
-        bound, readouts = {} if bound is None else bound, dict.fromkeys(readouts)
-        head, results, count = self._head(), self.run(step, bound), len(step.interventions)
-        if count > 1 and len(results) > len(step.copies.owners):  # the extra examples go last
-            by_copy, rows = results.unflatten(0, (count, -1)), len(step.copies.owners) // count
-            results = torch.cat([by_copy[:, :rows].flatten(0, 1), by_copy[:, rows:].flatten(0, 1)])
-        if head is not None and all(readout.fuses_with(head, step.copies) for readout in readouts):
-            reduced = {own: own.from_hidden(head, results, step.copies) for own in readouts}
+        readouts = list(dict.fromkeys(readouts))
+        results = self.run(step, {} if bound is None else bound)
+        copies, copy_count = step.copies, len(step.interventions)
+        if copy_count > 1 and len(results) > len(copies.owners):
+            # A readout expects the rows of all extra examples after those of all the others.
+            by_copy = results.unflatten(0, (copy_count, -1))
+            label_rows = len(copies.owners) // copy_count
+            main, extra = by_copy[:, :label_rows], by_copy[:, label_rows:]
+            results = torch.cat([main.flatten(0, 1), extra.flatten(0, 1)])
+        head = self._head()
+        if head is not None and all(readout.fuses_with(head, copies) for readout in readouts):
+            of_all_copies = {
+                readout: readout.from_hidden(head, results, copies).to(self._device)
+                for readout in readouts
+            }
         else:
-            logits = self._logits_of(results)
-            reduced = {own: own.from_logits(logits, step.copies) for own in readouts}
-        parts = {own: x.to(self._device).chunk(count) for own, x in reduced.items()}
-        return [{own: x[index] for own, x in parts.items()} for index in range(count)]
+            of_all_copies = read_logits(readouts, self._logits_of(results), copies)
+        outputs: list[Outputs] = [{} for _ in step.interventions]
+        for readout, values in of_all_copies.items():
+            for output, part in zip(outputs, values.chunk(copy_count), strict=True):
+                output[readout] = part
+        return outputs
 
     def logits(self, indices: Ints, *interventions: Intervention) -> Tensor:
         """The logits at the labels, for one intervention after another."""
@@ -172,15 +180,20 @@ class Runner:
 
     def run(self, step: PreparedStep, bound: BoundBases) -> Tensor:
         """The logits at the labels, or the head's input if the plan ends passes there."""
-        bind_all((own.edit.subspace for one in step.passes for own in one.edits), bound)
+        edits = itertools.chain.from_iterable(one_pass.edits for one_pass in step.passes)
+        bind_all((edit_rows.edit.subspace for edit_rows in edits), bound)
         with overridden(self.float32_head):
-            results = [one.run(bound) for one in step.passes]
-        if step.order is not None:
-            if results[0].ndim == 4:  # an output for each token, which is 0 at padding
-                longest = max(result.shape[2] for result in results)
-                results = [functional.pad(x, (0, 0, 0, longest - x.shape[2])) for x in results]
-            results = [torch.cat(results, 1).index_select(1, step.order.to(results[0].device))]
-        return results[0].flatten(0, 1)
+            results = [one_pass.run(bound) for one_pass in step.passes]
+        if step.order is None:
+            return results[0].flatten(0, 1)
+        if results[0].ndim == 4:
+            # The model gives an output for each token, which is 0 at padding.
+            longest = max(result.shape[2] for result in results)
+            results = [
+                functional.pad(result, (0, 0, 0, longest - result.shape[2])) for result in results
+            ]
+        joined = torch.cat(results, dim=1)
+        return joined.index_select(1, step.order.to(joined.device)).flatten(0, 1)
 
     @cached_property
     def float32_head(self) -> dict[nn.Module, Override]:
@@ -192,24 +205,48 @@ class Runner:
         """Whether only inputs of one length may share a pass."""
         return sees_padding(self.network, self.data)
 
+    def _merge_lengths(
+        self, places_by_length: dict[int, list[int]], rows: int
+    ) -> list[tuple[int, list[int]]]:
+        """Let interventions join a longer pass, where the padding costs less than another pass.
+
+        Returns:
+            The length of each remaining pass, with the places of its interventions.
+        """
+        merged: list[tuple[int, list[int]]] = []
+        for length, places in sorted(places_by_length.items(), reverse=True):
+            if merged:
+                longer, members = merged[-1]
+                has_room = (len(members) + len(places)) * rows * longer <= _SHARED_TOKENS
+                # On average, a copy goes through half of the blocks.
+                wasted_tokens = len(places) * rows * (longer - length) / 2
+                if has_room and wasted_tokens <= pass_cost(self._device):
+                    members.extend(places)
+                    continue
+            merged.append((length, places))
+        return merged
+
     def _parts(self, examples: Ints, starts: Ints, copies: int) -> list[Ints]:
         """The places of the `examples` that run in each pass."""
         data = self.data
         if self.sees_padding:
             inputs = [data.bases] if self.cache else [data.bases, *data.sources.values()]
-            return with_equal(starts, *(data.lengths[rows[examples]] for rows in inputs))
+            return groups_with_equal(starts, *(data.lengths[rows[examples]] for rows in inputs))
         if not self._groups_by_length:
             return [np.arange(len(examples))]
         lengths = data.lengths[data.bases[examples]] - starts
-        copies_in_a_block = -(-copies // 2)  # on average
+        # On average, half of the copies go through a block.
+        copies_in_a_block = math.ceil(copies / 2)
         return by_length(lengths * copies_in_a_block, pass_cost(self._device))
 
     def _logits_of(self, results: Tensor) -> Tensor:
-        if (head := self._head()) is None:
+        head = self._head()
+        if head is None:
             return results
         return float32_linear(results, head.weight, head.bias)
 
     def _head(self) -> nn.Linear | None:
+        """The output head, if passes end before it."""
         return self.cache.plan.head if self.cache else None
 
     def _starts(self, planned: Sequence[Locations], examples: Ints) -> Ints:

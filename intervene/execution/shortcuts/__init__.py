@@ -16,8 +16,16 @@ from intervene.execution.shortcuts.trim_logits import TrimLogits
 SHORTCUTS: dict[str, Shortcut] = {
     shortcut.name: shortcut
     for shortcut in (
-        *(CacheSources(), SkipUpstream(), ReusePrefix(), TrimLogits()),
-        *(TrimBlocks(), SharePrefixes(), SharePasses(), MergeTokens()),
-        *(FuseKernels(), StackSwaps(), CudaGraphs()),
+        CacheSources(),
+        SkipUpstream(),
+        ReusePrefix(),
+        TrimLogits(),
+        TrimBlocks(),
+        SharePrefixes(),
+        SharePasses(),
+        MergeTokens(),
+        FuseKernels(),
+        StackSwaps(),
+        CudaGraphs(),
     )
 }

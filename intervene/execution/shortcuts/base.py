@@ -38,9 +38,10 @@ class Shortcut:
 
 def unknown_code(workload: Workload) -> str | None:
     """The objection to running modules on other tokens or rows than the model would give them."""
-    for kind in custom_classes(workload.network.net):
-        return (
-            f"{kind.__name__} has a forward of its own, which is not known to treat each token and "
-            "each row alike"
-        )
-    return None
+    classes = list(custom_classes(workload.network.net))
+    if not classes:
+        return None
+    return (
+        f"{classes[0].__name__} has a forward of its own, which is not known to treat each token "
+        "and each row alike"
+    )

@@ -9,14 +9,16 @@ from intervene.execution.shortcuts.workload import Workload
 class CacheSources(Shortcut):
     """Assumes that an input gives the same activations in any batch and at any step."""
 
-    name, summary, requires = "cache_sources", "each source runs once", ()
+    name = "cache_sources"
+    summary = "each source runs once"
+    requires = ()
 
     def objection(self, workload: Workload) -> str | None:
-        for modification in modifications(workload.network.net):
+        modification = next(modifications(workload.network.net), None)
+        if modification is not None:
             return f"{modification.description}, so every input runs in full"
-        if workload.data.lengths.max() > (
-            limit := workload.network.architecture.static_rope_length
-        ):
+        limit = workload.network.architecture.static_rope_length
+        if workload.data.lengths.max() > limit:
             return (
                 f"past {limit} tokens, this model's rotary angles depend on the rest of the batch"
             )

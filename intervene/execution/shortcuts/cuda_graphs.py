@@ -11,7 +11,8 @@ from intervene.execution.shortcuts.workload import Workload
 class CudaGraphs(Shortcut):
     """Assumes that the model runs the same kernels on any inputs of one shape, on one GPU."""
 
-    name, summary = "cuda_graphs", "a training pass is launched as one CUDA graph"
+    name = "cuda_graphs"
+    summary = "a training pass is launched as one CUDA graph"
     requires = ("stack_swaps",)
 
     def saves_work(self, workload: Workload, plan: ExecutionPlan) -> bool:

@@ -15,10 +15,12 @@ from intervene.execution.storage.budget import HOST, MemoryTracker
 from intervene.hooks.monkeypatch import Override
 from intervene.kernels import onednn
 
-_SMALLEST = 256 * 256  # a smaller matrix stays in the processor's cache
-_USES_BEFORE_PACKING = 4  # packing costs about as much as this many products
+# A smaller matrix stays in the processor's cache, so it gains nothing.
+_SMALLEST = 256 * 256
+# Packing costs about as much as this many products.
+_USES_BEFORE_PACKING = 4
 _FEW_ROWS = 96
-# oneDNN compiles and keeps about 1 MB for each shape, so more rows are padded to a multiple of:
+# More rows are padded to a multiple of this, since oneDNN keeps about 1 MB for each shape.
 _ROWS_APART = 32
 # Products of more rows gain less, so their copies may add up to only this share of the weights.
 _SHARE_FOR_MANY_ROWS = 0.3
@@ -28,34 +30,42 @@ class _Packer:
     """Decides which matrices are worth the memory of a packed copy."""
 
     def __init__(self, memory: MemoryTracker, bytes_for_many_rows: float) -> None:
-        self._memory, self._left = memory, bytes_for_many_rows
+        self._memory = memory
+        self._bytes_left = bytes_for_many_rows
 
     def packed(self, matrix: Tensor, rows: int) -> Tensor:
         """A packed copy of `matrix`, or else `matrix` itself."""
         size = matrix.nbytes
-        if (rows > _FEW_ROWS and size > self._left) or not self._memory.has_room(HOST, size):
+        gains_too_little = rows > _FEW_ROWS and size > self._bytes_left
+        if gains_too_little or not self._memory.has_room(HOST, size):
             return matrix
-        self._left -= size
+        self._bytes_left -= size
         self._memory.charge(HOST, size)
         return onednn.pack(matrix, rows)
 
 
 class _FrozenMatrix:
-    """`x @ matrix.T`."""
+    """Computes `hidden @ matrix.T`, and packs the matrix once it has been used often enough."""
 
     def __init__(self, matrix: Tensor, packer: _Packer) -> None:
-        self._matrix, self._packer, self._uses = matrix.detach(), packer, 0
+        self._matrix = matrix.detach()
+        self._packer = packer
+        self._uses = 0
 
-    def __call__(self, x: Tensor, bias: Tensor | None = None, *, trains: bool = True) -> Tensor:
-        if not self._matrix.is_mkldnn and (trains or len(x) <= _FEW_ROWS):
+    def __call__(
+        self, hidden: Tensor, bias: Tensor | None = None, *, trains: bool = True
+    ) -> Tensor:
+        rows = len(hidden)
+        if not self._matrix.is_mkldnn and (trains or rows <= _FEW_ROWS):
             self._uses += 1
             if self._uses >= _USES_BEFORE_PACKING:
-                self._matrix = self._packer.packed(self._matrix, len(x))
-        rows = len(x)
-        if rows <= _FEW_ROWS or not (spare := -rows % _ROWS_APART):
-            return onednn.linear(x, self._matrix, bias)
-        result = onednn.linear(functional.pad(x, (0, 0, 0, spare)), self._matrix, bias)
-        return result.resize_(rows, result.shape[1])  # not a view, which could not change in place
+                self._matrix = self._packer.packed(self._matrix, rows)
+        if rows <= _FEW_ROWS or rows % _ROWS_APART == 0:
+            return onednn.linear(hidden, self._matrix, bias)
+        spare_rows = _ROWS_APART - rows % _ROWS_APART
+        result = onednn.linear(functional.pad(hidden, (0, 0, 0, spare_rows)), self._matrix, bias)
+        # A slice would be a view, and autograd would not let the model change that in place.
+        return result.resize_(rows, result.shape[1])
 
 
 def frozen_layers(
@@ -83,24 +93,31 @@ def frozen_layers(
 
 
 class _FrozenLayer:
+    """Stands in for the `forward` of one linear layer."""
+
     def __init__(self, weight: Tensor, bias: Tensor | None, packer: _Packer) -> None:
         self.forward_matrix = _FrozenMatrix(weight, packer)
         self.backward_matrix = _FrozenMatrix(weight.T, packer)
         self.bias = None if bias is None else bias.detach()
 
     def __call__(self, original: Callable[..., Tensor], /, *args: Any, **kwargs: Any) -> Tensor:
-        x = args[0] if len(args) == 1 and not kwargs else None
-        if type(x) is not Tensor or x.is_nested or not x.numel() or not onednn.handles(x):
+        hidden = args[0] if len(args) == 1 and not kwargs else None
+        if type(hidden) is not Tensor:
             return original(*args, **kwargs)
-        result: Tensor = _FrozenLinear.apply(x.reshape(-1, x.shape[-1]), self)  # type: ignore[no-untyped-call]
-        return result.view(*x.shape[:-1], -1)
+        if hidden.is_nested or not hidden.numel() or not onednn.handles(hidden):
+            return original(hidden)
+        rows = hidden.reshape(-1, hidden.shape[-1])
+        result: Tensor = _FrozenLinear.apply(rows, self)  # type: ignore[no-untyped-call]
+        return result.view(*hidden.shape[:-1], -1)
 
 
 class _FrozenLinear(torch.autograd.Function):
+    """The product with a `_FrozenLayer`, which takes a gradient for its input alone."""
+
     @staticmethod
-    def forward(context: Any, x: Tensor, layer: _FrozenLayer) -> Tensor:
+    def forward(context: Any, hidden: Tensor, layer: _FrozenLayer) -> Tensor:
         context.layer = layer
-        return layer.forward_matrix(x, layer.bias, trains=context.needs_input_grad[0])
+        return layer.forward_matrix(hidden, layer.bias, trains=context.needs_input_grad[0])
 
     @staticmethod
     def backward(context: Any, *gradients: Tensor) -> tuple[Tensor, None]:

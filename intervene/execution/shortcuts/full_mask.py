@@ -15,7 +15,7 @@ from intervene.execution.shortcuts.workload import Workload
 
 
 def mask_builder(workload: Workload) -> Callable[[Tensor, int], Tensor] | None:
-    """What builds the mask from the padding mask and the number of queries, where that is known."""
+    """A function from the padding mask and the number of queries to the mask, if one is known."""
     architecture = workload.network.architecture
     if workload.network.collator.device.type == "cpu" or not workload.tokens:
         return None

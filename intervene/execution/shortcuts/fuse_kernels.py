@@ -22,7 +22,7 @@ from intervene.hooks.core import Hook, forward
 from intervene.hooks.monkeypatch import Override, overridden
 from intervene.inputs.tables import TokenTable
 
-# Each of these spells out one operation as about eight.
+# Each of these modules takes about eight operations for what torch has as one.
 _GELU = "NewGELUActivation"
 _RMS_NORMS = [
     f"{family}RMSNorm" for family in "Llama Mistral Mixtral Phi3 Qwen2 Qwen3 SmolLM3".split()
@@ -40,7 +40,7 @@ class FuseKernels(Shortcut):
         return bool(fused.head or fused.overrides or fused.full_mask)
 
     def variants(self, workload: Workload, plan: ExecutionPlan) -> list[ExecutionPlan]:
-        net, head = workload.network.net, None
+        net = workload.network.net
         overrides: dict[nn.Module, Override] = {}
         for module in net.modules():
             kind = type(module)
@@ -48,48 +48,57 @@ class FuseKernels(Shortcut):
                 continue
             if kind.__name__ == _GELU:
                 overrides[module] = _gelu
-            elif kind.__name__ in _RMS_NORMS and module.weight.is_cuda:  # only CUDA fuses it
+            elif kind.__name__ in _RMS_NORMS and module.weight.is_cuda:  # Only CUDA fuses it.
                 overrides[module] = partial(_rms_norm, module)
+        head = None
         if plan.trims_head and workload.tokens:
             with overridden(overrides):
                 head = workload.once("head", partial(_bare_head, workload, workload.tokens))
         overrides |= frozen_layers(net, workload.memory, shares_passes=bool(plan.join))
         patched = custom_classes(net)
-        overrides = {own: new for own, new in overrides.items() if type(own) not in patched}
+        overrides = {
+            module: override
+            for module, override in overrides.items()
+            if type(module) not in patched
+        }
         overrides = {**plan.overrides, **overrides}
         return [replace(plan, head=head, full_mask=mask_builder(workload), overrides=overrides)]
 
 
-def _gelu(original: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
-    return functional.gelu(x, approximate="tanh")
+def _gelu(original: Callable[[Tensor], Tensor], hidden: Tensor) -> Tensor:
+    return functional.gelu(hidden, approximate="tanh")
 
 
-def _rms_norm(norm: Any, original: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
-    if x.dtype != norm.weight.dtype or torch.is_autocast_enabled("cuda"):
-        return original(x)
-    return functional.rms_norm(x, norm.weight.shape, norm.weight, norm.variance_epsilon)
+def _rms_norm(norm: Any, original: Callable[[Tensor], Tensor], hidden: Tensor) -> Tensor:
+    if hidden.dtype != norm.weight.dtype or torch.is_autocast_enabled("cuda"):
+        return original(hidden)
+    return functional.rms_norm(hidden, norm.weight.shape, norm.weight, norm.variance_epsilon)
 
 
 def _bare_head(workload: Workload, table: TokenTable) -> nn.Linear | None:
     """The output head, if it is a plain matrix whose product the model returns unchanged."""
-    net, head = workload.network.net, workload.network.architecture.language_head
+    net = workload.network.net
+    head = workload.network.architecture.language_head
     if type(head) is not nn.Linear or type(head.weight) is not nn.Parameter:
         return None
     if "forward" in vars(head) or head._forward_hooks or head._forward_pre_hooks:
         return None
-    seen: list[Tensor] = []
+    products: list[Tensor] = []
+    copies: list[Tensor] = []
 
-    def keep(x: Tensor) -> Tensor:
-        seen.extend([x, x.clone()])
-        return x
+    def keep(product: Tensor) -> Tensor:
+        products.append(product)
+        copies.append(product.clone())
+        return product
 
     try:
-        inputs = table.batch(np.array([0]), workload.data.lengths[:1] - 1)
-        logits = logits_of(forward(net, inputs, [Hook(HookPoint(head, "output"), keep)]))
-    except Exception:  # the model needs more than one token
+        last_token = table.batch(np.array([0]), workload.data.lengths[:1] - 1)
+        logits = logits_of(forward(net, last_token, [Hook(HookPoint(head, "output"), keep)]))
+    except Exception:  # The model needs more than one token.
         return None
-    # The very same memory: a soft cap or a scale may leave one input's logits equal by rounding.
-    is_same = logits.data_ptr() == seen[0].data_ptr() and torch.equal(seen[1], logits)
-    return (
-        head if is_same and logits.dtype == head.weight.dtype and not net._forward_hooks else None
-    )
+    # The logits must be the very same memory, because a soft cap or a scale may leave the values of
+    # one input equal by rounding.
+    is_unchanged = logits.data_ptr() == products[0].data_ptr() and torch.equal(copies[0], logits)
+    if is_unchanged and logits.dtype == head.weight.dtype and not net._forward_hooks:
+        return head
+    return None

@@ -11,10 +11,10 @@ from collections.abc import Hashable, Sequence
 from dataclasses import replace
 
 import numpy as np
-from torch import Tensor
 
 from intervene.architectures import HookPoint
 from intervene.execution.batching.edit_rows import EditRows
+from intervene.execution.batching.token_subsets import Span, once_for_each_id
 from intervene.execution.batching.uploads import Uploads
 from intervene.execution.shortcuts.base import Shortcut, unknown_code
 from intervene.execution.shortcuts.plan import ExecutionPlan, PassInfo
@@ -24,7 +24,8 @@ from intervene.inputs import Layout
 from intervene.inputs.tokens import TokenRow
 from intervene.utils.activations import Ints, length_mask
 
-_LEAST_SAVING = 0.25  # the share of the tokens that pays for gathering and scattering them
+# Gathering and scattering the tokens pays only if it spares at least this share of them.
+_LEAST_SAVING = 0.25
 
 
 class MergeTokens(Shortcut):
@@ -39,20 +40,23 @@ class MergeTokens(Shortcut):
         if plan.prefixes or plan.join or workload.shared or not table:
             return False
         if any(location.variable is not None for group in workload.groups for location in group):
-            return False  # sources differ from row to row
+            return False  # Sources differ from row to row.
         # A GPU's step is bound by its launches, and this adds some.
         is_on_cpu = network.collator.device.type == "cpu"
         if not (is_on_cpu and network.architecture.is_causal and plan.blocks(workload.groups)):
             return False
         rows = [table.rows[row] for row in workload.data.bases[:32]]
-        ids = token_ids(rows, np.zeros((len(rows), int(workload.data.lengths.max()), 0), int))
-        return bool(ids.max() + 1 < (1 - _LEAST_SAVING) * (ids >= 0).sum())
+        no_marks = np.zeros((len(rows), int(workload.data.lengths.max()), 0), dtype=np.int64)
+        ids = token_ids(rows, no_marks)
+        distinct_tokens = ids.max() + 1
+        return bool(distinct_tokens < (1 - _LEAST_SAVING) * (ids >= 0).sum())
 
     def objection(self, workload: Workload) -> str | None:
         return unknown_code(workload)
 
     def variants(self, workload: Workload, plan: ExecutionPlan) -> list[ExecutionPlan]:
-        architecture, blocks = workload.network.architecture, list(plan.blocks(workload.groups))
+        architecture = workload.network.architecture
+        blocks = list(plan.blocks(workload.groups))
         table_rows = workload.tokens.rows if workload.tokens else []
         spans_of = functools.cache(architecture.tokenwise_spans)
         projections_of = functools.cache(architecture.attention_projections)
@@ -60,24 +64,31 @@ class MergeTokens(Shortcut):
 
         def hooks(info: PassInfo) -> list[Hook]:
             last = architecture.last_block_of(info.points)
-            running = [block for block in blocks if block not in skipped]
-            if not info.gives_output:  # the pass ends somewhere in the last block that it reads
+            if info.gives_output:
+                running = [block for block in blocks if block not in skipped]
+            else:
+                # The pass ends somewhere in the last block that it reads.
                 running = blocks[: blocks.index(last)] if last in blocks else []
-            spans = {block: own for block in running if (own := spans_of(block, info.points))}
-            before_attention = [
-                (HookPoint(linear, "input"), HookPoint(linear, "output"))
-                for block in spans
-                for linear in projections_of(block)
-            ]
+            spans_by_block = {}
+            projections = []
+            for block in running:
+                spans = spans_of(block, info.points)
+                if spans:
+                    spans_by_block[block] = spans
+                    projections += projections_of(block)
             rows = [table_rows[row] for row in info.rows]
             ids = token_ids(rows, _edit_marks(info.edits, info.layout, info.width))
-            found = []
-            if plan.trims_head and last in blocks[:-1] and blocks[-1] in spans:
+            in_last_block = []
+            if plan.trims_head and last in blocks[:-1] and blocks[-1] in spans_by_block:
                 # After the last attention, only tokens that lead to a label matter.
-                used = np.where(length_mask(info.first_used, info.width), -1, ids)
-                found = _once_for_each(spans.pop(blocks[-1]), used, info.uploads)
-            others = [*before_attention, *itertools.chain(*spans.values())]
-            return found + _once_for_each(others, ids, info.uploads)
+                used_ids = np.where(length_mask(info.first_used, info.width), -1, ids)
+                last_spans = spans_by_block.pop(blocks[-1])
+                in_last_block = _merging_hooks(last_spans, used_ids, info.uploads)
+            other_spans = [
+                (HookPoint(linear, "input"), HookPoint(linear, "output")) for linear in projections
+            ]
+            other_spans += itertools.chain.from_iterable(spans_by_block.values())
+            return in_last_block + _merging_hooks(other_spans, ids, info.uploads)
 
         return [replace(plan, hooks=(*plan.hooks, hooks))]
 
@@ -88,42 +99,34 @@ def token_ids(rows: Sequence[TokenRow], marks: Ints) -> Ints:
     Args:
         marks: `[rows, tokens, any]`: what else must agree.
     """
-    ids, known = np.full(marks.shape[:2], -1), dict[Hashable, int]()
-    for at, row in enumerate(rows):
-        number = -1
-        for place, token in enumerate(zip(*row.fields.values(), marks[at].tolist(), strict=False)):
-            key = number, *token[:-1], *token[-1]
-            ids[at, place] = number = known.setdefault(key, len(known))
+    ids = np.full(marks.shape[:2], -1)
+    id_of: dict[Hashable, int] = {}
+    for row_number, row in enumerate(rows):
+        # The marks go on into the padding, where the fields end.
+        fields_by_token = zip(*row.fields.values(), strict=False)
+        tokens = zip(fields_by_token, marks[row_number].tolist(), strict=False)
+        token_id = -1
+        for place, (fields, token_marks) in enumerate(tokens):
+            # The id of the token before stands for all earlier tokens.
+            key = token_id, *fields, *token_marks
+            token_id = id_of.setdefault(key, len(id_of))
+            ids[row_number, place] = token_id
     return ids
 
 
 def _edit_marks(edits: Sequence[EditRows], layout: Layout, width: int) -> Ints:
     """`[rows, tokens, edits]`: 0 where an edit does not act, and equal where it acts alike."""
     marks = np.zeros((layout.size, width, len(edits)), dtype=np.int64)
-    for at, (edit, _, _, acts) in enumerate(edits):
-        columns, counts = layout.select(edit.site.token, width, acts, edit._edits_answers)
+    for number, (edit, _, _, is_edited) in enumerate(edits):
+        columns, counts = layout.select(edit.site.token, width, is_edited, edit._edits_answers)
         rows, places = length_mask(counts, columns.shape[1]).nonzero()
-        marks[rows, columns[rows, places], at] = 1 if edit._is_alike_in_all_rows else 1 + rows
+        marks[rows, columns[rows, places], number] = 1 if edit._is_alike_in_all_rows else 1 + rows
     return marks
 
 
-def _once_for_each(
-    spans: Sequence[tuple[HookPoint, HookPoint]], ids: Ints, uploads: Uploads
-) -> list[Hook]:
-    """Hooks that take one token of each id through each span, and give the others its result."""
-    found, firsts = np.unique(ids, return_index=True)
-    found, firsts = found[found >= 0], firsts[found >= 0]
-    if len(firsts) > (1 - _LEAST_SAVING) * ids.size:
+def _merging_hooks(spans: Sequence[Span], ids: Ints, uploads: Uploads) -> list[Hook]:
+    """Hooks that run each span on one token of each id, or none if that would save too little."""
+    distinct_tokens = len(np.unique(ids[ids >= 0]))
+    if distinct_tokens > (1 - _LEAST_SAVING) * ids.size:
         return []
-    # A token of -1 is never used, so any finite result will do for it.
-    kept, spread = uploads.add(firsts), uploads.add(np.searchsorted(found, ids.ravel()))
-    shapes: list[tuple[int, ...]] = []
-
-    def gather(x: Tensor) -> Tensor:
-        shapes.append(x.shape[:-1])
-        return x.flatten(0, -2).index_select(0, kept.on(x.device))[(None,) * (x.ndim - 2)]
-
-    def scatter(y: Tensor) -> Tensor:
-        return y.flatten(0, -2).index_select(0, spread.on(y.device)).view(*shapes.pop(), -1)
-
-    return [hook for start, end in spans for hook in (Hook(start, gather), Hook(end, scatter))]
+    return once_for_each_id(spans, ids, uploads)

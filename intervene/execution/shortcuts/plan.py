@@ -50,7 +50,7 @@ class PassInfo:
 
 
 @dataclass(frozen=True)
-class Slice:
+class ActivationSlice:
     """Which of an activation's equal slices a site is: one head, say, or the only slice."""
 
     place: int
@@ -58,7 +58,10 @@ class Slice:
     size: int
 
 
-Join = Callable[[Inputs, Sequence[BatchCopy]], AbstractContextManager[tuple[Inputs, list[Hook]]]]
+# Takes the inputs of a batch and its edited copies, and gives the inputs and hooks of their pass.
+JoinCopies = Callable[
+    [Inputs, Sequence[BatchCopy]], AbstractContextManager[tuple[Inputs, list[Hook]]]
+]
 
 
 @dataclass(frozen=True)
@@ -87,8 +90,8 @@ class ExecutionPlan:
     prefix_end: HookPoint | None = None
     trims_head: bool = False
     head: nn.Linear | None = None
-    join: Join | None = None
-    slices: Mapping[Site, Slice] = field(default_factory=dict)
+    join: JoinCopies | None = None
+    slices: Mapping[Site, ActivationSlice] = field(default_factory=dict)
     full_mask: Callable[[Tensor, int], Tensor] | None = None
     graphs: GraphedPasses | None = None
     overrides: Mapping[nn.Module, Override] = field(default_factory=dict)
@@ -96,10 +99,12 @@ class ExecutionPlan:
 
     def blocks(self, groups: Sequence[Locations]) -> Sequence[nn.Module]:
         """The one list of blocks in which all of `groups` resume, or none if there is no such."""
-        points = [self.resume_points.get(group) for group in groups]
-        blocks = points[0].blocks if points[0] else ()
-        return blocks if all(point and point.blocks == blocks for point in points) else ()
+        resumes = [self.resume_points.get(group) for group in groups]
+        blocks = resumes[0].blocks if resumes[0] else ()
+        if all(resume is not None and resume.blocks == blocks for resume in resumes):
+            return blocks
+        return ()
 
     def hooks_for(self, info: PassInfo) -> list[Hook]:
         """The hooks that the shortcuts add to one pass."""
-        return [hook for make in self.hooks for hook in make(info)]
+        return [hook for make_hooks in self.hooks for hook in make_hooks(info)]

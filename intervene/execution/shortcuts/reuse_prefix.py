@@ -13,8 +13,10 @@ from intervene.execution.storage.prefix_kv import SharedPrefixes, cache_keyword
 class ReusePrefix(Shortcut):
     """Assumes that later tokens see earlier ones only through their keys and values."""
 
-    name, summary = "reuse_prefix", "tokens before the site are not run again"
-    requires, takes_memory = ("skip_upstream",), True
+    name = "reuse_prefix"
+    summary = "tokens before the site are not run again"
+    requires = ("skip_upstream",)
+    takes_memory = True
 
     def saves_work(self, workload: Workload, plan: ExecutionPlan) -> bool:
         architecture = workload.network.architecture
@@ -31,24 +33,28 @@ class ReusePrefix(Shortcut):
     def objection(self, workload: Workload) -> str | None:
         architecture, collator = workload.network.architecture, workload.network.collator
         core: Any = architecture.core
-        if (reason := unknown_code(workload)) or not architecture.is_from_transformers:
-            return reason or "the model is not from transformers"
+        if reason := unknown_code(workload):
+            return reason
+        if not architecture.is_from_transformers:
+            return "the model is not from transformers"
         config = core.config.get_text_config()
-        kinds = {*(getattr(config, "layer_types", None) or ())}
+        kinds = set(getattr(config, "layer_types", None) or ())
         if getattr(core, "_is_stateful", False) or kinds - {"full_attention", "sliding_attention"}:
             return "some layers mix tokens by other means than full or sliding attention"
         takes_positions = "position_ids" in collator.parameters or architecture.is_padding_invariant
         if not takes_positions or getattr(config, "attn_temperature_tuning", False):
             return "the model counts positions by their column, which padding would shift"
-        if architecture.classifies and (table := workload.tokens):
-            ends = {table.rows[row].fields["input_ids"][-1] for row in workload.data.bases}
-            if collator.pad_id in ends:
+        table = workload.tokens
+        if architecture.classifies and table:
+            last_ids = {table.rows[row].fields["input_ids"][-1] for row in workload.data.bases}
+            if collator.pad_id in last_ids:
                 return (
                     "a prompt ends in the padding token, so the classifier reads an earlier token"
                 )
         return None
 
     def variants(self, workload: Workload, plan: ExecutionPlan) -> list[ExecutionPlan]:
-        prefixes = SharedPrefixes.of(workload.tokens.rows if workload.tokens else [], [])
+        rows = workload.tokens.rows if workload.tokens else []
+        prefixes = SharedPrefixes.of(rows, groups=[])
         end = HookPoint(plan.blocks(workload.groups)[-1], "output")
         return [replace(plan, prefixes=prefixes, prefix_end=end)]

@@ -27,7 +27,8 @@ from intervene.inputs import Inputs, Layout
 class SharePasses(Shortcut):
     """Assumes that a block treats each row apart, and gets all that it needs as arguments."""
 
-    name, summary = "share_passes", "cells run in one pass, each joining at its own layer"
+    name = "share_passes"
+    summary = "cells run in one pass, each joining at its own layer"
     requires = ("skip_upstream",)
 
     def saves_work(self, workload: Workload, plan: ExecutionPlan) -> bool:
@@ -43,57 +44,75 @@ class SharePasses(Shortcut):
 @contextlib.contextmanager
 def _joined(inputs: Inputs, copies: Sequence[BatchCopy]) -> Iterator[tuple[Inputs, list[Hook]]]:
     """The inputs and hooks of a pass. `copies` are in the order of their resume points."""
-    first = copies[0]
-
-    size, total = inputs.layout.size, inputs.layout.size * len(copies)
-    present = 0
-
-    def join(cached: list[Tensor], x: Tensor) -> Tensor:
-        nonlocal present
-        parts = [x, *(own.to(x.device) for own in cached)] if present else cached
-        present += len(cached)
-        return torch.cat(parts)
-
-    def edit(hooks: list[tuple[int, Hook]], x: Tensor) -> Tensor:
-        parts = list(x.chunk(present))
-        for copy, hook in hooks:
-            with error_context(hook.point.label):
-                parts[copy] = hook.change(parts[copy]) if hook.change else parts[copy]
-        return torch.cat(parts)
-
-    def shortened(value: Any) -> Any:
-        if isinstance(value, Tensor) and value.ndim > 1 and len(value) == total:
-            return value[: present * size]
-        if type(value) is dict:
-            return {key: shortened(part) for key, part in value.items()}
-        return tuple(map(shortened, value)) if type(value) is tuple else value
-
-    def on_present_rows(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        short = shortened(kwargs)
-        if isinstance(alibi := kwargs.get("alibi"), Tensor):  # it has a row for each head of each
-            short["alibi"] = alibi[: len(alibi) * present // len(copies)]
-        return original(*shortened(args), **short)
-
+    shared_pass = _SharedPass(inputs.layout.size, len(copies))
     joining: dict[HookPoint, list[Tensor]] = {}
     edits: dict[HookPoint, list[tuple[int, Hook]]] = {}
-    for index, copy in enumerate(copies):
+    for number, copy in enumerate(copies):
         joining.setdefault(copy.resume.point, []).append(copy.cached)
         for hook in copy.hooks:
-            edits.setdefault(hook.point, []).append((index, hook))
-    hooks = [Hook(point, partial(join, cached)) for point, cached in joining.items()]
-    hooks += [
-        Hook(replace(point, label="In a shared pass"), partial(edit, own))
-        for point, own in edits.items()
-    ]
+            edits.setdefault(hook.point, []).append((number, hook))
+    hooks = [Hook(point, partial(shared_pass.join, cached)) for point, cached in joining.items()]
+    for point, numbered_hooks in edits.items():
+        edit = partial(shared_pass.edit, numbered_hooks)
+        hooks.append(Hook(replace(point, label="In a shared pass"), edit))
 
     def repeated(value: Any) -> Any:
         return torch.cat([value] * len(copies)) if isinstance(value, Tensor) else value
 
-    layout = Layout(total, inputs.layout.length)
+    layout = Layout(inputs.layout.size * len(copies), inputs.layout.length)
+    args = tuple(repeated(value) for value in inputs.args)
     kwargs = {name: repeated(value) for name, value in inputs.kwargs.items()}
-    between = first.resume.blocks[len(first.resume.skipped) : len(copies[-1].resume.skipped)]
+    first, last = copies[0].resume, copies[-1].resume
+    # These blocks run before the last copy has joined.
+    early_blocks = first.blocks[len(first.skipped) : len(last.skipped)]
     with (
-        first.resume.skipping(layout, first.cached),
-        overridden(dict.fromkeys(between, on_present_rows)),
+        first.skipping(layout, copies[0].cached),
+        overridden(dict.fromkeys(early_blocks, shared_pass.on_joined_rows)),
     ):
-        yield Inputs(tuple(map(repeated, inputs.args)), kwargs, layout), hooks
+        yield Inputs(args, kwargs, layout), hooks
+
+
+class _SharedPass:
+    """Counts the copies that have joined a pass, and applies blocks and edits to their rows."""
+
+    def __init__(self, rows_per_copy: int, copy_count: int) -> None:
+        self._rows_per_copy = rows_per_copy
+        self._copy_count = copy_count
+        self._joined_count = 0
+
+    def join(self, cached: list[Tensor], hidden: Tensor) -> Tensor:
+        """A hook that adds some copies' cached activations to the residual stream."""
+        if self._joined_count:
+            parts = [hidden, *(tensor.to(hidden.device) for tensor in cached)]
+        else:
+            parts = cached  # Until the first copy joins, the stream is only a placeholder.
+        self._joined_count += len(cached)
+        return torch.cat(parts)
+
+    def edit(self, numbered_hooks: list[tuple[int, Hook]], hidden: Tensor) -> Tensor:
+        """A hook that applies each of some hooks to the copy with its number."""
+        parts = list(hidden.chunk(self._joined_count))
+        for number, hook in numbered_hooks:
+            if hook.change:
+                with error_context(hook.point.label):
+                    parts[number] = hook.change(parts[number])
+        return torch.cat(parts)
+
+    def on_joined_rows(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Call a block with its arguments cut down to the copies that have joined."""
+        short_kwargs = self._shortened(kwargs)
+        alibi = kwargs.get("alibi")
+        if isinstance(alibi, Tensor):
+            # This argument has one entry for each head of each row.
+            short_kwargs["alibi"] = alibi[: len(alibi) * self._joined_count // self._copy_count]
+        return original(*self._shortened(args), **short_kwargs)
+
+    def _shortened(self, value: Any) -> Any:
+        all_rows = self._rows_per_copy * self._copy_count
+        if isinstance(value, Tensor) and value.ndim > 1 and len(value) == all_rows:
+            return value[: self._rows_per_copy * self._joined_count]
+        if type(value) is dict:
+            return {key: self._shortened(part) for key, part in value.items()}
+        if type(value) is tuple:
+            return tuple(self._shortened(part) for part in value)
+        return value

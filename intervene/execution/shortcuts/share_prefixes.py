@@ -2,8 +2,9 @@
 
 import itertools
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
+from intervene.execution.batching.common_length import common_length
 from intervene.execution.shortcuts.base import Shortcut
 from intervene.execution.shortcuts.plan import ExecutionPlan
 from intervene.execution.shortcuts.workload import Workload
@@ -15,20 +16,27 @@ from intervene.utils.activations import Ints
 class SharePrefixes(Shortcut):
     """Assumes of the layers before the site what `reuse_prefix` assumes of the later ones."""
 
-    name, summary = "share_prefixes", "a beginning that prompts share runs once"
-    requires, needs_all_rows = ("reuse_prefix",), True
+    name = "share_prefixes"
+    summary = "a beginning that prompts share runs once"
+    requires = ("reuse_prefix",)
+    needs_all_rows = True
 
     def saves_work(self, workload: Workload, plan: ExecutionPlan) -> bool:
-        if workload.shared:  # later calls need whole rows
+        if workload.shared:
+            return False  # Later calls need whole rows.
+        (variant,) = self.variants(workload, plan)
+        if variant.prefixes is None:
             return False
-        (prefixes,) = (variant.prefixes for variant in self.variants(workload, plan))
         tokens = workload.data.lengths[workload.needs.first_used > 0].sum()
-        return bool(prefixes and prefixes.saved > 128 + 0.03 * tokens)  # they take passes too
+        # The prefixes take passes of their own, which the saving must outweigh.
+        return bool(variant.prefixes.saved > 128 + 0.03 * tokens)
 
     def variants(self, workload: Workload, plan: ExecutionPlan) -> list[ExecutionPlan]:
-        rows, limits = workload.tokens.rows if workload.tokens else [], workload.needs.first_used
+        rows = workload.tokens.rows if workload.tokens else []
+        limits = workload.needs.first_used
         if workload.is_sample:
-            # A few rows may share nothing. Giving each half of itself still tries the mechanism.
+            # A few rows may share nothing. To check the mechanism all the same, each gets its own
+            # first half as a prefix.
             halves = [([row], (limits[row] + 1) // 2) for row in limits.nonzero()[0].tolist()]
             return [replace(plan, prefixes=SharedPrefixes.of(rows, halves))]
         best = workload.once("shared prefixes", lambda: best_prefixes(rows, limits))
@@ -37,38 +45,58 @@ class SharePrefixes(Shortcut):
 
 def best_prefixes(rows: Sequence[TokenRow], limits: Ints) -> SharedPrefixes:
     """The prefixes that save most tokens, where no row's is longer than its entry of `limits`."""
-    members = limits.nonzero()[0].tolist()
-    tokens = {i: [*zip(*rows[i].fields.values(), strict=True)][: limits[i]] for i in members}
-    members.sort(key=tokens.__getitem__)
-    shared = [_common_length(tokens[a], tokens[b]) for a, b in itertools.pairwise(members)]
-    runs = [(members[start:stop], length) for start, stop, length in _best_runs(shared)]
-    return SharedPrefixes.of(rows, runs)
+    beginnings = {}
+    for row in limits.nonzero()[0].tolist():
+        tokens = list(zip(*rows[row].fields.values(), strict=True))
+        beginnings[row] = tokens[: limits[row]]
+    in_order = sorted(beginnings, key=lambda row: beginnings[row])
+    shared_lengths = [
+        common_length(beginnings[row], beginnings[next_row])
+        for row, next_row in itertools.pairwise(in_order)
+    ]
+    groups = [(in_order[start:stop], length) for start, stop, length in _best_runs(shared_lengths)]
+    return SharedPrefixes.of(rows, groups)
 
 
-def _common_length(first: Sequence[object], second: Sequence[object]) -> int:
-    """The length of the beginning that two sequences share."""
-    differences = (i for i, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
-    return next(differences, min(len(first), len(second)))
+@dataclass
+class _OpenRun:
+    """A run of sorted rows with a common prefix, whose end has not been reached yet.
+
+    Attributes:
+        length: That of the prefix.
+        start: The first row.
+        inner_saving: The tokens that the best runs inside it save, so far.
+        first_inner: Where those runs begin in the list of chosen runs.
+    """
+
+    length: int
+    start: int
+    inner_saving: int
+    first_inner: int
 
 
-def _best_runs(shared: list[int]) -> list[tuple[int, int, int]]:
+def _best_runs(shared_lengths: list[int]) -> list[tuple[int, int, int]]:
     """The (start, stop, prefix length) of runs of sorted rows, given what neighbours share.
 
     Runs that share a beginning form a tree. Each is kept whole, or split into the best runs inside.
     """
     chosen: list[tuple[int, int, int]] = []
-    # For each open run: its prefix's length, its start, and the saving and place in `chosen` of the
-    # runs inside it.
-    stack = [[0, 0, 0, 0]]
-    for row, length in enumerate([*shared, 0]):
-        start, saving, place = row, 0, len(chosen)
-        while length < stack[-1][0]:
-            depth, start, inner, place = stack.pop()
-            saving += inner
-            if (whole := (row - start) * depth) >= saving:
-                saving, chosen[place:] = whole, [(start, row + 1, depth)]
-        if length > stack[-1][0]:
-            stack.append([length, start, saving, place])
+    open_runs = [_OpenRun(length=0, start=0, inner_saving=0, first_inner=0)]
+    for row, shared_with_next in enumerate([*shared_lengths, 0]):
+        start = row
+        saving = 0
+        first_inner = len(chosen)
+        # Close each run whose prefix the next row does not have, the innermost first.
+        while shared_with_next < open_runs[-1].length:
+            run = open_runs.pop()
+            start, first_inner = run.start, run.first_inner
+            saving += run.inner_saving
+            saving_if_whole = (row - run.start) * run.length
+            if saving_if_whole >= saving:
+                saving = saving_if_whole
+                chosen[first_inner:] = [(run.start, row + 1, run.length)]
+        if shared_with_next > open_runs[-1].length:
+            open_runs.append(_OpenRun(shared_with_next, start, saving, first_inner))
         else:
-            stack[-1][2] += saving
+            open_runs[-1].inner_saving += saving
     return chosen

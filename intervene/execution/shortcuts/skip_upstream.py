@@ -11,6 +11,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from intervene.architectures import Architecture, HookPoint
+from intervene.architectures.modifications import declare_hooks_harmless
 from intervene.execution.shortcuts.base import Shortcut
 from intervene.execution.shortcuts.plan import ExecutionPlan
 from intervene.execution.shortcuts.workload import Workload
@@ -18,11 +19,15 @@ from intervene.execution.storage.resume import OutputShape, ResumePoint
 from intervene.hooks.core import Hook, forward
 from intervene.inputs import Inputs
 
+declare_hooks_harmless(__name__)
+
 
 class SkipUpstream(Shortcut):
     """Assumes that later modules need only the cached activation. Placeholders enforce that."""
 
-    name, summary, takes_memory = "skip_upstream", "each base resumes at the site", True
+    name = "skip_upstream"
+    summary = "each base resumes at the site"
+    takes_memory = True
 
     def saves_work(self, workload: Workload, plan: ExecutionPlan) -> bool:
         return all(workload.groups) and bool(self.variants(workload, plan))
@@ -30,10 +35,16 @@ class SkipUpstream(Shortcut):
     def variants(self, workload: Workload, plan: ExecutionPlan) -> list[ExecutionPlan]:
         by_points = workload.once("resume points", partial(_candidates, workload))
         by_group = {group: by_points[workload.points_of(group)] for group in workload.groups}
-        return [
-            replace(plan, resume_points={g: own[: n + 1][-1] for g, own in by_group.items() if own})
-            for n in range(max(map(len, by_group.values())))
-        ]
+        variants = []
+        # Each variant takes every group's next candidate, or its last if it has no more.
+        for number in range(max(len(candidates) for candidates in by_group.values())):
+            resume_points = {
+                group: candidates[min(number, len(candidates) - 1)]
+                for group, candidates in by_group.items()
+                if candidates
+            }
+            variants.append(replace(plan, resume_points=resume_points))
+        return variants
 
 
 @dataclass(frozen=True)
@@ -53,19 +64,23 @@ def _candidates(workload: Workload) -> dict[frozenset[HookPoint], list[ResumePoi
     None is known to be right: the self-check compares each with the plain run.
     """
     architecture, net = workload.network.architecture, workload.network.net
-    groups = {*map(workload.points_of, workload.groups)}
-    states = _trace(net, workload.shortest_base(copies=2), {*workload.points.values()})
+    groups = {workload.points_of(group) for group in workload.groups}
+    states = _trace(net, workload.shortest_base(copies=2), set(workload.points.values()))
     siblings = {
         child: list(module.children())
         for module in net.modules()
         if isinstance(module, nn.ModuleList | nn.Sequential)
         for child in module.children()
     }
-    firsts = {group: next(point for point in states if point in group) for group in groups}
-    candidates = {
-        p: _resume_points_before(architecture, p, states[p], siblings) for p in {*firsts.values()}
-    }
-    return {group: candidates[first] for group, first in firsts.items()}
+    by_first_point: dict[HookPoint, list[ResumePoint]] = {}
+    by_group = {}
+    for group in groups:
+        first = next(point for point in states if point in group)
+        if first not in by_first_point:
+            state = states[first]
+            by_first_point[first] = _resume_points_before(architecture, first, state, siblings)
+        by_group[group] = by_first_point[first]
+    return by_group
 
 
 def _resume_points_before(
@@ -74,7 +89,12 @@ def _resume_points_before(
     state: _CallState,
     siblings: Mapping[nn.Module, Sequence[nn.Module]],
 ) -> list[ResumePoint]:
-    net, running, finished = architecture.net, state.running, state.finished
+    """The points from which a pass could resume on its way to `first`, the latest first.
+
+    Args:
+        siblings: For each module in a list of modules, all members of that list.
+    """
+    running, finished = state.running, state.finished
     first = replace(first, call=first.call or 0)
 
     def resume_at(point: HookPoint, done: int, blocks: Sequence[nn.Module] = ()) -> ResumePoint:
@@ -82,21 +102,27 @@ def _resume_points_before(
         for module, shape in finished[:done]:
             if not blocks or module in blocks:
                 skipped.setdefault(module, []).append(shape)
-        inner = {part for module in skipped for part in module.modules() if part is not module}
+        # Skipping a module also skips all modules inside it.
+        inner = set()
+        for module in skipped:
+            inner.update(part for part in module.modules() if part is not module)
         outer = {module: shapes for module, shapes in skipped.items() if module not in inner}
         return ResumePoint(point, outer, blocks)
 
     # Each place comes with the number of calls that have returned by then.
     places = [(first, len(finished))] if first.side != "weights" else []
-    places += [(entry, done) for entry, done in reversed(running) if entry.module is not net]
+    for entry, done in reversed(running):
+        if entry.module is not architecture.net:
+            places.append((entry, done))
     candidates = []
-    if not architecture.is_from_transformers:  # those need their embeddings and rotary tables
+    # A model from transformers can skip only blocks, as it needs its embeddings and rotary tables.
+    if not architecture.is_from_transformers:
         candidates += [resume_at(point, done) for point, done in places]
+    # The outermost module that is a member of a list is taken to be the block.
     block = next((point.module for point, _ in reversed(places) if point.module in siblings), None)
-    if block is not None:
-        candidates += [
-            resume_at(p, done, siblings[block]) for p, done in places if p.module is block
-        ]
+    for point, done in places:
+        if point.module is block:
+            candidates.append(resume_at(point, done, siblings[point.module]))
     return [
         candidate
         for candidate in candidates
@@ -125,9 +151,9 @@ def _trace(
             running.pop()
             finished.append((module, OutputShape.of(output, inputs.layout)))
 
-    def mark(point: HookPoint, x: Tensor) -> Tensor:
+    def mark(point: HookPoint, activation: Tensor) -> Tensor:
         reached.append((point, list(running), len(finished)))
-        return x
+        return activation
 
     with contextlib.ExitStack() as stack:
         for module in net.modules():
@@ -136,7 +162,9 @@ def _trace(
         # The marks run before these hooks, so a marked module has neither started nor ended yet.
         marks = [Hook(point, partial(mark, point)) for point in points]
         forward(net, inputs, marks)
-    return {
-        point: _CallState(under_way, finished[: done + (point.side == "output")])
-        for point, under_way, done in reached
-    }
+    states = {}
+    for point, under_way, done in reached:
+        if point.side == "output":
+            done += 1  # The marked module itself counts as finished.
+        states[point] = _CallState(under_way, finished[:done])
+    return states

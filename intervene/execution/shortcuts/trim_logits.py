@@ -12,17 +12,22 @@ from intervene.hooks.core import Hook
 class TrimLogits(Shortcut):
     """Assumes that a language head treats each token apart, and a classifier reads its first."""
 
-    name, summary = "trim_logits", "the last part runs only on tokens that lead to a label"
+    name = "trim_logits"
+    summary = "the last part runs only on tokens that lead to a label"
 
     def saves_work(self, workload: Workload, plan: ExecutionPlan) -> bool:
         architecture = workload.network.architecture
-        ends = architecture.language_head, architecture.core, architecture.net
-        if any(own.module in ends and own.side == "output" for own in workload.points.values()):
-            return False  # an edit of the logits needs all of them
+        gives_logits = architecture.language_head, architecture.core, architecture.net
+        for point in workload.points.values():
+            if point.module in gives_logits and point.side == "output":
+                return False  # An edit of the logits needs all of them.
         if architecture.language_head is not None:
             return True
-        groups = map(workload.points_of, workload.groups)
-        return bool(workload.tokens and any(map(architecture.first_token_points, groups)))
+        if not workload.tokens:
+            return False
+        return any(
+            architecture.first_token_points(workload.points_of(group)) for group in workload.groups
+        )
 
     def objection(self, workload: Workload) -> str | None:
         return unknown_code(workload)

@@ -22,7 +22,7 @@ T = TypeVar("T")
 
 
 @dataclass(frozen=True)
-class Needs:
+class CacheRequirements:
     """What will be asked of the distinct inputs. Each array has an entry for each of them.
 
     Attributes:
@@ -48,27 +48,33 @@ class Needs:
         reads_bases: bool = False,
     ) -> Self:
         """What it takes to run `examples` at any of `groups`, and perhaps read their bases."""
-        size, base_rows = len(data.table), data.bases[examples]
-        bases = np.zeros(size, dtype=bool)
-        bases[base_rows] = True
-        earliest, latest = data.lengths - 1, np.zeros(size, dtype=np.int64)
-        first_used, is_used = earliest.copy(), bases.copy()
-        sources: dict[Site, Bools] = {}
+        base_rows = data.bases[examples]
+        is_base = np.zeros(len(data.table), dtype=bool)
+        is_base[base_rows] = True
+        is_used = is_base.copy()
+        earliest_start = data.lengths - 1
+        latest_start = np.zeros(len(data.table), dtype=np.int64)
+        first_read = data.lengths - 1
+        is_read_at: dict[Site, Bools] = {}
         for group in groups:
             starts = data.starts(group, examples)
-            np.minimum.at(earliest, base_rows, starts)
-            np.maximum.at(latest, base_rows, starts)
+            np.minimum.at(earliest_start, base_rows, starts)
+            np.maximum.at(latest_start, base_rows, starts)
             for location in group:
                 if location.variable is None:
                     continue
                 swapped = examples[data.sources[location.variable][examples] >= 0]
-                rows = data.sources[location.variable][swapped]
-                sources.setdefault(location.site, np.zeros_like(bases))[rows] = is_used[rows] = True
+                source_rows = data.sources[location.variable][swapped]
+                is_read = is_read_at.setdefault(location.site, np.zeros_like(is_base))
+                is_read[source_rows] = True
+                is_used[source_rows] = True
                 if reads_bases:
-                    sources[location.site][data.bases[swapped]] = True
+                    is_read[data.bases[swapped]] = True
                 if data.first_tokens:
-                    np.minimum.at(first_used, rows, data.first_tokens[location][1, swapped])
-        return cls(bases, sources, earliest, latest, np.minimum(first_used, earliest) * is_used)
+                    first_in_sources = data.first_tokens[location][1, swapped]
+                    np.minimum.at(first_read, source_rows, first_in_sources)
+        first_used = np.where(is_used, np.minimum(first_read, earliest_start), 0)
+        return cls(is_base, is_read_at, earliest_start, latest_start, first_used)
 
 
 @dataclass(frozen=True)
@@ -91,14 +97,14 @@ class Workload:
     groups: Sequence[Locations]
     together: bool
     points: Mapping[Site, HookPoint]
-    needs: Needs
+    needs: CacheRequirements
     shared: SharedActivations | None = None
     memory: MemoryTracker = field(default_factory=lambda: MemoryTracker(Budget()))
     is_sample: bool = False
     cuda_graphs: bool = False
     findings: dict[str, Any] = field(default_factory=dict)
 
-    def sample(self, needs: Needs) -> Self:
+    def sample(self, needs: CacheRequirements) -> Self:
         """The part of this workload that the self-check runs."""
         # Its cache is smaller than the activations of one pass, so the user's budget is no limit.
         memory = MemoryTracker(Budget())
@@ -129,7 +135,8 @@ class Workload:
         architecture = self.network.architecture
         if sees_padding(self.network, self.data):
             return False
-        if architecture.classifies:  # it may find a row's end by that token
+        if architecture.classifies:
+            # A classifier may find the end of a row by the padding token.
             can_pad = self.network.collator._config_pad_id() is not None
             return architecture.is_padding_invariant and can_pad
         return architecture.is_padding_invariant and architecture.language_head is not None
@@ -137,4 +144,5 @@ class Workload:
     def shortest_base(self, copies: int) -> Inputs:
         """A cheap batch on which to look at the model."""
         rows = self.needs.bases.nonzero()[0]
-        return self.data.table.batch(rows[[self.data.lengths[rows].argmin()] * copies])
+        shortest = rows[self.data.lengths[rows].argmin()]
+        return self.data.table.batch(np.full(copies, shortest))

@@ -44,9 +44,9 @@ class Budget:
             if value is not None and not is_size:
                 raise InputError(f"{name} must be a number of bytes, such as 2e9, not {value!r}.")
         folder = self.folder
-        if folder is not None and not (
-            isinstance(folder, str | os.PathLike) and Path(folder).expanduser().is_dir()
-        ):
+        if folder is None:
+            return
+        if not isinstance(folder, str | os.PathLike) or not Path(folder).expanduser().is_dir():
             raise InputError(f"folder must be a folder that exists, not {folder!r}.")
 
 
@@ -66,21 +66,21 @@ class MemoryTracker:
     def limit(self, place: torch.device | None) -> float:
         """The bytes allowed in `place`."""
         if place not in self._limits:
-            given = self._given(place)
-            self._limits[place] = self._default(place) if given is None else given
+            limit = self._users_limit(place)
+            self._limits[place] = self._default(place) if limit is None else limit
         return self._limits[place]
 
     def has_room(self, place: torch.device | None, size: int) -> bool:
         """Whether `size` more bytes fit in `place`."""
         used = self.used.get(place, 0)
-        if _is_main_memory(place) and self._given(place) is None:
-            used = sum(own for other, own in self.used.items() if _is_main_memory(other))
+        if _is_main_memory(place) and self._users_limit(place) is None:
+            used = sum(taken for device, taken in self.used.items() if _is_main_memory(device))
         return used + size <= self.limit(place)
 
     def uses_at_most(self, share: float) -> bool:
         """Whether nothing is on disk, and no more than `share` of any other limit is used."""
         sizes = [(place, size) for place, size in self.used.items() if size]
-        return all(place and size <= share * self.limit(place) for place, size in sizes)
+        return all(place is not None and size <= share * self.limit(place) for place, size in sizes)
 
     def charge(self, place: torch.device | None, size: int) -> None:
         """Count `size` bytes against `place`. A negative size gives them back."""
@@ -97,9 +97,10 @@ class MemoryTracker:
             f"its cache is over the budget of {math.fsum(limits) / 1e6:.4g} MB in all places"
         )
 
-    def _given(self, place: torch.device | None) -> float | None:
-        budget = self._budget
-        return budget.disk if place is None else budget.host if place == HOST else budget.device
+    def _users_limit(self, place: torch.device | None) -> float | None:
+        if place is None:
+            return self._budget.disk
+        return self._budget.host if place == HOST else self._budget.device
 
     def _default(self, place: torch.device | None) -> float:
         if place is not None and place.type == "cuda":
@@ -107,9 +108,8 @@ class MemoryTracker:
             return float(torch.cuda.mem_get_info(place)[0] + spare) / 2
         free = shutil.disk_usage(self.folder).free if place is None else free_memory()
         if place is not None and place.type == "mps":
-            free = min(
-                free, torch.mps.recommended_max_memory() - torch.mps.current_allocated_memory()
-            )
+            free_on_gpu = torch.mps.recommended_max_memory() - torch.mps.current_allocated_memory()
+            free = min(free, free_on_gpu)
         # With no launcher to say how many processes this machine has, it may have the whole group.
         is_in_group = distributed.is_available() and distributed.is_initialized()
         processes = distributed.get_world_size() if is_in_group else 1

@@ -20,15 +20,23 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-# For each named part: a digest, and then any summary of its floating-point tensors.
+# Each named part has a digest, and then any summary of its floating-point tensors.
 Contents = dict[str, list[Any]]
 
 # These say where an object is from or how it has been used, and change no result.
 _IGNORED = frozenset(["_made_for", "_abc_impl", "_is_hf_initialized", "_hf_hook", "_old_forward"])
 _OF_EVERY_MODULE = frozenset(vars(nn.Module()))
-_DEEPEST, _DEEPEST_NAMED, _MOST_NAMED = 60, 8, 256
-_ROUNDING = 1e-5  # of a tensor's norm
-_PROJECTIONS, _ROW, _ROWS_AT_ONCE = 4, 1021, 1024
+# Objects are read to this depth.
+_DEEPEST = 60
+# A part has a name of its own only to this depth, and among at most this many parts.
+_DEEPEST_NAMED = 8
+_MOST_NAMED = 256
+# Two summaries of a tensor may differ by this share of its norm.
+_ROUNDING = 1e-5
+# A summary folds a tensor into rows of this length, and takes this many projections of their sum.
+_ROW = 1021
+_PROJECTIONS = 4
+_ROWS_AT_ONCE = 1024
 
 
 def contents_of(objects: Mapping[str, object], known: Mapping[int, str] | None = None) -> Contents:
@@ -40,17 +48,23 @@ def contents_of(objects: Mapping[str, object], known: Mapping[int, str] | None =
     reader = _Reader(known or {})
     for name, value in objects.items():
         reader.read(value, name, 0)
-    return {
-        name: [digest.hexdigest()[:16], *reader.sketches.get(name, np.zeros(0)).tolist()]
-        for name, digest in reader.digests.items()
-    }
+    contents = {}
+    for name, digest in reader.digests.items():
+        sketch = reader.sketches[name].tolist() if name in reader.sketches else []
+        contents[name] = [digest.hexdigest()[:16], *sketch]
+    return contents
 
 
 def are_close(first: list[Any], second: list[Any]) -> bool:
     """Whether two parts differ at most as a computed tensor does from one machine to another."""
-    if first[0] != second[0] or len(first) != len(second):
+    first_digest, *first_sketch = first
+    second_digest, *second_sketch = second
+    if first_digest != second_digest or len(first_sketch) != len(second_sketch):
         return False
-    return not first[1:] or np.allclose(first[1:], second[1:], rtol=0, atol=_ROUNDING * first[1])
+    if not first_sketch:
+        return True
+    norm = first_sketch[0]
+    return np.allclose(first_sketch, second_sketch, rtol=0, atol=_ROUNDING * norm)
 
 
 def of_tokenizer(tokenizer: Any) -> str | None:
@@ -73,21 +87,35 @@ def is_installed(module_name: str | None) -> bool:
 
 def attributes_of(module: nn.Module) -> dict[str, Any]:
     """A module's attributes and buffers, without the bookkeeping that every module has."""
-    attributes = vars(module).items()
-    return {k: x for k, x in attributes if k not in _OF_EVERY_MODULE | _IGNORED} | module._buffers
+    left_out = _OF_EVERY_MODULE | _IGNORED
+    attributes = {name: value for name, value in vars(module).items() if name not in left_out}
+    return attributes | module._buffers
+
+
+def closure_of(function: FunctionType) -> dict[str, Any]:
+    """The variables that `function` takes from enclosing functions, with their values."""
+    values = {}
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        with contextlib.suppress(ValueError):  # The variable has no value yet.
+            values[name] = cell.cell_contents
+    return values
 
 
 class _Reader:
+    """Walks through objects, and adds what it meets to the digest and the sketch of each part."""
+
     def __init__(self, known: Mapping[int, str]) -> None:
         self.digests: dict[str, Any] = {}
         self.sketches: dict[str, np.ndarray] = {}
-        self._known, self._pieces = dict(known), Counter[str]()
-        self._alive: list[object] = []  # so that no id is used again
+        self._known = dict(known)
+        self._pieces: Counter[str] = Counter()
+        # Objects that have been read are kept alive, so that no other gets the same id.
+        self._alive: list[object] = []
 
     def read(self, value: Any, name: str, depth: int) -> None:
         """Add `value` to the part `name`, and what it holds to parts that are named after it."""
         if isinstance(value, np.generic | np.ndarray):
-            is_array = value.ndim and value.dtype.kind in "biuf"
+            is_array = value.ndim > 0 and value.dtype.kind in "biuf"
             value = torch.tensor(value.copy()) if is_array else value.tolist()
         if type(value) in (bool, int, float, complex, str, bytes) or value is None:
             self._note(name, value)
@@ -96,11 +124,13 @@ class _Reader:
         elif isinstance(value, Tensor):
             self._read_tensor(value, name)
         elif isinstance(value, set | frozenset):
-            self._note(name, sorted(str(contents_of({"": x}, self._known)) for x in value))
+            members = [str(contents_of({"": member}, self._known)) for member in value]
+            self._note(name, sorted(members))
         elif depth < _DEEPEST:
             self._known[id(value)] = name
             self._read_parts(value, name, depth)
-            if isinstance(value, tuple | list | dict):  # equal copies count as one that is shared
+            if isinstance(value, tuple | list | dict):
+                # A container that is shared must count the same as equal copies of it.
                 del self._known[id(value)]
             else:
                 self._alive.append(value)
@@ -130,11 +160,13 @@ class _Reader:
                 self.digests[name].update(piece.cpu().numpy().tobytes())
                 continue
             values = piece.cpu().double().numpy()
-            if not (is_finite := np.isfinite(values)).all():
+            is_finite = np.isfinite(values)
+            if not is_finite.all():
                 self._note(name, [np.flatnonzero(~is_finite).tolist(), values[~is_finite].tolist()])
             # Each piece has a weight of its own, so that their order counts.
             self._pieces[name] += 1
-            sketch = (2 + np.cos(self._pieces[name] ** 2)) * _sketch(np.where(is_finite, values, 0))
+            weight = 2 + np.cos(self._pieces[name] ** 2)
+            sketch = weight * _sketch(np.where(is_finite, values, 0))
             self.sketches[name] = self.sketches.get(name, 0) + sketch
 
     def _note(self, name: str, fact: object) -> None:
@@ -153,12 +185,12 @@ def _sketch(values: np.ndarray) -> np.ndarray:
 def _parts(value: Any) -> tuple[object, list[tuple[str, Any]]]:
     """What `value` is, and what it holds, each with the ending that it adds to a name."""
     if type(value) in (list, tuple):
-        return type(value).__name__, [(f"[{at}]", part) for at, part in enumerate(value)]
+        return type(value).__name__, [(f"[{index}]", part) for index, part in enumerate(value)]
     if type(value) is dict:
         if all(isinstance(key, str) for key in value):
             return "dict", [(f"[{key!r}]", part) for key, part in value.items()]
         return "dict", [("", list(value.items()))]
-    if isinstance(value, torch.device):  # where things are changes no result
+    if isinstance(value, torch.device):  # Placement changes no result.
         return "device", []
     if isinstance(value, ModuleType):
         return value.__name__, []
@@ -180,24 +212,28 @@ def _parts(value: Any) -> tuple[object, list[tuple[str, Any]]]:
 
 
 def _parts_of_function(function: FunctionType) -> tuple[object, list[tuple[str, Any]]]:
-    code, found = function.__code__, {}
-    for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
-        with contextlib.suppress(ValueError):  # the variable has no value yet
-            found[name] = cell.cell_contents
-    if is_installed(module := function.__globals__.get("__name__")):
-        name = f"{str(module).partition('.')[0]} {code.co_qualname}"
-        return name, _dotted(found)
+    code = function.__code__
+    references = closure_of(function)
+    module_name = function.__globals__.get("__name__")
+    if is_installed(module_name):
+        package = str(module_name).partition(".")[0]
+        return f"{package} {code.co_qualname}", _dotted(references)
     for name in _names_in(code, "LOAD_GLOBAL"):
         if name in function.__globals__:
-            found[name] = function.__globals__[name]
+            references[name] = function.__globals__[name]
+    # A value that the function changes as it runs, such as a counter, does not count.
     for name in _names_in(code, "STORE_GLOBAL", "STORE_DEREF"):
-        found.pop(name, None)  # the function changes it as it runs, as it would a counter
+        references.pop(name, None)
+    # Of a user's Python module, the members count that the code names.
     attributes = dict.fromkeys(name for inner in _codes(code) for name in inner.co_names)
-    for name, value in list(found.items()):
+    for name, value in list(references.items()):
         if isinstance(value, ModuleType) and not is_installed(value.__name__):
-            found |= {f"{name}.{x}": vars(value)[x] for x in attributes if x in vars(value)}
-    found |= vars(function) | {"defaults": [function.__defaults__, function.__kwdefaults__]}
-    return "function", [(".code", code), *_dotted(found)]
+            for attribute in attributes:
+                if attribute in vars(value):
+                    references[f"{name}.{attribute}"] = vars(value)[attribute]
+    references |= vars(function)
+    references["defaults"] = [function.__defaults__, function.__kwdefaults__]
+    return "function", [(".code", code), *_dotted(references)]
 
 
 def _names_in(code: CodeType, *operations: str) -> list[str]:
@@ -222,6 +258,7 @@ def _parts_of_class(cls: type) -> tuple[object, list[tuple[str, Any]]]:
         for name, member in vars(cls).items()
         if isinstance(member, FunctionType) or not name.startswith("__")
     }
+    # An attribute that a method changes as it runs does not count.
     for name, method in list(members.items()):
         if isinstance(method, FunctionType) and name != "__init__":
             for changed in _names_in(inspect.unwrap(method).__code__, "STORE_ATTR"):
@@ -240,15 +277,19 @@ def _state(value: Any) -> list[tuple[str, Any]]:
     try:
         reduce = copyreg.dispatch_table.get(type(value))
         saved: Any = reduce(value) if reduce else value.__reduce_ex__(4)
-    except Exception:  # an object may refuse to be pickled in any way
+    except Exception:  # An object may refuse to be pickled in any way.
         return _dotted(getattr(value, "__dict__", {}))
     if not isinstance(saved, tuple):
         return [("", saved)]
+    # Of what `__reduce_ex__` gives, the last three entries are optional.
     padded: list[Any] = [*saved, None, None, None]
     arguments, state, items, pairs = padded[1:5]
-    rest = [*arguments, *(items or ()), *(pairs or ())]
-    return [("", rest), *(_dotted(state) if type(state) is dict else [("", [state])])]
+    unnamed = [*arguments, *(items or ()), *(pairs or ())]
+    if type(state) is dict:
+        return [("", unnamed), *_dotted(state)]
+    return [("", unnamed), ("", [state])]
 
 
 def _dotted(values: Mapping[str, Any]) -> list[tuple[str, Any]]:
+    """`values` as parts whose names end in a dot and their key."""
     return [(f".{name}", value) for name, value in values.items() if name not in _IGNORED]

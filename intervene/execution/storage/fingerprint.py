@@ -66,20 +66,18 @@ class Fingerprint:
             run: Uses them all on fixed inputs, and gives the `outputs`.
             parameters: Those in `objects` that train, whose values are not read.
         """
-        net, device = network.net, network.collator.device.type
-        named = [*net.named_modules(), *net.named_parameters(), ("", network), ("", network.given)]
-        named += [("config", x.config) for x in net.modules() if hasattr(x, "config_class")]
-        known = {id(part): f"the model's {name}" for name, part in named}
-        known |= {id(parameter): f"parameter {at}" for at, parameter in enumerate(parameters)}
+        net = network.net
+        device = network.collator.device.type
+        known = _names_by_id(network, parameters)
 
-        def look() -> tuple[dict[str, str], Contents]:
-            return settings_of(net), contents_of({**(objects or {}), **code_and_state(net)}, known)
+        def read_contents() -> Contents:
+            return contents_of({**(objects or {}), **code_and_state(net)}, known)
 
-        before = look()
+        settings_before, contents_before = settings_of(net), read_contents()
         with torch.no_grad():
-            outputs = {name: x.cpu().nan_to_num(0, 0, 0) for name, x in run().items()}
-        after = look()
-        settings, contents = _steady(before[0], after[0]), _steady(before[1], after[1])
+            outputs = {name: output.cpu().nan_to_num(0, 0, 0) for name, output in run().items()}
+        settings = _mark_changes(settings_before, settings_of(net))
+        contents = _mark_changes(contents_before, read_contents())
         casts = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
         facts = {
             "weights": of_weights(net),
@@ -95,8 +93,10 @@ class Fingerprint:
     def from_record(cls, record: Mapping[str, Any], outputs: dict[str, Tensor]) -> Self:
         """The inverse of `to_record`. Earlier releases recorded only some of it."""
         facts = dict(record)
-        settings, contents = facts.pop("settings", {}), facts.pop("contents", {})
-        return cls(facts, settings, outputs, contents, facts.pop("versions", []))
+        settings = facts.pop("settings", {})
+        contents = facts.pop("contents", {})
+        versions = facts.pop("versions", [])
+        return cls(facts, settings, outputs, contents, versions)
 
     def to_record(self) -> dict[str, Any]:
         """All but the outputs, as JSON data."""
@@ -112,57 +112,98 @@ class Fingerprint:
 
         With `net`, numbers may differ by rounding, as they do from one machine to another.
         """
-        changed = [
-            f"{name} (then {then.facts[name]}, now {value})"
-            if isinstance(value, int | float)
-            else name
-            for name, value in self.facts.items()
-            if then.facts.get(name, value) != value
-        ]
-
-        def entries(now: dict[str, Any], earlier: dict[str, Any], agree: Any) -> list[str]:
-            names = []
-            for name in now | earlier:
-                pair = now.get(name), earlier.get(name)
-                # An entry that only one has may come from another version of a library.
-                if _VARIES not in pair and (
-                    self.versions == then.versions if None in pair else not agree(*pair)
-                ):
-                    names.append(name)
-            return names
-
-        def differs(name: str, now: Tensor, earlier: Tensor) -> bool:
-            if net is None:
-                return not torch.equal(now, earlier)
-            return mismatch(now, earlier, net if name.endswith("output") else None) is not None
-
-        # After the first of these that differs, the rest would only repeat it.
+        same_versions = self.versions == then.versions
+        contents_agree = operator.eq if net is None else are_close
+        # Only the first kind of change is named, because the later kinds would repeat it.
         return (
-            changed
-            or entries(self.settings, then.settings, operator.eq)
-            or [k for k, x in self.outputs.items() if differs(k, x, then.outputs.get(k, x))]
-            or entries(self.contents, then.contents, operator.eq if net is None else are_close)
+            self._changed_facts(then)
+            or _changed_entries(self.settings, then.settings, operator.eq, same_versions)
+            or self._changed_outputs(then, net)
+            or _changed_entries(self.contents, then.contents, contents_agree, same_versions)
         )
 
+    def _changed_facts(self, then: "Fingerprint") -> list[str]:
+        names = []
+        for name, value in self.facts.items():
+            if then.facts.get(name, value) == value:
+                continue
+            if isinstance(value, int | float):
+                names.append(f"{name} (then {then.facts[name]}, now {value})")
+            else:
+                names.append(name)
+        return names
 
-def _steady(before: dict[str, Any], after: dict[str, Any]) -> dict[str, Any]:
+    def _changed_outputs(self, then: "Fingerprint", net: nn.Module | None) -> list[str]:
+        names = []
+        for name, output in self.outputs.items():
+            earlier = then.outputs.get(name, output)
+            if net is None:
+                agrees = torch.equal(output, earlier)
+            else:
+                agrees = mismatch(output, earlier, net if name.endswith("output") else None) is None
+            if not agrees:
+                names.append(name)
+        return names
+
+
+def _names_by_id(network: Network, parameters: Iterable[Tensor]) -> dict[int, str]:
+    """A name for each object that `contents_of` must not read, since it is checked otherwise."""
+    net = network.net
+    parts = [*net.named_modules(), *net.named_parameters(), ("", network), ("", network.given)]
+    for module in net.modules():
+        if hasattr(module, "config_class"):
+            parts.append(("config", module.config))
+    names = {id(part): f"the model's {name}" for name, part in parts}
+    for number, parameter in enumerate(parameters):
+        names[id(parameter)] = f"parameter {number}"
+    return names
+
+
+def _changed_entries(
+    now: dict[str, Any],
+    earlier: dict[str, Any],
+    agree: Callable[[Any, Any], bool],
+    same_versions: bool,
+) -> list[str]:
+    """The names of the entries that differ, apart from those that a run itself changes."""
+    names = []
+    for name in now | earlier:
+        entry, earlier_entry = now.get(name), earlier.get(name)
+        if _VARIES in (entry, earlier_entry):
+            continue
+        if entry is None or earlier_entry is None:
+            # An entry that only one side has may come from another version of a library.
+            has_changed = same_versions
+        else:
+            has_changed = not agree(entry, earlier_entry)
+        if has_changed:
+            names.append(name)
+    return names
+
+
+def _mark_changes(before: dict[str, Any], after: dict[str, Any]) -> dict[str, Any]:
     """The entries, with those marked that a run itself changes, such as a counter or a log."""
-    return {k: before[k] if before.get(k) == after.get(k) else _VARIES for k in before | after}
+    return {
+        name: before[name] if before.get(name) == after.get(name) else _VARIES
+        for name in before | after
+    }
 
 
 @cache
 def _versions() -> list[str]:
     names = ("intervene-torch", "torch", "transformers", "peft", "accelerate")
-    found = [package for name in names for package in metadata.distributions(name=name)]
-    return sorted({f"{package.name} {package.version}" for package in found})
+    packages = [package for name in names for package in metadata.distributions(name=name)]
+    return sorted({f"{package.name} {package.version}" for package in packages})
 
 
 class ModelSnapshot:
     """A model as it is now, by which a cache in memory tells that it is out of date."""
 
     def __init__(self, network: Network, table: Table) -> None:
-        self._net, self._device = network.net, network.collator.device
-        self._inputs = table.batch(table.lengths(np.arange(len(table))).argmin(0, keepdims=True))
+        self._net = network.net
+        self._device = network.collator.device
+        lengths = table.lengths(np.arange(len(table)))
+        self._inputs = table.batch(lengths.argmin(0, keepdims=True))
         self._fingerprint = self._take(network)
 
     def matches(self, network: Network) -> bool:
@@ -184,8 +225,11 @@ def describe_examples(
     parts = dict.fromkeys(("train", "validation", "test"))
     parts |= {split: _of_examples(data, split) for split in data.splits}
     changes = torch.from_numpy(data.changes[data.not_in("test")])
-    answers: list[object] = [data.base_labels.values] * with_base_labels
-    answers += [data.answers.candidates, data.answers.label_forms] if data.answers else []
+    answers: list[object] = []
+    if with_base_labels:
+        answers.append(data.base_labels.values)
+    if data.answers:
+        answers += [data.answers.candidates, data.answers.label_forms]
     return {f"{split} examples": digest for split, digest in parts.items()} | {
         "base labels": _digest([changes]) if with_changes else None,
         "base labels or choices": _digest(answers) if answers else None,
@@ -199,20 +243,25 @@ def of_info_in_format_2(data: EncodedDataset) -> str:
 
 def _of_examples(data: EncodedDataset, split: str) -> str:
     """The inputs, spans and labels of one part of `data`, in order."""
-    examples, table = data.splits[split], data.table
+    examples = data.splits[split]
     rows = np.stack([data.bases, *data.sources.values()])[:, examples]
-    # Numbered by first use, so that the other parts do not matter.
-    used, first, places = np.unique(rows, return_index=True, return_inverse=True)
-    places = places.reshape(rows.shape)  # NumPy 1 gives them flat
-    order = first.argsort()
-    numbers, used = np.where(rows < 0, -1, order.argsort()[places]), used[order][used[order] >= 0]
+    # The inputs are numbered by their first use in this part, so that other parts do not matter.
+    distinct_rows, first_uses, places = np.unique(rows, return_index=True, return_inverse=True)
+    places = places.reshape(rows.shape)  # NumPy 1 gives them flat.
+    order = first_uses.argsort()
+    numbers = np.where(rows < 0, -1, order.argsort()[places])
+    used_rows = distinct_rows[order]
+    used_rows = used_rows[used_rows >= 0]
     parts: list[object] = [list(data.sources), torch.from_numpy(numbers)]
     parts += [data.labels.take(examples)[0], torch.from_numpy(data.labels.counts[examples])]
+    table = data.table
     if isinstance(table, TokenTable):
-        parts += [table.rows[row].key() for row in used]
+        parts += [table.rows[row].key() for row in used_rows]
     else:
-        parts += [x for key, own in table.columns.items() for x in (key, own[used.tolist()])]
-        parts += [spans_key(table.spans[row]) for row in used] if table.spans else []
+        for key, column in table.columns.items():
+            parts += [key, column[used_rows.tolist()]]
+        if table.spans:
+            parts += [spans_key(table.spans[row]) for row in used_rows]
     return _digest(parts)
 
 
@@ -221,15 +270,18 @@ def of_weights(net: nn.Module) -> str:
     parts: list[object] = []
     for weight in net.parameters():
         parts += [list(weight.shape), weight.dtype]
-        if blocks := [block.sum(1) for block in _bits(weight)]:
-            parts.append(torch.cat(blocks))
+        row_sums = [block.sum(1) for block in _bits(weight)]
+        if row_sums:
+            parts.append(torch.cat(row_sums))
     return _digest(parts)
 
 
 def _of_columns(net: nn.Module) -> str:
     """The same along the other axis, which shows a row that was reordered or negated."""
-    sums = (sum(x.sum(0, dtype=x.dtype) for x in _bits(weight)) for weight in net.parameters())
-    return _digest(sums)
+    column_sums = []
+    for weight in net.parameters():
+        column_sums.append(sum(block.sum(0, dtype=block.dtype) for block in _bits(weight)))
+    return _digest(column_sums)
 
 
 def _bits(weight: Tensor) -> Iterator[Tensor]:

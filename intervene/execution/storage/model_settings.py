@@ -3,7 +3,6 @@
 Saved folders hold the digests of `settings_of`, so those must stay as they are.
 """
 
-import contextlib
 import hashlib
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
@@ -16,7 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from intervene.architectures.modifications import custom_classes, modifications
-from intervene.execution.storage.contents import attributes_of, is_installed
+from intervene.execution.storage.contents import attributes_of, closure_of, is_installed
 
 # These say how a model was loaded or is run, and change no result.
 _IGNORED = frozenset(
@@ -24,11 +23,12 @@ _IGNORED = frozenset(
     "architectures dtype return_dict output_hidden_states output_attentions warnings_issued "
     "support_avx512bf16_for_cpu model_type".split()
 )
-# Private attributes that do change results.
+# These attributes are private, but they do change results.
 _INCLUDED = frozenset(["_attn_implementation", "_active_adapter", "_disable_adapters"])
 _SEEN_ELSEWHERE = frozenset(["config", "generation_config", "forward"])
 _DATA = (bool, int, float, str, NoneType, Tensor, np.ndarray, np.generic, list, tuple, dict)
-_DEEPEST = 4  # levels of containers, objects and functions to look into
+# Containers, objects and functions are read to this depth.
+_DEEPEST = 4
 
 
 def settings_of(net: nn.Module) -> dict[str, str]:
@@ -36,33 +36,33 @@ def settings_of(net: nn.Module) -> dict[str, str]:
 
     Modules of one class share an entry for each attribute, such as `Linear.scaling`.
     """
-    found: dict[str, list[object]] = defaultdict(list)
+    summaries: dict[str, list[object]] = defaultdict(list)
     for name, value in _named_values(net):
-        found[name].append(_summary(value, _DEEPEST))
+        summaries[name].append(_summary(value, _DEEPEST))
     return {
         name: hashlib.sha256(repr(values).encode()).hexdigest()[:16]
-        for name, values in found.items()
+        for name, values in summaries.items()
     }
 
 
 def code_and_state(net: nn.Module) -> dict[str, object]:
     """What `settings_of` sees only in part: hooks, functions, buffers and the user's modules."""
-    found: dict[str, list[Any]] = defaultdict(list)
-    found["kinds of module"].append([type(module).__name__ for module in net.modules()])
+    parts: dict[str, list[Any]] = defaultdict(list)
+    parts["kinds of module"].append([type(module).__name__ for module in net.modules()])
     for module in net.modules():
         is_users = not is_installed(type(module).__module__)
         for name, value in attributes_of(module).items():
             is_function = callable(value) and not name.startswith("_")
             is_number = isinstance(value, Tensor) and value.is_floating_point()
             if (is_users or is_function or is_number) and name not in _IGNORED | _SEEN_ELSEWHERE:
-                found[f"{type(module).__name__}.{name}"].append(value)
-    for kind in dict.fromkeys(map(type, net.modules())):
-        found[kind.__name__].append(kind)
+                parts[f"{type(module).__name__}.{name}"].append(value)
+    for kind in dict.fromkeys(type(module) for module in net.modules()):
+        parts[kind.__name__].append(kind)
     for kind, function in custom_classes(net).items():
-        found[f"{kind.__name__}.forward"].append(function)
+        parts[f"{kind.__name__}.forward"].append(function)
     for modification in modifications(net):
-        found[f"({modification.description})"].append(modification.function)
-    return {name: tuple(values) if values[1:] else values[0] for name, values in found.items()}
+        parts[f"({modification.description})"].append(modification.function)
+    return {name: tuple(values) if len(values) > 1 else values[0] for name, values in parts.items()}
 
 
 def _named_values(net: nn.Module) -> Iterator[tuple[str, Any]]:
@@ -73,9 +73,9 @@ def _named_values(net: nn.Module) -> Iterator[tuple[str, Any]]:
         if hasattr(config, "model_type"):
             backend = {"_attn_implementation": config._attn_implementation}
             configs[id(config)] = vars(config) | backend
-        yield from _public(type(module).__name__, attributes, module._buffers)
+        yield from _data_attributes(type(module).__name__, attributes, module._buffers)
     for entries in configs.values():
-        yield from _public("config", entries, {})
+        yield from _data_attributes("config", entries, {})
     added = [(change.description, change.function) for change in modifications(net)]
     added += [(kind.__name__, function) for kind, function in custom_classes(net).items()]
     for where, function in added:
@@ -85,13 +85,14 @@ def _named_values(net: nn.Module) -> Iterator[tuple[str, Any]]:
             yield f"{name} ({where})", value
 
 
-def _public(
-    owner: str, attributes: Mapping[str, Any], kept: Mapping[str, Any]
+def _data_attributes(
+    owner: str, attributes: Mapping[str, Any], buffers: Mapping[str, Any]
 ) -> Iterator[tuple[str, Any]]:
+    """Those of `attributes` that are data, and are public or known to matter."""
     for name, value in attributes.items():
         is_public = not name.startswith("_") and name not in _IGNORED
         is_data = isinstance(value, _DATA)
-        if is_data and (is_public or name in _INCLUDED or name in kept):
+        if is_data and (is_public or name in _INCLUDED or name in buffers):
             yield f"{owner}.{name}", value
 
 
@@ -104,20 +105,19 @@ def _references(function: Any) -> dict[str, Any]:
     if not isinstance(function, FunctionType):
         return _attributes(function)
     code = function.__code__
-    found = {name: function.__globals__.get(name) for name in code.co_names}
-    for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
-        with contextlib.suppress(ValueError):  # the variable has no value yet
-            found[name] = cell.cell_contents
-    found = {name: value for name, value in found.items() if value is not None}
-    return found | {"code": code, "defaults": (function.__defaults__, function.__kwdefaults__)}
+    visible = {name: function.__globals__.get(name) for name in code.co_names}
+    visible |= closure_of(function)
+    references = {name: value for name, value in visible.items() if value is not None}
+    return references | {"code": code, "defaults": (function.__defaults__, function.__kwdefaults__)}
 
 
 def _attributes(owner: Any) -> dict[str, Any]:
     """Those of an object that is called, or whose method is, with a module's own tensors."""
-    found = {name: x for name, x in getattr(owner, "__dict__", {}).items() if name[:1] != "_"}
+    attributes = getattr(owner, "__dict__", {})
+    public = {name: value for name, value in attributes.items() if not name.startswith("_")}
     if isinstance(owner, nn.Module):
-        found |= dict(owner.named_parameters(recurse=False))
-    return found
+        public |= dict(owner.named_parameters(recurse=False))
+    return public
 
 
 def _summary(value: Any, depth: int) -> object:
@@ -127,12 +127,13 @@ def _summary(value: Any, depth: int) -> object:
     if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
         value = torch.tensor(value)
     if isinstance(value, Tensor) and not value.is_meta and value.layout == torch.strided:
-        # Rounded, because computed values such as rotary frequencies differ in their last bits.
+        # Computed values, such as rotary frequencies, differ in their last bits, so round them.
         data = value.detach().to(torch.bfloat16) if value.is_floating_point() else value
         raw = data.cpu().contiguous().flatten().view(torch.uint8).numpy()
         return list(value.shape), hashlib.sha256(raw.data).hexdigest()
     if isinstance(value, CodeType):
-        return value.co_code, value.co_names, [_summary(x, depth) for x in value.co_consts]
+        constants = [_summary(constant, depth) for constant in value.co_consts]
+        return value.co_code, value.co_names, constants
     if depth and isinstance(value, list | tuple):
         return [_summary(part, depth - 1) for part in value]
     if depth and isinstance(value, Mapping):

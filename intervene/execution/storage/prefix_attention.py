@@ -33,8 +33,11 @@ class ReadOnlyLayer(DynamicLayer):
     ) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.added: tuple[Tensor, Tensor] | None = None
-        self._length, self._keys, self._values = length, keys, values
-        self._records, self._is_sdpa = records, is_sdpa
+        self._length = length
+        self._keys = keys
+        self._values = values
+        self._records = records
+        self._is_sdpa = is_sdpa
 
     def get_seq_length(self) -> int:
         return self._length
@@ -92,11 +95,13 @@ class _LazyConcatenation(Tensor):
                 return func(*args, **kwargs)
         if (
             func is functional.scaled_dot_product_attention
-            and [type(x) for x in args] == [Tensor, cls, cls]
+            and [type(arg) for arg in args] == [Tensor, cls, cls]
             and not (kwargs.get("is_causal") or kwargs.get("dropout_p"))
         ):
             return _attend(args[0], args[1], args[2], kwargs.get("attn_mask"), kwargs.get("scale"))
-        args, kwargs = tree_map_only(cls, lambda x: _concatenated(x.past, x.added), (args, kwargs))
+        args, kwargs = tree_map_only(
+            cls, lambda lazy: _concatenated(lazy.past, lazy.added), (args, kwargs)
+        )
         return func(*args, **kwargs)
 
 
@@ -107,28 +112,30 @@ def _attend(
     mask: Tensor | None,
     scale: float | None,
 ) -> Tensor:
+    """Scaled dot-product attention, without joining the past to the new keys and values."""
     rows, groups, length, _ = key.past.shape
     shape = query.shape[:3]
 
-    def times_past(x: Tensor, past: Tensor) -> Tensor:
+    def times_past(factor: Tensor, past: Tensor) -> Tensor:
         # The copies of a row, and the heads that share a key, all become rows of one product.
-        queries = x.shape[2]
-        x = rearrange(x, "(copy row) group query d -> row group (copy query) d", row=rows)
+        merged = rearrange(factor, "(copy row) group query d -> row group (copy query) d", row=rows)
         return rearrange(
-            x @ past, "row group (copy query) d -> (copy row) group query d", query=queries
+            merged @ past,
+            "row group (copy query) d -> (copy row) group query d",
+            query=factor.shape[2],
         )
 
     scale = query.shape[-1] ** -0.5 if scale is None else scale
     queries = (at_least_float32(query) * scale).reshape(len(query), groups, -1, query.shape[-1])
-    on_past = times_past(queries, at_least_float32(key.past).mT)
-    scores = torch.cat([on_past, queries @ at_least_float32(key.added).mT], dim=3).view(*shape, -1)
+    past_scores = times_past(queries, at_least_float32(key.past).mT)
+    new_scores = queries @ at_least_float32(key.added).mT
+    scores = torch.cat([past_scores, new_scores], dim=3).view(*shape, -1)
     if mask is not None and mask.dtype == torch.bool:
         scores = scores.masked_fill(~mask, torch.finfo(scores.dtype).min)
     elif mask is not None:
         scores = (scores + mask).clamp(min=torch.finfo(scores.dtype).min)
     weights = scores.softmax(-1).view(*queries.shape[:3], -1)
-    on_past, on_new = weights.split([length, key.added.shape[2]], dim=3)
-    output: Tensor = times_past(on_past, at_least_float32(value.past)) + on_new @ at_least_float32(
-        value.added
-    )
+    past_weights, new_weights = weights.split([length, key.added.shape[2]], dim=3)
+    from_past = times_past(past_weights, at_least_float32(value.past))
+    output: Tensor = from_past + new_weights @ at_least_float32(value.added)
     return output.reshape(*shape, -1).to(query.dtype)

@@ -20,9 +20,10 @@ from intervene.utils.activations import Ints
 
 def cache_keyword(collator: Collator) -> str | None:
     """What the model calls its key/value cache. It would swallow the wrong name in silence."""
-    return next(
-        (name for name in ("cache", "past_key_values") if name in collator.parameters), None
-    )
+    for name in ("cache", "past_key_values"):
+        if name in collator.parameters:
+            return name
+    return None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,7 +45,8 @@ class SharedPrefixes:
         """Those of `groups`, each of which has some of `rows` and the length that they share."""
         shared = cls([], np.full(len(rows), -1), np.zeros(len(rows), dtype=np.int64))
         for members, length in groups:
-            shared.index[members], shared.lengths[members] = len(shared.rows), length
+            shared.index[members] = len(shared.rows)
+            shared.lengths[members] = length
             fields = {name: values[:length] for name, values in rows[members[0]].fields.items()}
             shared.rows.append(TokenRow(fields, int(length), {}))
         return shared
@@ -52,7 +54,7 @@ class SharedPrefixes:
     @property
     def saved(self) -> int:
         """How many fewer tokens have to run."""
-        return int(self.lengths.sum()) - sum(map(len, self.rows))
+        return int(self.lengths.sum()) - sum(len(row) for row in self.rows)
 
 
 class PrefixKeysValues:
@@ -81,11 +83,11 @@ class PrefixKeysValues:
         self._counts = [
             after_resume if layer in layers else before_resume for layer in range(layers.stop)
         ]
-        self._stores = [(Store(memory, n), Store(memory, n)) for n in self._counts]
+        self._stores = [(Store(memory, counts), Store(memory, counts)) for counts in self._counts]
 
     @property
     def stores(self) -> list[Store]:
-        """Keys and values by turns."""
+        """The stores of all layers' keys and values."""
         return [store for pair in self._stores for store in pair]
 
     def attach(
@@ -109,10 +111,12 @@ class PrefixKeysValues:
         if not (length or records):
             return suffix
         positions = np.arange(length) - (length - starts)[:, None]
-        indices: dict[Hashable, Indices] = {}  # layers that were filled alike share one
+        # Layers that were filled alike share one array of indices.
+        indices: dict[Hashable, Indices] = {}
 
         def reader(store: Store, counts: Ints) -> Callable[[], Tensor]:
-            if (key := (id(counts), store.heads)) not in indices:
+            key = id(counts), store.heads
+            if key not in indices:
                 index = self._index(store, rows, positions.clip(0)) if length else positions
                 indices[key] = uploads.add(store.index_by_head(index))
             return partial(store.read_heads, indices[key])
@@ -120,18 +124,19 @@ class PrefixKeysValues:
         layers = [
             prefix_attention.ReadOnlyLayer(
                 length,
-                *(reader(store, counts) for store in pair),
+                reader(keys, counts),
+                reader(values, counts),
                 records=records and bool(counts[rows].any()),
                 is_sdpa=self._is_sdpa,
             )
-            for pair, counts in zip(self._stores, self._counts, strict=True)
+            for (keys, values), counts in zip(self._stores, self._counts, strict=True)
         ]
         kwargs: dict[str, Any] = dict(suffix.kwargs)
         kwargs |= {self._keyword: prefix_attention.cache_of(layers), "use_cache": True}
         if length:
             mask = kwargs["attention_mask"].numpy()
-            own = (starts[:, None] + np.arange(mask.shape[1])) * mask
-            kwargs.setdefault("position_ids", torch.from_numpy(own))
+            new_positions = np.where(mask, starts[:, None] + np.arange(mask.shape[1]), 0)
+            kwargs.setdefault("position_ids", torch.from_numpy(new_positions))
             kwargs["attention_mask"] = torch.from_numpy(np.hstack([positions >= 0, mask]))
         return dataclasses.replace(suffix, kwargs=kwargs)
 
@@ -153,7 +158,9 @@ class PrefixKeysValues:
                 store.release()
 
     def _index(self, store: Store, rows: Ints, positions: Ints) -> Ints:
-        shared_length, offsets = self.shared.lengths[rows, None], store.offsets
-        in_shared = offsets[len(self.shared.index) + self.shared.index[rows], None] + positions
-        in_own = offsets[rows, None] + positions - shared_length
-        return np.where(positions < shared_length, in_shared, in_own)
+        """Where `store` has each of `positions` `[rows, tokens]`."""
+        prefix_lengths = self.shared.lengths[rows, None]
+        prefix_rows = len(self.shared.index) + self.shared.index[rows]
+        in_prefix = store.offsets[prefix_rows, None] + positions
+        after_prefix = store.offsets[rows, None] + positions - prefix_lengths
+        return np.where(positions < prefix_lengths, in_prefix, after_prefix)

@@ -21,7 +21,13 @@ from intervene.hooks.core import Hook
 from intervene.hooks.monkeypatch import overridden
 from intervene.inputs import Layout
 
-_Form = tuple[tuple[int | str, ...], torch.dtype, torch.device]
+
+class _TensorForm(NamedTuple):
+    """All that a placeholder needs to know of a tensor."""
+
+    shape: tuple[int | str, ...]
+    dtype: torch.dtype
+    device: torch.device
 
 
 @dataclass(frozen=True)
@@ -29,32 +35,33 @@ class OutputShape:
     """The shapes of one call's output. In a shape, "rows" and "tokens" follow the batch."""
 
     spec: TreeSpec
-    leaves: list[_Form | None]
+    leaves: list[_TensorForm | None]
 
     @staticmethod
     def of(output: Any, layout: Layout) -> "OutputShape":
         """That of `output`, which a module gave for a batch with `layout`."""
 
-        def form(x: Any) -> _Form | None:
-            if not (isinstance(x, Tensor) and x.is_floating_point()):
+        def form_of(leaf: Any) -> _TensorForm | None:
+            if not (isinstance(leaf, Tensor) and leaf.is_floating_point()):
                 return None
-            shape: list[int | str] = list(x.shape)
-            if shape[:1] == [layout.size]:
+            shape: list[int | str] = list(leaf.shape)
+            if leaf.ndim >= 1 and shape[0] == layout.size:
                 shape[0] = "rows"
-            if x.ndim >= 3 and shape[1] == layout.length:
+            if leaf.ndim >= 3 and shape[1] == layout.length:
                 shape[1] = "tokens"
-            return tuple(shape), x.dtype, x.device
+            return _TensorForm(tuple(shape), leaf.dtype, leaf.device)
 
         leaves, spec = tree_flatten(output)
-        return OutputShape(spec, [*map(form, leaves)])
+        return OutputShape(spec, [form_of(leaf) for leaf in leaves])
 
     def placeholder(self, layout: Layout, made: dict[Any, Tensor]) -> Any:
         """An output of this shape for another batch. Tensors in `made` are used again."""
         sizes: dict[Any, Any] = {"rows": layout.size, "tokens": layout.length}
-        for leaf in self.leaves:
-            if leaf is not None and leaf not in made:
-                made[leaf] = poison([sizes.get(size, size) for size in leaf[0]], *leaf[1:])
-        return tree_unflatten([made.get(leaf) for leaf in self.leaves], self.spec)
+        for form in self.leaves:
+            if form is not None and form not in made:
+                shape = [sizes.get(size, size) for size in form.shape]
+                made[form] = poison(shape, form.dtype, form.device)
+        return tree_unflatten([made.get(form) for form in self.leaves], self.spec)
 
 
 @dataclass(frozen=True)
@@ -86,7 +93,8 @@ class ResumePoint:
             shape = next(shapes, None)
             return original(*args, **kwargs) if shape is None else shape.placeholder(layout, made)
 
-        with overridden({m: partial(skip, iter(shapes)) for m, shapes in self.skipped.items()}):
+        overrides = {module: partial(skip, iter(shapes)) for module, shapes in self.skipped.items()}
+        with overridden(overrides):
             yield Hook(self.point, lambda _: cached)
 
 

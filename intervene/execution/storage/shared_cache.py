@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Hashable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -40,11 +40,23 @@ class Cache:
         if self._shared and not self._shared.snapshot.matches(network):
             logging.getLogger("intervene").info("Emptying the cache: the model has changed.")
             self.clear()
-        self._shared = self._shared or SharedActivations(ModelSnapshot(network, table))
+        if self._shared is None:
+            self._shared = SharedActivations(ModelSnapshot(network, table))
         return self._shared
 
     def __repr__(self) -> str:
         return f"Cache({self.nbytes / 1e6:.1f} MB)"
+
+
+class CachedLayerInput(NamedTuple):
+    """A point from which a pass can start, and the activations that earlier calls have left there.
+
+    Attributes:
+        by_tokens: `[tokens, width]` for each input, by its tokens.
+    """
+
+    resume: ResumePoint
+    by_tokens: dict[Hashable, Tensor]
 
 
 class SharedActivations:
@@ -64,27 +76,28 @@ class SharedActivations:
         self.nbytes = 0
         self.checks: dict[Hashable, Any] = {}
         self.logits: dict[Hashable, Tensor] = {}
-        self._rows: dict[HookPoint, tuple[ResumePoint, dict[Hashable, Tensor]]] = {}
+        self._layer_inputs: dict[HookPoint, CachedLayerInput] = {}
 
     def keep(
-        self, at: ResumePoint, rows: Sequence[TokenRow], x: Tensor, memory: MemoryTracker
+        self, resume: ResumePoint, rows: Sequence[TokenRow], hidden: Tensor, memory: MemoryTracker
     ) -> None:
-        """Copy each row's part of `x`, unless all would then take over half of the budget."""
-        is_small = self.nbytes + x.nbytes <= memory.limit(x.device) / 2
-        if not (is_small and memory.has_room(x.device, x.nbytes)):
+        """Copy each row's part of `hidden`, unless all would then take over half of the budget."""
+        is_small = self.nbytes + hidden.nbytes <= memory.limit(hidden.device) / 2
+        if not (is_small and memory.has_room(hidden.device, hidden.nbytes)):
             return
-        _, kept = self._rows.setdefault(at.point, (at, {}))
-        for row, values in zip(rows, x, strict=True):
-            if row.tokens not in kept:
-                kept[row.tokens] = values[: len(row)].clone()
-                self.nbytes += kept[row.tokens].nbytes
-                memory.charge(x.device, kept[row.tokens].nbytes)
+        layer_input = self._layer_inputs.setdefault(resume.point, CachedLayerInput(resume, {}))
+        for row, padded in zip(rows, hidden, strict=True):
+            if row.tokens not in layer_input.by_tokens:
+                values = padded[: len(row)].clone()
+                layer_input.by_tokens[row.tokens] = values
+                self.nbytes += values.nbytes
+                memory.charge(hidden.device, values.nbytes)
 
-    def before(self, end: ResumePoint) -> list[tuple[ResumePoint, dict[Hashable, Tensor]]]:
-        """Each point from which a pass can go on to `end`, nearest first, with the rows kept."""
+    def before(self, end: ResumePoint) -> list[CachedLayerInput]:
+        """What is kept at each point from which a pass can go on to `end`, the nearest first."""
         usable = [
-            (point, rows)
-            for point, rows in self._rows.values()
-            if point.blocks == end.blocks and point.depth <= end.depth
+            kept
+            for kept in self._layer_inputs.values()
+            if kept.resume.blocks == end.blocks and kept.resume.depth <= end.depth
         ]
-        return sorted(usable, key=lambda entry: entry[0].depth, reverse=True)
+        return sorted(usable, key=lambda kept: kept.resume.depth, reverse=True)

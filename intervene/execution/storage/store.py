@@ -19,34 +19,36 @@ _MOVED_AT_ONCE = 1024
 
 
 class _InMemory:
+    """Entries in one tensor, on a device or in main memory."""
+
     def __init__(self, like: Tensor, capacity: int, device: torch.device) -> None:
         self._data = like.new_empty((capacity, *like.shape[1:]), device=device)
 
-    def write(self, at: int, values: Tensor) -> None:
-        self._data[at : at + len(values)] = values
+    def write(self, start: int, values: Tensor) -> None:
+        self._data[start : start + len(values)] = values
 
     def read(self, index: Indices) -> Tensor:
-        found = self._data.index_select(0, index.on(self._data.device).flatten())
-        return found.view(*index.array.shape, *self._data.shape[1:])
+        entries = self._data.index_select(0, index.on(self._data.device).flatten())
+        return entries.view(*index.array.shape, *self._data.shape[1:])
 
     def read_heads(self, index: Indices) -> Tensor:
         by_head = self._data.flatten(0, 1)
-        found = by_head.index_select(0, index.on(self._data.device).flatten())
-        return found.view(*index.array.shape, -1)
+        entries = by_head.index_select(0, index.on(self._data.device).flatten())
+        return entries.view(*index.array.shape, -1)
 
 
 class _OnDisk:
-    """Read and written by calls, as the pages of a mapped file would count as memory."""
+    """Entries in a file. It is not mapped, because mapped pages would count as memory."""
 
     def __init__(self, like: Tensor, folder: Path) -> None:
         self._like = like
-        self._size = math.prod(like.shape[1:]) * like.element_size()
+        self._entry_bytes = math.prod(like.shape[1:]) * like.element_size()
         self._file = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115
         weakref.finalize(self, self._file.close)
 
-    def write(self, at: int, values: Tensor) -> None:
+    def write(self, start: int, values: Tensor) -> None:
         try:
-            self._file.seek(at * self._size)
+            self._file.seek(start * self._entry_bytes)
             self._file.write(values.cpu().flatten().view(torch.uint8).numpy().data)
             self._file.flush()
         except OSError as error:
@@ -59,14 +61,16 @@ class _OnDisk:
         return self._read(index.array[:, 0] // self._like.shape[1]).transpose(1, 2)
 
     def _read(self, index: Ints) -> Tensor:
-        wanted, back = np.unique(index.ravel(), return_inverse=True)
-        found = self._like.new_empty((len(wanted), *self._like.shape[1:]), device="cpu")
-        raw = found.view(-1).view(torch.uint8).numpy().data
-        runs = [0, *((np.diff(wanted) > 1).nonzero()[0] + 1), len(wanted)]
-        for start, stop in itertools.pairwise(runs):
-            self._file.seek(wanted[start] * self._size)
-            self._file.readinto(raw[start * self._size : stop * self._size])
-        return found.index_select(0, torch.from_numpy(back)).view(*index.shape, *found.shape[1:])
+        wanted, places = np.unique(index.ravel(), return_inverse=True)
+        entries = self._like.new_empty((len(wanted), *self._like.shape[1:]), device="cpu")
+        buffer = entries.view(-1).view(torch.uint8).numpy().data
+        # Each run of neighbouring entries takes one read.
+        after_gaps = (np.diff(wanted) > 1).nonzero()[0] + 1
+        for start, stop in itertools.pairwise([0, *after_gaps, len(wanted)]):
+            self._file.seek(wanted[start] * self._entry_bytes)
+            self._file.readinto(buffer[start * self._entry_bytes : stop * self._entry_bytes])
+        in_order = entries.index_select(0, torch.from_numpy(places))
+        return in_order.view(*index.shape, *entries.shape[1:])
 
 
 class Store:
@@ -81,7 +85,8 @@ class Store:
         self.counts = np.zeros(len(expected), dtype=np.int64)
         self.offsets = np.zeros(len(expected), dtype=np.int64)
         self.nbytes = 0
-        self._memory, self._expected = memory, expected
+        self._memory = memory
+        self._expected = expected
         self._total = self._capacity = 0
         self.place: torch.device | None = None
         self._form: tuple[torch.Size, torch.dtype] | None = None
@@ -94,16 +99,19 @@ class Store:
         if not len(row):
             return
         kept = values[on_device(row, values.device), on_device(slot, values.device)]
-        self._form = self._form or (kept.shape[1:], kept.dtype)
-        if self._form != (form := (kept.shape[1:], kept.dtype)):
+        form = kept.shape[1:], kept.dtype
+        if self._form is None:
+            self._form = form
+        elif form != self._form:
             raise ValueError(f"the activation is {form} in one batch, and {self._form} in another")
         counts = np.maximum(stops - starts, 0)
         self.counts[rows] = counts
         self.offsets[rows] = self._total + counts.cumsum() - counts
-        if (total := self._total + len(kept)) > self._capacity:
-            done = max(1, int(self._expected[self.counts > 0].sum()))
-            likely = -(-total * int(self._expected.sum()) // done)
-            self._grow(kept, max(total, likely, self._capacity * 5 // 4))
+        total = self._total + len(kept)
+        if total > self._capacity:
+            expected_so_far = max(1, int(self._expected[self.counts > 0].sum()))
+            likely_total = math.ceil(total * int(self._expected.sum()) / expected_so_far)
+            self._grow(kept, max(total, likely_total, self._capacity * 5 // 4))
         self._backend.write(self._total, kept)
         self._total = total
 
@@ -147,16 +155,21 @@ class Store:
         self.nbytes = 0
 
     def _grow(self, values: Tensor, capacity: int) -> None:
-        size, self._device = capacity * values[0].nbytes, values.device
+        """Move the entries to a place with room for `capacity` entries like `values`."""
+        self._device = values.device
+        size = capacity * values[0].nbytes
         place = self._memory.reserve(values.device, size)
         like = values.new_empty((0, *values.shape[1:]))
-        backend = (
-            _OnDisk(like, self._memory.folder)
-            if place is None
-            else _InMemory(like, capacity, place)
-        )
-        for at in range(0, self._total, _MOVED_AT_ONCE):
-            moved = np.arange(at, min(at + _MOVED_AT_ONCE, self._total))
-            backend.write(at, self._backend.read(Uploads(self._device).add(moved)))
+        backend: _InMemory | _OnDisk
+        if place is None:
+            backend = _OnDisk(like, self._memory.folder)
+        else:
+            backend = _InMemory(like, capacity, place)
+        for start in range(0, self._total, _MOVED_AT_ONCE):
+            moved = np.arange(start, min(start + _MOVED_AT_ONCE, self._total))
+            backend.write(start, self._backend.read(Uploads(self._device).add(moved)))
         self.release()
-        self._backend, self.place, self._capacity, self.nbytes = backend, place, capacity, size
+        self._backend = backend
+        self._capacity = capacity
+        self.place = place
+        self.nbytes = size
