@@ -46,7 +46,10 @@ def jobs(out, wrapper=lambda net: net):
     sweep = iv.sweep_das(wrap("gpt2"), texts, held_out, **options)
     fits |= {f"cell {index}": fit for index, fit in enumerate(sweep.fits)}
     return {
-        "fits": {name: (f.alignment.state_dict(), f.losses, f.history) for name, f in fits.items()},
+        "fits": {
+            name: (fit.intervention.state_dict(), fit.losses, fit.history)
+            for name, fit in fits.items()
+        },
         "bytes": {name: fit.plan.cache_bytes for name, fit in fits.items()},
         "rows": sweep.rows,
     }

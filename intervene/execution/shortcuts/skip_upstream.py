@@ -103,7 +103,7 @@ def _resume_points_before(
             if not blocks or module in blocks:
                 skipped.setdefault(module, []).append(shape)
         # Skipping a module also skips all modules inside it.
-        inner = set()
+        inner: set[nn.Module] = set()
         for module in skipped:
             inner.update(part for part in module.modules() if part is not module)
         outer = {module: shapes for module, shapes in skipped.items() if module not in inner}
