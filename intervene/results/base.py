@@ -2,7 +2,6 @@
 
 import html
 import os
-from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from intervene.errors import InputError
@@ -12,6 +11,15 @@ from intervene.results.tables import Table
 from intervene.saving.csv_writer import write_csv
 
 PRINTED_ROWS = 20
+
+
+class _NoFlags:
+    """The empty `flags` of a result that gives none. A dataclass does not see it as a default."""
+
+    def __get__(self, result: object, owner: type) -> Flags:
+        if result is None:
+            raise AttributeError("flags")
+        return Flags()
 
 
 class AnalysisResult:
@@ -25,23 +33,26 @@ class AnalysisResult:
             score has its `value`, and a 95% interval from `low` to `high`. Those two are `None`
             where the scores of single examples are not kept.
         metric: The name of the metric that the values are of.
+        flags: Reasons to doubt the result, in plain words. Each is a string that also has a
+            `.name`.
     """
 
     metric: str | None
-    if TYPE_CHECKING:  # at run time, a dataclass would take this for its field's default
+    if TYPE_CHECKING:  # at run time, a dataclass would take these for its fields' defaults
 
         @property
         def rows(self) -> list[dict[str, Any]]: ...
+
+        @property
+        def flags(self) -> Flags: ...
+
+    else:
+        flags = _NoFlags()
 
     def __init_subclass__(cls) -> None:
         # A dataclass writes a `__repr__` unless the class itself has one.
         for name in ("__repr__", "__str__"):
             setattr(cls, name, AnalysisResult.__repr__)
-
-    @cached_property
-    def flags(self) -> Flags:
-        """Reasons to doubt the result, in plain words. Each is a string that also has a `.name`."""
-        return Flags()
 
     def to_csv(self, path: str | os.PathLike[str]) -> None:
         """Write the rows as a table.

@@ -12,6 +12,7 @@ SETTING = jobs.Setting("cpu", "float32", random=True, tiny=True)
 OTHERS = ["hooks", "replay=False", *contenders.installed()]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["fit", "sweep", "bert", "grid", "causalgym", "llama-fit"])
 def test_the_contenders_agree(name):
     results = {who: contenders.contend(name, SETTING, who) for who in ["ours", *OTHERS]}

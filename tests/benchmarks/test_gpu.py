@@ -8,6 +8,7 @@ import pytest
 from benchmarks import contenders, gpu, jobs, profiles
 
 
+@pytest.mark.slow
 def test_a_profile_has_a_table_and_a_trace(tmp_path):
     profiles.write("llama-fit", jobs.Setting("cpu", "float32", True, tiny=True), tmp_path / "fit")
     assert "aten::mm" in (tmp_path / "fit.txt").read_text()

@@ -71,6 +71,7 @@ def compared(model, pairs, tmp_path_factory):
     return out, argv
 
 
+@pytest.mark.slow
 def test_methods_and_metrics_against_hooks(compared, pairs, capsys):
     out, argv = compared
     found = {row["method"]: row for row in read_rows(out / "results.csv")}
@@ -122,6 +123,7 @@ def test_a_folder_refuses_another_column_of_choices(model, pairs, tmp_path, caps
         assert "differs in its choices" in error_of(argv(**column), capsys)
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("no_pictures")
 def test_two_answers_that_the_model_does_not_give(model, pairs, tmp_path, capsys):
     argv = das(model, pairs, tmp_path / "out", "--test", pairs, *SMALL)

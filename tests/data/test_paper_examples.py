@@ -108,6 +108,7 @@ def equality_swaps(variable):
     return every_swap(EQUALITY, OBJECTS, [variable], lambda w, x, y, z: torch.tensor([w, x, y, z]))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("variable", ["L", "R"])
 def test_appendix_a_alignments(variable):
     (model, site), data = equality(), equality_swaps(variable)

@@ -37,6 +37,7 @@ def test_reference_values(method):
     assert_close(result.effect, torch.tensor([[-6.0], [-3], [2], [9]]))
 
 
+@pytest.mark.slow
 @given(st.integers(1, 5), st.integers(2, 9), st.integers(0, 999), st.sampled_from([1, 3000, 10**8]))
 @settings(max_examples=15, derandomize=True, deadline=None)
 def test_the_methods_agree_on_quadratics_at_any_memory(width, count, seed, memory):

@@ -108,10 +108,12 @@ def test_two_processes_match_one_and_each_caches_a_part(ranks):
     assert ranks[0]["bytes"]["cell 0"] != ranks[0]["bytes"]["cell 2"]
 
 
+@pytest.mark.slow
 def test_one_process_resumes_the_sweep_of_two(ranks, folder):
     assert jobs(folder / "sweep")["rows"] == ranks[0]["rows"]
 
 
+@pytest.mark.slow
 def test_different_jobs_are_refused_unless_they_run_apart(ranks):
     for rank, own in enumerate(ranks):
         assert "differ in train examples. " in own["error"]
@@ -119,6 +121,7 @@ def test_different_jobs_are_refused_unless_they_run_apart(ranks):
         assert_close(own["own"], alone.losses, atol=1e-4, rtol=1e-4)
 
 
+@pytest.mark.slow
 def test_all_begin_from_the_start_of_the_first(ranks):
     assert_close(ranks[0]["unseeded"], ranks[1]["unseeded"], atol=0, rtol=0)
 

@@ -121,6 +121,7 @@ def test_a_merged_site_can_only_give_the_answer_of_the_source():
     assert agrees.float().mean() > 0.85
 
 
+@pytest.mark.slow
 def test_memorising_networks_do_better_on_their_own_inputs():
     gaps = []
     for number in range(3):  # a mean, since the short training fails in some, such as the first

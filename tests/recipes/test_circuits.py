@@ -36,6 +36,7 @@ def test_the_metric_of_greater_than(tokenizer):
     torch.testing.assert_close(found, torch.stack(expected))
 
 
+@pytest.mark.slow
 def test_it_runs_and_resumes(tokenizer, tmp_path, monkeypatch):
     zoo.build("gpt2", vocab_size=len(tokenizer)).save_pretrained(tmp_path / "model")
     tokenizer.save_pretrained(tmp_path / "model")

@@ -19,6 +19,7 @@ def examples(count, seed):
     ]
 
 
+@pytest.mark.slow
 def test_the_audit_catches_a_high_iia_in_an_untrained_network():
     torch.manual_seed(0)
     model = iv.IntervenableModel(nn.Sequential(nn.Linear(4, 16), nn.ReLU(), nn.Linear(16, 2)))

@@ -58,6 +58,7 @@ def test_petals_matter_more_than_sepals():
     assert strength[2:].min() > strength[:2].max()
 
 
+@pytest.mark.slow
 def test_only_the_first_three_steps_have_an_effect():
     steps, accuracy, _ = ace.sequences(seed=0)
     strength = steps.strength.flatten()
@@ -74,6 +75,7 @@ def test_a_true_prior_cuts_the_error_fivefold_at_no_cost(effect):
     assert guided.score >= plain.score - 1
 
 
+@pytest.mark.slow
 def test_the_effect_recipes_write_their_figures(tmp_path, monkeypatch, capsys):
     for recipe in (ace, credo):
         monkeypatch.setattr(recipe, "fit", lambda net, loss, *args, **options: loss().backward())

@@ -92,6 +92,7 @@ def test_it_still_finds_a_variable_that_the_model_uses():
     assert abs(fit.alignment[planted.SITE].matrix[:, 0] @ planted.MIX[:, 0]) > 0.99
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("token", [-1, slice(0, 2)])
 def test_shortcuts_devices_and_sweeps_change_nothing(token):
     model, examples = wrap("llama"), text_examples(9)
@@ -150,6 +151,7 @@ def test_another_basis_is_refused():
         train(wrap("gpt2"), start, text_examples(), natural=True)
 
 
+@pytest.mark.slow
 def test_the_command_passes_it_on(tmp_path, capsys):
     model = commands.save_model(tmp_path / "model")
     file, found = commands.save_rows(tmp_path / "pairs.csv", commands.rows()), []

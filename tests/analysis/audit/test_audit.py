@@ -237,6 +237,7 @@ def test_leakage_is_counted(sound):
     assert flagged(report, "Leakage: 4 of the 103")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("component", ["mlp_activation", "block_output"])
 @pytest.mark.parametrize("family", ["gpt2", "llama", "bert"])
 def test_transformers_give_the_same_audit_on_both_paths(family, component):

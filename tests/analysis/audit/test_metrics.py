@@ -41,6 +41,7 @@ def with_base_labels(count, seed):
     return model, [e for e in every if e.label != e.base_label]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("metric", ["log_odds", "logit_difference", "probability", "cross_entropy"])
 def test_a_true_subspace_passes_and_a_random_one_does_not(metric):
     (model, train), (_, test) = with_base_labels(300, 0), with_base_labels(200, 1)

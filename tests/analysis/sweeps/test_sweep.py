@@ -45,6 +45,7 @@ def assert_equals_lone_fits(model, result, train, test, **options):
         assert row["no_intervention"] == trained.no_intervention.iia
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["gpt2", "llama", "bert"])
 def test_each_cell_equals_its_lone_fit(family):
     model, train, test = wrap(family), text_examples(), text_examples(12, seed=1)
@@ -125,6 +126,7 @@ def test_a_model_that_cannot_share_passes_runs_them_apart():
     assert_equals_lone_fits(model, result, train, test)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("validated", [True, False])
 def test_the_test_examples_choose_nothing(validated):
     model, test = wrap("bert"), text_examples(30, seed=1)

@@ -48,6 +48,7 @@ CHANGES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("change", CHANGES)
 def test_a_changed_model_is_noticed_everywhere(change, tmp_path):
     model, cache = adapted(), iv.Cache()

@@ -29,6 +29,7 @@ def shapes_at(module):
         yield seen
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", zoo.FAMILIES)
 def test_a_shared_cache_changes_no_result(family):
     model, cache = wrap(family), iv.Cache()

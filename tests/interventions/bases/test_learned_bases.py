@@ -60,6 +60,7 @@ def test_boundless_das_recovers_a_planted_rank(rank, seed):
     assert torch.equal(scores, evaluate(model, hard, test).scores)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("schedule", "epochs"), [("constant", 43), ("cosine", 86)])
 def test_boundless_das_trains_until_it_settles_by_default(schedule, epochs):
     model, data = planted(1)
@@ -82,6 +83,7 @@ def test_interchange_training_refuses_float16():
         iv.train_iit(model, iv.Alignment({SITE: iv.Neurons(WIDTH, {"X": 1})}), data(10, 0))
 
 
+@pytest.mark.slow
 def test_a_mask_finds_planted_neurons_heads_and_features():
     order = torch.tensor([4, 5, 9, 0, 1, 2, 3, 6, 7, 8, 10, 11])
     model, data = planted(2, mix=torch.eye(WIDTH)[:, order])
@@ -192,6 +194,7 @@ def test_an_autoencoder_keeps_its_error(form, tmp_path):
             alignment.save_pretrained(tmp_path)
 
 
+@pytest.mark.slow
 def test_a_mask_finds_the_features_of_an_autoencoder():
     sae = Sae()
     sae.W_enc.data, sae.b_enc.data = torch.cat([MIX, -MIX], dim=1), torch.zeros(2 * WIDTH)
@@ -304,6 +307,7 @@ def test_the_multi_task_loss_weighs_the_two_kinds_of_example(custom):
         iv.train_das(model, start, [dataclasses.replace(data[0], base_label=None)], isolation=0.5)
 
 
+@pytest.mark.slow
 def test_interchange_training_gives_a_network_the_causal_structure():
     def data(count, seed):
         bits = torch.randint(2, (count, 2, 4), generator=torch.Generator().manual_seed(seed))
