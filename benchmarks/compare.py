@@ -65,10 +65,10 @@ def _parser() -> argparse.ArgumentParser:
 
 def lineup(name: str, device: str, peers: list[str]) -> list[str]:
     """Who runs the job `name` by default, of our paths, hooks and the installed `peers`."""
-    own = [OURS, GRAPHS, PLAIN] if torch.device(device).type == "cuda" else [OURS]
+    our_paths = [OURS, GRAPHS, PLAIN] if torch.device(device).type == "cuda" else [OURS]
     if name == "smollm":
-        return [*dict.fromkeys([*own, PLAIN]), *(who for who in peers if who == LENS)]
-    return [*own, *peers, "hooks"]
+        return [*dict.fromkeys([*our_paths, PLAIN]), *(who for who in peers if who == LENS)]
+    return [*our_paths, *peers, "hooks"]
 
 
 def main(argv: list[str] | None = None) -> int:

@@ -152,11 +152,11 @@ def measure(job: str, sizes: Sizes) -> Measurement:
 def table(columns: Mapping[str, Measurement]) -> str:
     """A Markdown table with a column for each title."""
     rows: dict[str, Callable[[Measurement], int]] = {
-        "host syncs per step": lambda own: own.step.syncs.total(),
-        "host-to-device copies per step": lambda own: own.step.copies.total(),
-        "kernels per step": lambda own: own.step.kernels.total(),
-        f"attention shapes, set-up and {STEPS} steps": lambda own: own.attention_shapes,
-        "kernels in set-up": lambda own: own.setup_kernels,
+        "host syncs per step": lambda measured: measured.step.syncs.total(),
+        "host-to-device copies per step": lambda measured: measured.step.copies.total(),
+        "kernels per step": lambda measured: measured.step.kernels.total(),
+        f"attention shapes, set-up and {STEPS} steps": lambda measured: measured.attention_shapes,
+        "kernels in set-up": lambda measured: measured.setup_kernels,
     }
     counts = {name: [*map(count, columns.values())] for name, count in rows.items()}
     return _markdown("count", [*columns], counts)
@@ -171,11 +171,13 @@ def origins(columns: Mapping[str, Measurement], limit: int = 16) -> str:
     }
     tables = []
     for name, part in parts.items():
-        counters = [part(own.step) for own in columns.values()]
-        chief = {origin for own in counters for origin, _ in own.most_common(limit)}
+        counters = [part(measured.step) for measured in columns.values()]
+        chief = {origin for counter in counters for origin, _ in counter.most_common(limit)}
         order = [origin for origin, _ in sum(counters, Counter[str]()).most_common()]
-        rows = {f"`{key}`": [own[key] for own in counters] for key in order if key in chief}
-        rows["elsewhere"] = [own.total() - sum(own[key] for key in chief) for own in counters]
+        rows = {f"`{key}`": [counter[key] for counter in counters] for key in order if key in chief}
+        rows["elsewhere"] = [
+            counter.total() - sum(counter[key] for key in chief) for counter in counters
+        ]
         tables.append(_markdown(f"{name} per step, from", [*columns], rows))
     return "\n\n".join(tables)
 

@@ -86,7 +86,7 @@ def tiny(family: str, head: str) -> tuple[Any, list[dict[str, torch.Tensor]]]:
     net = build(config, dtype=torch.float32).eval()
     ids = torch.randint(3, 99, (2, 3, 7))
     ids[..., -1] = 2  # some classifiers read the end token
-    inputs = [{"input_ids": own, "attention_mask": torch.ones_like(own)} for own in ids]
+    inputs = [{"input_ids": batch, "attention_mask": torch.ones_like(batch)} for batch in ids]
     if not torch.equal(net(**inputs[0]).logits, net(**inputs[0]).logits):
         raise ValueError("its output is random or not finite")
     return net, inputs

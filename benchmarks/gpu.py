@@ -105,12 +105,16 @@ class Run:
         self, layout: table.Table, results: dict[str, dict[str, Result | Failure]]
     ) -> None:
         lines = layout.header()
-        lines += [row for name, own in results.items() for row in layout.rows(name, own)]
+        lines += [
+            row for name, by_contender in results.items() for row in layout.rows(name, by_contender)
+        ]
         lines += layout.footer()
         if torch.device(self.setting.device).type != "cuda":
             lines.append("The peak memory is that of a process that ran several jobs.")
         lines += [
-            f"Problem: {x}" for name, own in results.items() for x in table.problems(name, own)
+            f"Problem: {x}"
+            for name, by_contender in results.items()
+            for x in table.problems(name, by_contender)
         ]
         (self.out / "table.md").write_text("\n".join(lines) + "\n")
 

@@ -176,9 +176,9 @@ def _full_size(name: str, setting: Setting) -> Job:
         text = f"GPT-2, patching {depth} layers x 17 tokens on 20 pairs"
         return replace(every, title=text, examples=examples, rank=0, timed_steps=8)
     if name.endswith("sweep"):
-        text = f"{title[family]}, {depth} layers x 3 seeds" + ", 128 tokens" * (
-            name == "long-sweep"
-        )
+        text = f"{title[family]}, {depth} layers x 3 seeds"
+        if name == "long-sweep":
+            text += ", 128 tokens"
         return replace(
             every, title=text, seeds=(0, 1, 2), timed_steps=2 if name == "long-sweep" else 5
         )

@@ -46,8 +46,8 @@ def plain(job: Job) -> Timing:
         time(job.timed_cells[0])
     parts = [time(cell) for cell in job.timed_cells]
     seconds = sum(part.seconds for part in parts) / len(parts) * len(job.cells) * len(job.seeds)
-    values = {cell: own for part in parts for cell, own in part.values.items()}
-    odds = {cell: own for part in parts for cell, own in part.odds.items()}
+    values = {cell: losses for part in parts for cell, losses in part.values.items()}
+    odds = {cell: mean for part in parts for cell, mean in part.odds.items()}
     return Timing(seconds, True, values, odds)
 
 

@@ -66,7 +66,9 @@ def metrics(job: Job, repeats: int = 5) -> str:
             work = partial(iv.evaluate, model, alignment, test, metric=name, progress=False)
             times[name].append(_timed(work))
     accuracy = min(times.pop("accuracy"))
-    extras = ", ".join(f"{name} {min(own) / accuracy - 1:+.0%}" for name, own in times.items())
+    extras = ", ".join(
+        f"{name} {min(seconds) / accuracy - 1:+.0%}" for name, seconds in times.items()
+    )
     return f"Evaluating, beside {accuracy:.2f} s for accuracy: {extras}."
 
 
@@ -86,10 +88,10 @@ def rotation_step(device: str, repeats: int = 200) -> str:
         model(base, swap).output.backward(base)
         optimizer.step()
 
-    own, total = (
+    rotation_time, total = (
         1e3 * statistics.median(_timed(work) for _ in range(repeats)) for work in (alone, whole)
     )
     return (
-        f"A 4096 x 8 rotation: {own:.2f} ms for its matrix and gradient; {total:.2f} ms for a "
+        f"A 4096 x 8 rotation: {rotation_time:.2f} ms for its matrix and gradient; {total:.2f} ms for a "
         "whole step that swaps 32 rows, with Adam."
     )

@@ -31,7 +31,7 @@ def _load(device: str, tiny: bool) -> tuple[Any, list[Row]]:
     net, tokenizer = jobs.load("smollm", jobs.Setting(device, None, tiny, tiny=tiny))
     if tokenizer is None:
         ids = torch.randint(1, net.config.vocab_size, (2 * BATCH_SIZE, 20)).tolist()
-        return net, [(own[: 15 + at % 3], own[17:]) for at, own in enumerate(ids)]
+        return net, [(row[: 15 + at % 3], row[17:]) for at, row in enumerate(ids)]
     rows = []
     for request in task.requests("train"):
         text = tokenizer.apply_chat_template(
@@ -102,7 +102,7 @@ def peer(net: Any, rows: list[Row], layers: list[int], epochs: int) -> tuple[flo
             "attention_mask": padded([[1] * len(prompt + answer) for prompt, answer in batch], 0),
         }
         labels = padded([[-100] * len(prompt) + answer for prompt, answer in batch], -100)
-        tokens = [[*range(ENDS), *range(len(own) - ENDS, len(own))] for own, _ in batch]
+        tokens = [[*range(ENDS), *range(len(prompt) - ENDS, len(prompt))] for prompt, _ in batch]
         locations = {"sources->base": (None, [tokens] * len(layers))}
         optimizer.zero_grad()
         (loss := model(inputs, unit_locations=locations, labels=labels)[1].loss).backward()
@@ -116,8 +116,8 @@ def generation(net: Any, rows: list[Row], new_tokens: int, repeats: int) -> str:
     """Each intervention takes turns with plain `generate`, on one batch."""
     prompts = [torch.tensor(prompt) for prompt, _ in rows[:BATCH_SIZE]]
     inputs = {
-        name: pad_sequence(own, True, padding_side="left").to(net.device)
-        for name, own in (
+        name: pad_sequence(tensors, True, padding_side="left").to(net.device)
+        for name, tensors in (
             ("input_ids", prompts),
             ("attention_mask", [*map(torch.ones_like, prompts)]),
         )
@@ -133,8 +133,8 @@ def generation(net: Any, rows: list[Row], new_tokens: int, repeats: int) -> str:
         ),
     }
     works: dict[str, Callable[[], object]] = {"": partial(net.generate, **inputs, **options)}
-    for title, own in interventions.items():
-        works[title] = partial(model.generate, inputs, own.to(net.device), **options)
+    for title, intervention in interventions.items():
+        works[title] = partial(model.generate, inputs, intervention.to(net.device), **options)
     times: dict[str, list[float]] = {title: [] for title in works}
     for turn in range(repeats + 1):
         for title in sorted(works, reverse=turn % 2 == 1):
@@ -143,8 +143,8 @@ def generation(net: Any, rows: list[Row], new_tokens: int, repeats: int) -> str:
             times[title] += [now() - began] * (turn > 0)  # the first turn warms up
     plain = times.pop("")
     extras = ", and ".join(
-        f"{statistics.median(a / b for a, b in zip(own, plain, strict=True)) - 1:+.1%} for {title}"
-        for title, own in times.items()
+        f"{statistics.median(a / b for a, b in zip(seconds, plain, strict=True)) - 1:+.1%} for {title}"
+        for title, seconds in times.items()
     )
     return f"Generation, beside {statistics.median(plain):.2f} s for plain generate: {extras}."
 
@@ -161,7 +161,7 @@ def main(argv: list[str] | None = None) -> int:
     net, rows = _load(args.device, args.tiny)
     depth, gaps = net.config.num_hidden_layers, [0.0]
     fits = {"one": ([depth * 2 // 3], 10), "every": ([*range(depth)], 2)}
-    for layers, epochs in (own for name, own in fits.items() if name in args.only):
+    for layers, epochs in (fit for name, fit in fits.items() if name in args.only):
         seconds, losses = ours(net, rows, layers, epochs)
         line = f"LoReFT at {len(layers)} of {depth} layers, {len(losses)} steps: {seconds:.1f} s."
         if importlib.util.find_spec("pyreft"):

@@ -42,16 +42,18 @@ class Table:
     def header(self) -> list[str]:
         """The machine, the rates of the floor, and the columns."""
         lines = [
-            f"The floor in {str(dtype).removeprefix('torch.')}: {own.best / 1e9:,.0f} GFLOP/s, the "
-            f"best product that torch offers (its default has {own.default / 1e9:,.0f}), and "
-            f"{own.bandwidth / 1e9:,.0f} GB/s."
-            for dtype, own in self.rates.items()
+            f"The floor in {str(dtype).removeprefix('torch.')}: {rate.best / 1e9:,.0f} GFLOP/s, the "
+            f"best product that torch offers (its default has {rate.default / 1e9:,.0f}), and "
+            f"{rate.bandwidth / 1e9:,.0f} GB/s."
+            for dtype, rate in self.rates.items()
         ]
         return [self.machine, *lines, "", _COLUMNS]
 
     def rows(self, name: str, results: Results) -> list[str]:
         """A row for each contender on the job `name`."""
-        title = next((own.title for own in results.values() if isinstance(own, Result)), name)
+        title = next(
+            (result.title for result in results.values() if isinstance(result, Result)), name
+        )
         ours, rows = _timings(results).get(OURS), list[str]()
         for who in filter(results.__contains__, TITLES):
             result = results[who]
@@ -96,19 +98,19 @@ def problems(name: str, results: Results) -> list[str]:
     found, ours = [], _timings(results).get(OURS)
     for who, result in results.items():
         if isinstance(result, Failure):
-            own = [_brief(result)]
+            texts = [_brief(result)]
         elif isinstance(timing := result.timing, Timing):
-            own = [*timing.fallbacks]
+            texts = [*timing.fallbacks]
             if ours and result.dtype == torch.float32:
                 gaps = {"losses": gap(ours, timing), "log-odds": odds_gap(ours, timing)}
-                own += [
+                texts += [
                     f"its {what} differ from ours by {size:.1e}"
                     for what, size in gaps.items()
                     if not size <= result.tolerance
                 ]
         else:
-            own = []
-        found += [f"{name}, {TITLES[who]}: {text}" for text in own]
+            texts = []
+        found += [f"{name}, {TITLES[who]}: {text}" for text in texts]
     return found
 
 
@@ -116,14 +118,14 @@ def gap(ours: Timing, other: Timing) -> float:
     """The largest difference between two contenders' losses, as far as both went."""
     return _largest(
         a - b
-        for cell, own in other.values.items()
-        for a, b in zip(own, ours.values[cell], strict=False)
+        for cell, losses in other.values.items()
+        for a, b in zip(losses, ours.values[cell], strict=False)
     )
 
 
 def odds_gap(ours: Timing, other: Timing) -> float:
     """The same for their log-odds, or 0 if the job has no test."""
-    return _largest([0.0, *(own - ours.odds[cell] for cell, own in other.odds.items())])
+    return _largest([0.0, *(odds - ours.odds[cell] for cell, odds in other.odds.items())])
 
 
 def _largest(differences: Iterable[float]) -> float:
@@ -131,8 +133,8 @@ def _largest(differences: Iterable[float]) -> float:
 
 
 def _timings(results: Results) -> dict[str, Timing]:
-    found = {who: own.timing for who, own in results.items() if isinstance(own, Result)}
-    return {who: own for who, own in found.items() if isinstance(own, Timing)}
+    found = {who: result.timing for who, result in results.items() if isinstance(result, Result)}
+    return {who: timing for who, timing in found.items() if isinstance(timing, Timing)}
 
 
 def _brief(failure: Failure) -> str:

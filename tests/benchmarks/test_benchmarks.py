@@ -17,21 +17,24 @@ OTHERS = ["hooks", "replay=False", *contenders.installed()]
 def test_the_contenders_agree(name):
     results = {who: contenders.contend(name, SETTING, who) for who in ["ours", *OTHERS]}
     assert table.problems(name, results) == []
-    job, own = jobs.build(name, SETTING), results["ours"].timing
+    job, our_timing = jobs.build(name, SETTING), results["ours"].timing
     for who in "hooks", "replay=False":
         assert list(results[who].timing.values) == job.timed_cells
     wrong = replace(job, examples=job.examples[1:])
-    assert table.gap(own, contenders.measure(wrong, "hooks")) > job.tolerance
+    assert table.gap(our_timing, contenders.measure(wrong, "hooks")) > job.tolerance
 
 
 def test_causalgyms_checks_notice_another_protocol():
     job = jobs.build("causalgym", SETTING)
-    own = contenders.measure(job, "ours")
-    assert len(own.odds) == len(job.layers) * len(job.regions) == 16
+    our_timing = contenders.measure(job, "ours")
+    assert len(our_timing.odds) == len(job.layers) * len(job.regions) == 16
     for change in {"schedule": "constant"}, {"shuffle": True}:
-        assert table.gap(own, contenders.measure(replace(job, **change), "hooks")) > job.tolerance
+        assert (
+            table.gap(our_timing, contenders.measure(replace(job, **change), "hooks"))
+            > job.tolerance
+        )
     other = contenders.measure(replace(job, test=job.test[2:]), "hooks")
-    assert table.gap(own, other) < job.tolerance < table.odds_gap(own, other)
+    assert table.gap(our_timing, other) < job.tolerance < table.odds_gap(our_timing, other)
 
 
 def test_causalgym_has_the_published_sizes():

@@ -33,8 +33,8 @@ def gpu():
         yield gpu
 
 
-def totals(own):
-    return own.kernels.total(), own.syncs.total(), own.copies.total()
+def totals(step):
+    return step.kernels.total(), step.syncs.total(), step.copies.total()
 
 
 # `x` is on the device and `host` is not. Each case gives its kernels, syncs and copies.
@@ -80,10 +80,10 @@ def test_tensors_report_the_device_and_keep_their_values():
     with PretendGPU():
         x, layer = host.cuda(), torch.nn.Linear(3, 1).to("cuda")
         layer(x).backward()
-        for own in (x, x[1:], x + 1, copy.deepcopy(x), layer.weight, layer.weight.grad):
-            assert (own.device, own.is_cuda, own.is_cpu) == (CUDA, True, False)
-        for own in (host, x.cpu(), torch.zeros_like(x, device="cpu")):
-            assert (own.device.type, own.is_cuda, own.is_cpu) == ("cpu", False, True)
+        for tensor in (x, x[1:], x + 1, copy.deepcopy(x), layer.weight, layer.weight.grad):
+            assert (tensor.device, tensor.is_cuda, tensor.is_cpu) == (CUDA, True, False)
+        for tensor in (host, x.cpu(), torch.zeros_like(x, device="cpu")):
+            assert (tensor.device.type, tensor.is_cuda, tensor.is_cpu) == ("cpu", False, True)
         assert x.to("meta").is_meta
         assert x.add_(1).tolist() == [1, 2, 3]
         assert host.tolist() == [0, 1, 2]
@@ -134,7 +134,11 @@ def test_each_attention_shape_counts_once(gpu):
         if (output := scaled_dot_product_attention(x, x, x)).requires_grad:
             output.sum().backward()
     shapes = gpu.counts.attention_shapes
-    assert [(own.queries, own.backward) for own in shapes] == [(3, False), (5, False), (5, True)]
+    assert [(shape.queries, shape.backward) for shape in shapes] == [
+        (3, False),
+        (5, False),
+        (5, True),
+    ]
     assert {*shapes.values()} == {"test_counts.py:test_each_attention_shape_counts_once"}
 
 

@@ -62,12 +62,12 @@ def work(folder):
     accelerator = accelerate.Accelerator(cpu=True)
     rank = accelerator.process_index
     found |= jobs(folder / "sweep", accelerator.prepare)
-    model, own = wrap("gpt2"), text_examples(seed=rank)
+    model, differing = wrap("gpt2"), text_examples(seed=rank)
     try:
-        train(model, align(SITE), own)
+        train(model, align(SITE), differing)
     except iv.InputError as error:
         found["error"] = str(error)
-    found["own"] = train(model, align(SITE), own, distributed=False).losses
+    found["own"] = train(model, align(SITE), differing, distributed=False).losses
     torch.manual_seed(rank)
     unseeded = iv.Alignment({SITE: iv.Rotation(16, {"X": 2, "Y": 2})})
     found["unseeded"] = train(model, unseeded, text_examples()).alignment.state_dict()
@@ -101,10 +101,10 @@ def test_two_processes_match_one_and_each_caches_a_part(ranks):
     assert_close(ranks[0]["fits"], ranks[1]["fits"], atol=0, rtol=0)
     assert_close(ranks[0]["fits"], alone["fits"], atol=1e-4, rtol=1e-4)
     early = train(wrap("gpt2"), align(SITE), text_examples()).plan.cache_bytes
-    for own in ranks:
-        assert own["rows"] == [pytest.approx(row, abs=1e-4) for row in alone["rows"]]
-        assert own["early"] < 0.7 * early
-        assert own["bytes"]["validated"] < 0.7 * alone["bytes"]["validated"]
+    for of_rank in ranks:
+        assert of_rank["rows"] == [pytest.approx(row, abs=1e-4) for row in alone["rows"]]
+        assert of_rank["early"] < 0.7 * early
+        assert of_rank["bytes"]["validated"] < 0.7 * alone["bytes"]["validated"]
     assert ranks[0]["bytes"]["cell 0"] != ranks[0]["bytes"]["cell 2"]
 
 
@@ -115,10 +115,10 @@ def test_one_process_resumes_the_sweep_of_two(ranks, folder):
 
 @pytest.mark.slow
 def test_different_jobs_are_refused_unless_they_run_apart(ranks):
-    for rank, own in enumerate(ranks):
-        assert "differ in train examples. " in own["error"]
+    for rank, of_rank in enumerate(ranks):
+        assert "differ in train examples. " in of_rank["error"]
         alone = train(wrap("gpt2"), align(SITE), text_examples(seed=rank))
-        assert_close(own["own"], alone.losses, atol=1e-4, rtol=1e-4)
+        assert_close(of_rank["own"], alone.losses, atol=1e-4, rtol=1e-4)
 
 
 @pytest.mark.slow

@@ -139,7 +139,7 @@ def test_cudnn_attention_is_off_during_a_job_unless_the_user_needs_it(others_all
 def test_buckets_are_few_and_waste_little(length):
     assert length <= bucket(length) < 1.25 * length
     assert bucket(bucket(length)) == bucket(length)
-    assert len({bucket(own) for own in range(length, 2 * length, 1 + length // 99)}) <= 5
+    assert len({bucket(size) for size in range(length, 2 * length, 1 + length // 99)}) <= 5
 
 
 def test_circuits_and_reft_match_the_cpu():

@@ -42,7 +42,7 @@ def test_a_sweep_replays_all_of_its_cells_in_one_graph():
         found = iv.sweep_das(model, pairs(), pairs(), cuda_graphs=True, **options)
     assert [graph.replays for graph in graphs] == [6, 6]
     assert_close(
-        *([fit.losses for fit in own.fits] for own in (found, expected)), atol=1e-4, rtol=0
+        *([fit.losses for fit in result.fits] for result in (found, expected)), atol=1e-4, rtol=0
     )
 
 

@@ -41,7 +41,7 @@ def test_training_is_that_of_the_plain_run(family, kind):
     rng, model = np.random.default_rng(0), wrap(family)
     shared = rng.integers(3, 12, 12).tolist()
     prompts = [shared + rng.integers(3, 12, 1 + n % 3).tolist() for n in range(8)]
-    examples = [iv.Example(torch.tensor(own), {}, [4, 5][: 1 + own[-1] % 2]) for own in prompts]
+    examples = [iv.Example(torch.tensor(ids), {}, [4, 5][: 1 + ids[-1] % 2]) for ids in prompts]
     options = {"epochs": 2, "lr": 0.5, "optimizer": torch.optim.SGD, "progress": False}
     fast, plain = (
         iv.train(model, EDITS[kind](), examples, replay=replay, **options)

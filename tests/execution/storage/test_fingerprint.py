@@ -57,7 +57,9 @@ def test_a_changed_model_is_noticed_everywhere(change, tmp_path):
     CHANGES[change](model.net)
     with pytest.raises(iv.StorageError, match=change):
         sweep(model, EXAMPLES, layers=0, out=tmp_path)
-    shared, alone = (train(model, align(SITE), EXAMPLES, cache=own) for own in (cache, iv.Cache()))
+    shared, alone = (
+        train(model, align(SITE), EXAMPLES, cache=given) for given in (cache, iv.Cache())
+    )
     assert shared.losses == alone.losses
 
 
