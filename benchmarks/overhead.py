@@ -92,6 +92,6 @@ def rotation_step(device: str, repeats: int = 200) -> str:
         1e3 * statistics.median(_timed(work) for _ in range(repeats)) for work in (alone, whole)
     )
     return (
-        f"A 4096 x 8 rotation: {rotation_time:.2f} ms for its matrix and gradient; {total:.2f} ms for a "
-        "whole step that swaps 32 rows, with Adam."
+        f"A 4096 x 8 rotation: {rotation_time:.2f} ms for its matrix and gradient; "
+        f"{total:.2f} ms for a whole step that swaps 32 rows, with Adam."
     )

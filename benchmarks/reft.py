@@ -142,10 +142,11 @@ def generation(net: Any, rows: list[Row], new_tokens: int, repeats: int) -> str:
             works[title]()
             times[title] += [now() - began] * (turn > 0)  # the first turn warms up
     plain = times.pop("")
-    extras = ", and ".join(
-        f"{statistics.median(a / b for a, b in zip(seconds, plain, strict=True)) - 1:+.1%} for {title}"
+    ratios = {
+        title: statistics.median(a / b for a, b in zip(seconds, plain, strict=True))
         for title, seconds in times.items()
-    )
+    }
+    extras = ", and ".join(f"{ratio - 1:+.1%} for {title}" for title, ratio in ratios.items())
     return f"Generation, beside {statistics.median(plain):.2f} s for plain generate: {extras}."
 
 

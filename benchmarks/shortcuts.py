@@ -1,7 +1,7 @@
 """Measure what each shortcut saves, by turning it off: `python -m benchmarks.shortcuts`.
 
 Each is timed on the job that it was made for, with random weights and tokens. A shortcut that is
-off takes along those that build on it. The one for a GPU is judged by the kernels that a step
+off takes along those that build on it. Those for a GPU are judged by the kernels that a step
 launches on the pretend device.
 """
 
@@ -63,7 +63,7 @@ def few_shot(model: iv.IntervenableModel) -> iv.Plan:
 def sweep(model: iv.IntervenableModel) -> iv.Plan:
     """A sweep of all layers with 3 seeds: 10 steps of 4 pairs"""
     examples = pairs(40, 18)
-    options = TRAINING | {"batch_size": 4, "epochs": 1}
+    options: dict[str, Any] = {"batch_size": 4, "epochs": 1, "progress": False}
     result = iv.sweep_das(model, examples, examples[:4], seeds=range(3), **options)
     return result.fit(result.rows[0]).plan
 
@@ -90,14 +90,13 @@ TIMED: dict[str, tuple[str, Job]] = {
     "cache_sources": ("gpt2", fit),
     "skip_upstream": ("gpt2", fit),
     "reuse_prefix": ("gpt2", fit),
-    "trim_logits": ("gpt2", fit),
+    "trim_logits": ("pythia", grid),
     "trim_blocks": ("pythia", grid),
     "share_prefixes": ("gpt2", few_shot),
     "share_passes": ("pythia", sweep),
     "merge_tokens": ("gpt2", reft),
-    "fuse_kernels": ("pythia", sweep),
 }
-COUNTED = "stack_swaps"
+COUNTED = ("fuse_kernels", "stack_swaps")
 
 
 @contextlib.contextmanager
@@ -127,19 +126,19 @@ def timed_row(name: str, model: iv.IntervenableModel, job: Job) -> list[Any]:
     return [f"`{name}`", title, *seconds, statistics.median(ratios)]
 
 
-def counted_row(sizes: counts.Sizes) -> list[Any]:
-    """The kernels of one step of a sweep, with and without the shortcut for a GPU."""
+def counted_row(name: str, sizes: counts.Sizes) -> list[Any]:
+    """The kernels of one step of a sweep, with and without a shortcut."""
     with_it = counts.measure("sweep", sizes).step.kernels.total()
-    with turned_off(COUNTED):
+    with turned_off(name):
         without_it = counts.measure("sweep", sizes).step.kernels.total()
     title = f"A step of a {sizes.cells}-cell sweep, on the pretend GPU"
     kernels = [f"{count:,} kernels" for count in (with_it, without_it)]
-    return [f"`{COUNTED}`", title, *kernels, without_it / with_it]
+    return [f"`{name}`", title, *kernels, without_it / with_it]
 
 
 def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.shortcuts", description=__doc__)
-    names = [*TIMED, COUNTED]
+    names = [*TIMED, *COUNTED]
     parser.add_argument("--only", nargs="+", choices=names, default=names)
     parser.add_argument("--tiny", action="store_true", help="try the code on tiny models")
     args = parser.parse_args(argv)
@@ -151,8 +150,8 @@ def main(argv: Sequence[str] | None = None) -> None:
 
     rows = []
     for name in args.only:
-        if name == COUNTED:
-            rows.append(counted_row(counts.Sizes(layers=2 if args.tiny else 8)))
+        if name in COUNTED:
+            rows.append(counted_row(name, counts.Sizes(layers=2 if args.tiny else 8)))
         else:
             family, job = TIMED[name]
             rows.append(timed_row(name, model_of(family), job))

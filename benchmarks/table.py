@@ -42,8 +42,8 @@ class Table:
     def header(self) -> list[str]:
         """The machine, the rates of the floor, and the columns."""
         lines = [
-            f"The floor in {str(dtype).removeprefix('torch.')}: {rate.best / 1e9:,.0f} GFLOP/s, the "
-            f"best product that torch offers (its default has {rate.default / 1e9:,.0f}), and "
+            f"The floor in {str(dtype).removeprefix('torch.')}: {rate.best / 1e9:,.0f} GFLOP/s, "
+            f"the best product that torch offers (its default has {rate.default / 1e9:,.0f}), and "
             f"{rate.bandwidth / 1e9:,.0f} GB/s."
             for dtype, rate in self.rates.items()
         ]

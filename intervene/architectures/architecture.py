@@ -159,22 +159,6 @@ class Architecture:
         ends = [HookPoint(components[name].module, components[name].side) for name in names]
         return [(ends[0], ends[1]), (ends[2], ends[3])]
 
-    def last_mlp_after(self, points: Iterable[HookPoint]) -> tuple[HookPoint, HookPoint] | None:
-        """The first and last point of the last block's MLP, if `points` are known to lie before."""
-        if self._main is None:
-            return None
-        last_block = self._main.blocks[-1]
-        spans = self.tokenwise_spans(last_block)
-        if not spans:
-            return None
-        (head_output, _), mlp = spans
-        for point in points:
-            if point.module is head_output.module:
-                continue
-            if self.last_block_of([point]) in (None, last_block):
-                return None
-        return mlp
-
     def attention_projections(self, block: nn.Module) -> list[nn.Module]:
         """Those of the queries, keys and values of `block` that are plain linear layers."""
         components = self._components_of(block)

@@ -6,7 +6,7 @@ from intervene.execution.shortcuts import SHORTCUTS
 
 
 def test_every_shortcut_that_is_on_by_default_is_measured():
-    assert {*shortcuts.TIMED, shortcuts.COUNTED, "cuda_graphs"} == set(SHORTCUTS)
+    assert {*shortcuts.TIMED, *shortcuts.COUNTED, "cuda_graphs"} == set(SHORTCUTS)
 
 
 @pytest.mark.slow

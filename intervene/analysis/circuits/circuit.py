@@ -67,6 +67,7 @@ class Circuit(AnalysisResult, Pretrained):
     """
 
     _saved_kind = "circuit"
+    flags: Flags
 
     def __init__(self, edges: Iterable[str] | Mapping[str, float]) -> None:
         if isinstance(edges, str) or not isinstance(edges, Iterable):

@@ -44,7 +44,7 @@ def attribute(
     for places, base in executor.hooked_batches(pairs, "attribution"):
         here, there, gradients = _Copies(points), _Copies(points), Gradients(points)
         with torch.enable_grad():
-            hooks = [*here.hooks, *gradients.hooks, *base.trimming_last_mlp(points)]
+            hooks = [*here.hooks, *gradients.hooks]
             scores = base.score(base.logits(hooks), *metrics)
             slopes = [
                 gradients.of(values, metric, keep=metric is not metrics[-1])
@@ -52,8 +52,7 @@ def attribute(
             ]
         source = executor.hooked_batch(sources[places])
         source.unedited = base.unedited
-        hooks = [*there.hooks, *source.trimming_last_mlp(points)]
-        on_sources = source.score(source.logits(hooks), *metrics)
+        on_sources = source.score(source.logits(there.hooks), *metrics)
         unpatched[..., places] = torch.stack([scores.detach(), on_sources], 1).cpu().float()
         by_row = []
         for site, point in zip(sites, points, strict=True):

@@ -14,7 +14,6 @@ from intervene.architectures import HookPoint
 from intervene.data.example_batch import ExampleBatch
 from intervene.errors import InputError
 from intervene.execution.batching.label_positions import LabelPositions
-from intervene.execution.batching.token_subsets import only_on
 from intervene.execution.batching.uploads import Uploads
 from intervene.execution.passes.label_output import LabelOutput
 from intervene.execution.passes.readouts import (
@@ -32,7 +31,7 @@ from intervene.inputs import Inputs
 from intervene.inputs.tables import TokenTable
 from intervene.metrics import Metric
 from intervene.metrics.readouts import Readout
-from intervene.utils.activations import Ints, length_mask, on_device
+from intervene.utils.activations import Ints, on_device
 
 
 class HookedBatch:
@@ -105,23 +104,6 @@ class HookedBatch:
         ):
             output = forward(self._network.net, inputs, [*hooks, *at_labels.hooks()])
         return at_labels.select(logits_of(output)).squeeze(0)
-
-    def trimming_last_mlp(self, points: Iterable[HookPoint]) -> list[Hook]:
-        """Hooks that run the last MLP on only the tokens with a label, unless `points` need more.
-
-        They are for a pass on the bases.
-        """
-        architecture = self._network.architecture
-        width = self.base.layout.length
-        if not (self._plan.trims_head and architecture.is_causal and width):
-            return []
-        mlp = architecture.last_mlp_after(points)
-        if not mlp:
-            return []
-        data, indices = self.rows.data, self.rows.indices
-        lengths = data.lengths[data.bases[indices]]
-        wanted = length_mask(lengths, width) & ~length_mask(data.ends[indices], width)
-        return only_on([mlp], wanted, Uploads(self.rows.device))
 
     def score(self, logits: Tensor, *metrics: Metric) -> Tensor:
         """The value of each metric on those `logits`: `[metrics, examples]`."""
