@@ -35,8 +35,8 @@ test: $(VENV)/.dev
 # Plugins are off in the last run, because that of the newer huggingface_hub would not load.
 test-all: test docs $(VENV)/.oldest $(VENV)/.transformers-5.0
 	$(PYTEST) -m "slow or pretrained"
-	OMP_NUM_THREADS=1 $(OLDEST)/bin/pytest $(PARALLEL) -m "not slow and not pretrained" $(MODEL_TESTS) $(DEPENDENCY_TESTS)
-	PYTHONPATH=$(VENV)/transformers-5.0 PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 $(PYTEST) -p xdist.plugin -m "not slow and not pretrained" $(MODEL_TESTS)
+	OMP_NUM_THREADS=1 $(OLDEST)/bin/pytest $(PARALLEL) -m "not pretrained" $(MODEL_TESTS) $(DEPENDENCY_TESTS)
+	PYTHONPATH=$(VENV)/transformers-5.0 PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 $(PYTEST) -p xdist.plugin -m "not pretrained" $(MODEL_TESTS)
 
 benchmark: $(VENV)/.peers $(VENV)/.lens
 	$(BIN)/python -m benchmarks --transformer-lens $(LENS)/bin/python $(ARGS)

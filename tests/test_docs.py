@@ -32,6 +32,7 @@ def marks_of(page):
     return [pytest.mark.pretrained] if "gpt2" in code_of(page) else []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "page",
     [pytest.param(page, id=name_of(page), marks=marks_of(page)) for page in PAGES if code_of(page)],

@@ -1,6 +1,7 @@
 """What the result of every analysis offers."""
 
 import html
+import inspect
 import os
 from typing import TYPE_CHECKING, Any
 
@@ -13,13 +14,9 @@ from intervene.saving.csv_writer import write_csv
 PRINTED_ROWS = 20
 
 
-class _NoFlags:
-    """The empty `flags` of a result that gives none. A dataclass does not see it as a default."""
-
-    def __get__(self, result: object, owner: type) -> Flags:
-        if result is None:
-            raise AttributeError("flags")
-        return Flags()
+def _no_flags(result: object) -> Flags:
+    """Empty, since this analysis has no check that could cast doubt on its result."""
+    return Flags()
 
 
 class AnalysisResult:
@@ -46,13 +43,13 @@ class AnalysisResult:
         @property
         def flags(self) -> Flags: ...
 
-    else:
-        flags = _NoFlags()
-
     def __init_subclass__(cls) -> None:
         # A dataclass writes a `__repr__` unless the class itself has one.
         for name in ("__repr__", "__str__"):
             setattr(cls, name, AnalysisResult.__repr__)
+        has_flags_field = any("flags" in inspect.get_annotations(base) for base in cls.__mro__)
+        if not has_flags_field and not hasattr(cls, "flags"):
+            cls.flags = property(_no_flags)  # type: ignore[method-assign, assignment]
 
     def to_csv(self, path: str | os.PathLike[str]) -> None:
         """Write the rows as a table.

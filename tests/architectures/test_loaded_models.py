@@ -51,6 +51,7 @@ LOADERS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", LOADERS)
 def test_swaps_generation_and_das(how, tmp_path):
     net = LOADERS[how](families.build("llama"), tmp_path)

@@ -144,6 +144,7 @@ def test_patch_against_hooks(model, tmp_path):
         assert json.loads(cell["token_text"]) == row["base"].split()[at]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("command", ["das", "patch"])
 @pytest.mark.usefixtures("no_pictures")
 def test_token_ids_give_what_their_text_does(command, model, tmp_path, capsys):

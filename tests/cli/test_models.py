@@ -51,6 +51,7 @@ def save(net, tokenizer, folder):
     return folder
 
 
+@pytest.mark.slow
 def test_a_masked_model_is_patched_and_trained_at_its_mask(tmp_path, capsys):
     tokenizer = zoo.tokenizer(special=True, mask_token="[MASK]")
     net = transformers.BertForMaskedLM(zoo.build("bert", vocab_size=len(tokenizer)).config).eval()
@@ -72,6 +73,7 @@ def test_a_masked_model_is_patched_and_trained_at_its_mask(tmp_path, capsys):
     assert "has no [MASK]" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("stack", "position"), [("encoder", 1), ("decoder", 0)])
 @pytest.mark.usefixtures("no_pictures")
 def test_each_half_of_an_encoder_decoder(tmp_path, capsys, stack, position):
@@ -103,6 +105,7 @@ def adapted(folder, net, **options):
     return net
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("no_pictures")
 def test_an_adapter_is_put_on_the_model_that_it_names(tmp_path, capsys):
     base, pairs = save_model(tmp_path / "base", "llama"), save_rows(tmp_path / "a.csv", rows())
@@ -142,6 +145,7 @@ def test_an_adapter_brings_its_classifier(tmp_path):
     assert float(cell["value"]) == pytest.approx(expected, rel=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("no_pictures")
 def test_results_by_a_column_are_those_of_its_rows_alone(tmp_path, capsys):
     model = save_model(tmp_path / "model")
@@ -168,6 +172,7 @@ def test_results_by_a_column_are_those_of_its_rows_alone(tmp_path, capsys):
     assert "'knid' is not one" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("no_pictures")
 def test_prompts_as_token_ids(tmp_path):
     model, encode = save_model(tmp_path / "model"), zoo.tokenizer().encode

@@ -13,6 +13,8 @@ from recipes.calibration.networks import SITE
 from recipes.runs import select
 from tests.support.recipe_results import results
 
+pytestmark = pytest.mark.slow
+
 RESULTS = Path(__file__).parents[2] / "docs" / "results" / "calibration"
 
 
@@ -121,7 +123,6 @@ def test_a_merged_site_can_only_give_the_answer_of_the_source():
     assert agrees.float().mean() > 0.85
 
 
-@pytest.mark.slow
 def test_memorising_networks_do_better_on_their_own_inputs():
     gaps = []
     for number in range(3):  # a mean, since the short training fails in some, such as the first
@@ -176,7 +177,6 @@ def test_the_published_rates_are_those_of_the_committed_networks():
     assert report.by_flag(held_out) in page
 
 
-@pytest.mark.slow
 def test_a_run_stopped_at_its_limits_goes_on_with_them(tmp_path, monkeypatch):
     monkeypatch.setattr(command, "KINDS", [*zoo.SOUND, "dormant"])
     monkeypatch.setitem(command.COUNTS, "quick", {"calibration": (1, 1), "held-out": (1, 1)})

@@ -16,6 +16,8 @@ from recipes.causalgym.__main__ import main
 from recipes.causalgym.experiment import METHODS, overall, selectivity
 from tests.support import zoo
 
+pytestmark = pytest.mark.slow
+
 RECORDS = {
     "number": {
         "templates": ["the {size} {subject} {clause.verb} on the {clause.place}"],

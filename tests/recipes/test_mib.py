@@ -17,6 +17,8 @@ from tests.support import zoo
 from tests.support.helpers import wrap
 from tests.support.mib_words import WORDS, write_words
 
+pytestmark = pytest.mark.slow
+
 HEADS = ["0.1", "0.3", "1.2"]
 HEAD_WIDTH = 4
 SIZES = study.Sizes(train=12, test=6, search=9, epochs=4)

@@ -23,6 +23,8 @@ from recipes.runs import Run
 from tests.support import zoo
 from tests.support.recipe_results import results
 
+pytestmark = pytest.mark.slow
+
 LADDER = ["cat", "dog", "bird", "tree", "playing"]  # each word entails those after it
 OPENINGS = [
     " ".join(words) for words in itertools.product(["the", "a"], zoo.WORDS[18:22], zoo.WORDS[9:12])
@@ -284,7 +286,6 @@ def run_quickly(data, encoder, out, *more):
     return results(out)
 
 
-@pytest.mark.slow
 def test_the_quick_run_has_every_stage_and_resumes(data, encoder, tmp_path, monkeypatch):
     rows = run_quickly(data, encoder, tmp_path / "run")
     kinds = {(row["stage"], row["hypothesis"], row["method"]) for row in rows}
@@ -318,7 +319,6 @@ def test_the_quick_run_has_every_stage_and_resumes(data, encoder, tmp_path, monk
         run_quickly(data, "other", tmp_path / "run")
 
 
-@pytest.mark.slow
 def test_the_authors_protocol_has_every_stage_and_resumes(data, encoder, tmp_path, monkeypatch):
     run = functools.partial(run_quickly, data, encoder, out := tmp_path / "run", "--authors")
     with monkeypatch.context() as patch:
@@ -353,7 +353,6 @@ def test_the_authors_protocol_has_every_stage_and_resumes(data, encoder, tmp_pat
         run_quickly(data, encoder, out)
 
 
-@pytest.mark.slow
 def test_a_fit_that_ended_early_goes_on_to_the_whole_one(data, encoder, tmp_path):
     def run(folder, *flags):
         rows = run_quickly(
@@ -367,7 +366,6 @@ def test_a_fit_that_ended_early_goes_on_to_the_whole_one(data, encoder, tmp_path
     torch.testing.assert_close(*(iv.Alignment.from_pretrained(x).state_dict() for x in saves))
 
 
-@pytest.mark.slow
 def test_a_folder_keeps_to_the_length_of_its_fine_tuning(data, encoder, tmp_path):
     flags = ("--authors", "--stages", "words")
     run_quickly(data, encoder, tmp_path, *flags, "--tuning-epochs", "2")
@@ -401,7 +399,6 @@ def test_a_model_that_does_not_load_leaves_the_folder_free(data, tmp_path):
     assert not (tmp_path / "run").exists()
 
 
-@pytest.mark.slow
 def test_in_bfloat16_the_rotations_train_under_autocast_and_are_scored_without(
     data, encoder, tmp_path, monkeypatch
 ):

@@ -18,6 +18,8 @@ from recipes.ravel import cities, report, study
 from recipes.ravel.__main__ import main
 from tests.support import zoo
 
+pytestmark = pytest.mark.slow
+
 PLACES = [
     {"Country": "Peru", "Continent": "South America", "Language": "Spanish"},
     {"Country": "Spain", "Continent": "Europe", "Language": "Spanish"},
@@ -138,7 +140,6 @@ def generate_by_hand(net, tokenizer, example, projection):
     return tokenizer.convert_ids_to_tokens(base[-3:])
 
 
-@pytest.mark.slow
 @torch.no_grad()
 def test_a_run_agrees_with_hooks_and_resumes(run, folder, tmp_path, capsys, monkeypatch):
     run()
@@ -182,7 +183,6 @@ def test_a_run_agrees_with_hooks_and_resumes(run, folder, tmp_path, capsys, monk
         run("--seed", "1")
 
 
-@pytest.mark.slow
 def test_bad_input_is_named(run, tmp_path):
     with pytest.raises(SystemExit, match="--ranks must be from 1 to 31"):
         run("--ranks", "32")

@@ -51,6 +51,7 @@ def blocks(token=-1):
     return [iv.Site("block_output", layer=layer, token=token) for layer in (0, 1)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "sites",
     [

@@ -60,6 +60,7 @@ def test_a_true_subspace_passes_and_a_random_one_does_not(metric):
     assert "IIA" not in str(reports["das"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("metric", CONTINUOUS)
 def test_each_fault_is_flagged_under_a_continuous_metric(metric):
     def flags(model, alignment, test):

@@ -159,6 +159,7 @@ def dying_after(monkeypatch, writes):
     monkeypatch.setattr(archive, "replace_file", write)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("writes", [0, 1, 2, 5, 10, 13, 22, 29])
 def test_a_killed_sweep_resumes_to_the_same_rows(tmp_path, monkeypatch, writes):
     model = wrap("gpt2")

@@ -43,12 +43,14 @@ def assert_a_step_matches_the_cpu(model, token):
     assert_close(fit.alignment.state_dict(), expected.alignment.state_dict(), atol=1e-4, rtol=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("token", [0, -2])
 @pytest.mark.parametrize("family", [*WITH_FULL_MASK, "opt", "bloom"])
 def test_buckets_masks_and_fused_norms_give_the_plain_result(family, token):
     assert_a_step_matches_the_cpu(wrap(family, max_position_embeddings=24), token)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "options"),
     [
@@ -142,6 +144,7 @@ def test_buckets_are_few_and_waste_little(length):
     assert len({bucket(size) for size in range(length, 2 * length, 1 + length // 99)}) <= 5
 
 
+@pytest.mark.slow
 def test_circuits_and_reft_match_the_cpu():
     model = iv.IntervenableModel(families.build("gemma2"))
     expected = circuits_and_reft(model)

@@ -10,6 +10,7 @@ from tests.support import helpers
 CHOICES = [[first, second, 5] for first in range(4, 12) for second in range(4, 9)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("job", ["evaluate", "train"])
 @pytest.mark.parametrize("replay", [True, False])
 def test_choices_of_several_tokens_run_in_small_passes(job, replay, unseen_hooks):

@@ -196,6 +196,7 @@ def test_blocks_that_hand_on_more_than_the_residual_stream_are_not_skipped():
     assert "uses more of the modules before the site" in str(tuned.plan)
 
 
+@pytest.mark.slow
 @given(st.integers(0, 10**6))
 @settings(max_examples=80, derandomize=True, deadline=None)
 def test_the_tuned_path_gives_what_the_plain_one_gives(seed):

@@ -72,6 +72,7 @@ def test_it_gives_the_plain_result_with_only_what_it_requires(name, monkeypatch)
     assert_close([fit.losses for fit in fits], plain(name), atol=1e-4, rtol=1e-4)
 
 
+@pytest.mark.slow
 def test_its_objection_turns_off_only_what_builds_on_it(name, monkeypatch):
     usual = usual_shortcuts(name)
     assert name in usual

@@ -148,6 +148,7 @@ def test_logits_that_change_after_the_head_are_formed_whole(where):
     assert sum(seen) == (0 if where == "cap" else 6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["gpt2", "llama"])
 def test_wide_layers_give_the_same_fit_when_rearranged(family):
     inner = "n_inner" if family == "gpt2" else "intermediate_size"
