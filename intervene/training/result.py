@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Self
+from typing import Any, Self, cast
 
 from intervene.data.examples import Example
 from intervene.execution.executor import Executor
@@ -82,9 +82,7 @@ class Fit(AnalysisResult):
     @property
     def alignment(self) -> Alignment:
         """The same as `intervention`, where an alignment was trained."""
-        if not isinstance(self.intervention, Alignment):
-            raise AttributeError("This fit is not of an alignment. Use fit.intervention.")
-        return self.intervention
+        return cast(Alignment, self.intervention)
 
     @cached_property
     def rows(self) -> list[dict[str, Any]]:
