@@ -269,7 +269,7 @@ def _from_arrays(
 def _require_variable(variable: str, variables: tuple[str, ...], who: str) -> None:
     if variable not in variables:
         raise InputError(
-            f"{who} has a source for {variable!r}, but no edit swaps a variable of that name. "
+            f"{who} swaps {variable!r}, which is not a variable of the alignment or of any edit. "
             + suggest(variable, variables)
         )
 

@@ -225,7 +225,7 @@ def test_tensors_train_with_no_object_for_each_example(form, monkeypatch):
     found = iv.evaluate(model, fit.alignment, sets[1], progress=False)
     torch.testing.assert_close(fit.history, expected.history, atol=1e-5, rtol=1e-5)
     assert (str(found), fit.plan.inputs) == (str(scored), expected.plan.inputs)
-    with pytest.raises(iv.InputError, match="test has a source for 'Y', but no edit swaps"):
+    with pytest.raises(iv.InputError, match="test swaps 'Y', which is not a variable"):
         iv.evaluate(model, iv.Alignment({start.sites[0]: iv.Neurons(16, {"X": 2})}), sets[1])
 
 
