@@ -17,7 +17,7 @@ from intervene.data.examples import Example, answers_of, forms_of, labels_of, wi
 from intervene.data.labels import AsWritten, class_names
 from intervene.errors import InputError
 from intervene.execution.answers.spacing import log_probabilities
-from intervene.execution.attention_backend import without_cudnn
+from intervene.execution.cudnn import without_cudnn
 from intervene.hooks.freezing import frozen
 from intervene.inputs.batch import as_batch
 
@@ -133,7 +133,7 @@ def with_spaces(
         pairs = []
         for example, text in bare[::stride]:
             pairs += [Example(example.base, {}, f" {text}"), Example(example.base, {}, text)]
-        with torch.no_grad(), frozen(network.net), without_cudnn():
+        with torch.no_grad(), frozen(network.net), without_cudnn(network.net):
             scores = log_probabilities(network, pairs, _BATCH_SIZE)
         votes = (scores[::2] >= scores[1::2]).tolist()
         add = 2 * sum(votes) >= len(votes)

@@ -26,9 +26,9 @@ from intervene.errors import InputError
 from intervene.execution.activation_reader import ActivationReader
 from intervene.execution.answers import few_answers
 from intervene.execution.answers.spacing import with_spaces
-from intervene.execution.attention_backend import without_cudnn
 from intervene.execution.batching.length_groups import groups_with_equal, in_batches
 from intervene.execution.config import BATCHES_AT_ONCE, ExecutionConfig
+from intervene.execution.cudnn import without_cudnn
 from intervene.execution.distributed import DistributedContext
 from intervene.execution.passes.hooked_batch import HookedBatch
 from intervene.execution.passes.readouts import Outputs, metric_values, read_logits
@@ -135,7 +135,8 @@ class Executor:
         scores_base_labels = any(metric.readout.scores_base_labels for metric in metrics)
         has_users_function = any(hasattr(metric, "function") for metric in metrics)
         mode = frozen if freeze else evaluating
-        with torch.inference_mode(False), torch.no_grad(), mode(network.net), without_cudnn():
+        net = network.net
+        with torch.inference_mode(False), torch.no_grad(), mode(net), without_cudnn(net):
             splits = {name: encoding.rereadable(part, name) for name, part in splits.items()}
             splits = with_spaces(network, splits, config.batch_size)
             data = encoding.build(

@@ -1,7 +1,10 @@
 """Whether two runs agree up to rounding."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.conv import _ConvNd
 
 # For each reduced precision of float32 products, a type that has as many digits.
 _REDUCED = {"tf32": torch.float16, "bf16": torch.bfloat16}
@@ -21,10 +24,23 @@ def rounding(net: nn.Module | None, logits: Tensor) -> float:
 
         is_half = AcceleratorState._shared_state.get("_mixed_precision") == "fp16"
         dtypes.append(torch.float16 if is_half else torch.bfloat16)
-    backend = {"cuda": torch.backends.cuda, "cpu": torch.backends.mkldnn}.get(device)
-    if backend is not None and backend.matmul.fp32_precision in _REDUCED:
-        dtypes.append(_REDUCED[backend.matmul.fp32_precision])
+    dtypes += [_REDUCED[name] for name in _float32_precisions(net, device) if name in _REDUCED]
     return max((torch.finfo(dtype).eps for dtype in dtypes if dtype.is_floating_point), default=0.0)
+
+
+def _float32_precisions(net: nn.Module, device: str) -> list[str]:
+    """Torch's settings for the kinds of layer in `net`. cuDNN's are TF32 by default."""
+    if device not in ("cuda", "cpu"):
+        return []
+    products: Any = torch.backends.cuda if device == "cuda" else torch.backends.mkldnn
+    layers: Any = torch.backends.cudnn if device == "cuda" else torch.backends.mkldnn
+    settings = [products.matmul]
+    if layers.enabled:
+        if any(isinstance(module, _ConvNd) for module in net.modules()):
+            settings.append(layers.conv)
+        if any(isinstance(module, nn.RNNBase) for module in net.modules()):
+            settings.append(layers.rnn)
+    return [setting.fp32_precision for setting in settings]
 
 
 def mismatch(actual: Tensor, expected: Tensor, net: nn.Module | None = None) -> str | None:

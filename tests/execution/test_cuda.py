@@ -7,6 +7,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.testing import assert_close
 
 import intervene as iv
+from intervene.execution.shortcuts import fuse_kernels
 from tests.support import families, zoo
 from tests.support.gpu_jobs import circuits_and_reft
 from tests.support.graph_fits import pairs, start
@@ -23,7 +24,8 @@ def test_a_fit_matches_the_cpu(family, tmp_path):
     scores = iv.evaluate(model, expected.alignment, examples).scores
     model.net.cuda()
     fit = both_paths(model, align(SITE), examples)
-    assert fit.plan.shortcuts == expected.plan.shortcuts
+    # Every family gains fuse_kernels on a GPU, for its mask.
+    assert {*fit.plan.shortcuts} - {"fuse_kernels"} == {*expected.plan.shortcuts} - {"fuse_kernels"}
     assert_close(fit.losses, expected.losses, atol=1e-3, rtol=1e-3)
     assert fit.alignment[SITE].weight.is_cuda
     fit.alignment.save_pretrained(tmp_path)
@@ -32,13 +34,22 @@ def test_a_fit_matches_the_cpu(family, tmp_path):
     assert torch.equal(iv.evaluate(model, loaded, examples).scores, scores)
 
 
+@pytest.fixture
+def matmul():
+    """Torch's settings for products, as they were afterwards."""
+    settings = torch.backends.cuda.matmul
+    before = settings.fp32_precision
+    yield settings
+    settings.fp32_precision = before
+
+
 @pytest.mark.parametrize("precision", ["bfloat16", "float16", "autocast", "tf32"])
 @pytest.mark.parametrize("family", zoo.FAMILIES)
-def test_low_precision_keeps_the_shortcuts(family, precision, monkeypatch):
+def test_low_precision_keeps_the_shortcuts(family, precision, matmul):
     model = wrap(family)
     model.net.to("cuda", getattr(torch, precision) if "float" in precision else torch.float32)
     if precision == "tf32":
-        monkeypatch.setattr(torch.backends.cuda.matmul, "allow_tf32", True)
+        matmul.fp32_precision = "tf32"
     with torch.autocast("cuda", torch.bfloat16, enabled=precision == "autocast"):
         fit = both_paths(model, align(SITE), text_examples(), tolerance=0.1)
     assert fit.plan.fallbacks == {}
@@ -70,6 +81,39 @@ def test_examples_on_the_cpu_train_a_module_on_the_gpu():
     expected = train(iv.IntervenableModel(zoo.mlp()), align(site), tensor_examples()).losses
     fit = both_paths(iv.IntervenableModel(zoo.mlp().cuda()), align(site), tensor_examples())
     assert_close(fit.losses, expected, atol=1e-4, rtol=1e-4)
+
+
+class Recurrent(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.lstm = torch.nn.Linear(4, 4), torch.nn.LSTM(4, 3, batch_first=True)
+
+    def forward(self, x):
+        return self.lstm(self.first(x))[0][:, -1]
+
+
+def test_a_recurrent_layer_passes_gradients():
+    torch.manual_seed(0)
+    model = iv.IntervenableModel(Recurrent())
+    examples = [iv.Example(base, {"X": source}, 1) for base, source in torch.randn(8, 2, 5, 4)]
+    site = iv.Site.module("first", token=-1)
+    alignment = iv.Alignment({site: iv.Rotation(4, {"X": 2}, seed=0)})
+    expected = train(model, alignment, examples).losses
+    model.net.cuda()
+    assert_close(both_paths(model, alignment, examples).losses, expected, atol=1e-4, rtol=1e-4)
+    assert torch.backends.cudnn.enabled
+
+
+def test_convolutions_in_tf32_keep_the_shortcuts():
+    torch.manual_seed(0)
+    nn = torch.nn
+    convolutions = [nn.Conv2d(64, 64, 3, padding=1) for _ in range(3)]
+    net = nn.Sequential(*convolutions, nn.Flatten(), nn.Linear(64 * 64, 16), nn.Linear(16, 3))
+    examples = [iv.Example(base, {"X": source}, 1) for base, source in torch.randn(40, 2, 64, 8, 8)]
+    alignment = iv.Alignment({iv.Site.module("4"): iv.Rotation(16, {"X": 2}, seed=0)})
+    fit = both_paths(iv.IntervenableModel(net.cuda()), alignment, examples, tolerance=1e-2)
+    assert fit.plan.shortcuts
+    assert fit.plan.fallbacks == {}
 
 
 def test_layers_offloaded_to_the_host():
@@ -180,6 +224,19 @@ def test_cuda_graphs_give_what_normal_steps_give(family, dtype):
         found.append([fit.losses for fit in fits])
     tolerance = 1e-4 if dtype == torch.float32 else 0.05
     assert_close(*found, atol=tolerance, rtol=tolerance)
+
+
+def test_a_model_that_waits_for_the_device_trains_without_graphs(monkeypatch):
+    model, options = wrap("gpt2"), {"batch_size": 4, "optimizer": torch.optim.SGD}
+    model.net.cuda()
+    expected = train(model, start(), pairs(), **options)
+    gelu = fuse_kernels._gelu
+    monkeypatch.setattr(fuse_kernels, "_gelu", lambda old, x: gelu(old, x) if x.any() else x)
+    fit = train(model, start(), pairs(), cuda_graphs=True, **options)
+    assert "synchronizing" in fit.plan.fallbacks["cuda_graphs"]
+    assert_close(fit.losses, expected.losses, atol=1e-4, rtol=1e-4)
+    assert torch.cuda.current_stream() == torch.cuda.default_stream()
+    assert torch.randn(3, device="cuda").isfinite().all()  # a broken capture spoils the generator
 
 
 @pytest.mark.parametrize("family", ["gpt2", "llama", "bert"])

@@ -5,6 +5,7 @@ the same memory. And a capture fails if the host waits for the device or copies 
 """
 
 import contextlib
+import gc
 from unittest import mock
 
 import torch
@@ -38,19 +39,26 @@ class Graph(TorchDispatchMode):
 @contextlib.contextmanager
 def gpu_with_graphs():
     """Yields the pretend GPU, and a list of the graphs that are captured."""
-    graphs = []
+    graphs, waits = [], []
 
     @contextlib.contextmanager
     def capture(graph, pool):
         before = gpu.counts.syncs.total() + gpu.counts.copies.total()
+        graph.could_collect_garbage = gc.isenabled()
         with graph:
             yield
         if gpu.counts.syncs.total() + gpu.counts.copies.total() > before:
             raise RuntimeError("operation not permitted when stream is capturing")
         graphs.append(graph)
 
+    def set_sync_debug_mode(mode):
+        waits.append(gpu.counts.syncs.total())
+        if mode != "error" and waits[-1] > waits[-2]:
+            raise RuntimeError("called a synchronizing CUDA operation")
+
     stand_ins = {"CUDAGraph": Graph, "graph": capture, "graph_pool_handle": lambda: (0, 1)}
     stand_ins |= dict.fromkeys(["stream", "device"], contextlib.nullcontext)
-    stand_ins |= dict.fromkeys(["Stream", "synchronize"], lambda: None)
+    stand_ins |= dict.fromkeys(["Stream", "current_stream", "synchronize"], lambda: None)
+    stand_ins |= {"get_sync_debug_mode": lambda: 0, "set_sync_debug_mode": set_sync_debug_mode}
     with mock.patch.multiple(torch.cuda, **stand_ins), PretendGPU() as gpu:
         yield gpu, graphs

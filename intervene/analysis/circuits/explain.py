@@ -223,7 +223,9 @@ class _Variable:
             for batch_examples, swapped in self._swapped_batches(stream, part):
                 writer_sums += swapped.writers()
                 sums += swapped.readers()
-                effect += float((swapped.after - swapped.before).double().sum()) / len(counted)
+                effect += float((swapped.after - swapped.before).cpu().double().sum()) / len(
+                    counted
+                )
                 moves.append(self._moves(batch_examples))
                 weighted_changes.append(moves[-1] @ swapped.mean_change().float())
         if not writer_sums.sum():

@@ -156,7 +156,8 @@ class SwappedBatch:
         start = self._stream.graph.layer_of(reader)
         trace = Trace(self._stream, self._changed, base=self._base, start=start)
         logits = patched_logits(self._batch, trace, np.array([reader]), lambda _: change)
-        return float((self._batch.score(logits, self._metric)[0] - self.before).double().sum())
+        changes = self._batch.score(logits, self._metric)[0] - self.before
+        return float(changes.cpu().double().sum())
 
     def mean_change(self) -> Tensor:
         """`[examples, width]`: `change`, averaged over the tokens that it reaches."""

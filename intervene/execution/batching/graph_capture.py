@@ -1,7 +1,10 @@
 """Replaying training passes as CUDA graphs, each of which is one launch for all of its kernels."""
 
+import contextlib
+import gc
 import logging
-from collections.abc import Callable, Hashable, Sequence
+import warnings
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -100,10 +103,41 @@ class GraphedPasses:
             enabled=torch.is_autocast_enabled(device_type),
             cache_enabled=False,
         )
+        indices = uploads.send()
         with torch.cuda.device(uploads.device), autocast:
-            return torch.cuda.make_graphed_callables(
-                of_tensors, (uploads.send(), *directions), allow_unused_input=True, pool=self._pool
-            )
+            # A wait for the device would break the capture, after which torch cannot recover.
+            with _refusing_waits():
+                _with_gradients(lambda tensors: of_tensors(indices, *tensors), directions)
+            # A capture that fails all the same would leave torch on its stream.
+            with torch.cuda.stream(torch.cuda.current_stream()), _without_garbage_collection():
+                return torch.cuda.make_graphed_callables(
+                    of_tensors, (indices, *directions), allow_unused_input=True, pool=self._pool
+                )
+
+
+@contextlib.contextmanager
+def _refusing_waits() -> Iterator[None]:
+    """Raise if the host waits for the device within the block."""
+    mode = torch.cuda.get_sync_debug_mode()
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Synchronization debug mode is a prototype")
+        torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode(mode)
+
+
+@contextlib.contextmanager
+def _without_garbage_collection() -> Iterator[None]:
+    """Freeing an earlier job's graph in the middle of a capture would break that capture."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def _with_gradients(forward: Forward, directions: list[Tensor]) -> tuple[Tensor, Tensor]:

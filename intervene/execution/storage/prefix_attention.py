@@ -6,6 +6,7 @@ This imports transformers, so import it late.
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from einops import rearrange
 from torch import Tensor
@@ -73,15 +74,17 @@ def _concatenated(past: Tensor, new: Tensor) -> Tensor:
 class _LazyConcatenation(Tensor):
     """`_concatenated(past, new)`, formed only if something other than attention uses it.
 
-    Attention reads `past` once for all copies of the rows, and takes no gradient for it.
+    Attention reads `past` once for all copies of the rows, and takes no gradient for it. Where
+    several heads share a key, transformers first repeats it for each, and that is put off too.
     """
 
     past: Tensor
     added: Tensor
 
     @staticmethod
-    def of(past: Tensor, new: Tensor) -> Tensor:
-        shape = (*new.shape[:2], past.shape[2] + new.shape[2], new.shape[3])
+    def of(past: Tensor, new: Tensor, shape: Sequence[int] = ()) -> Tensor:
+        """With `shape`, each head is repeated, in its own axis or in a new one after it."""
+        shape = shape or (*new.shape[:2], past.shape[2] + new.shape[2], new.shape[3])
         joined = new.new_full((), torch.nan).expand(shape).as_subclass(_LazyConcatenation)
         joined.past, joined.added = past, new
         return joined
@@ -99,10 +102,31 @@ class _LazyConcatenation(Tensor):
             and not (kwargs.get("is_causal") or kwargs.get("dropout_p"))
         ):
             return _attend(args[0], args[1], args[2], kwargs.get("attn_mask"), kwargs.get("scale"))
-        args, kwargs = tree_map_only(
-            cls, lambda lazy: _concatenated(lazy.past, lazy.added), (args, kwargs)
-        )
+        if args and type(args[0]) is cls and not kwargs:
+            shape = args[0]._shape_when_repeated(name, args[1:])
+            if shape:
+                return cls.of(args[0].past, args[0].added, shape)
+        args, kwargs = tree_map_only(cls, cls._formed, (args, kwargs))
         return func(*args, **kwargs)
+
+    def _shape_when_repeated(self, name: str, args: tuple[Any, ...]) -> tuple[int, ...]:
+        """The result's shape, if this call is one of the three that repeat the heads."""
+        rows, heads, *repeats, length, size = self.shape
+        if name == "__getitem__" and not repeats and heads == self.added.shape[1]:
+            adds_axis = repr(args[0]) == repr(np.s_[:, :, None, :, :])
+            return (rows, heads, 1, length, size) if adds_axis else ()
+        if name == "expand" and repeats == [1]:
+            return (
+                args if args[:2] + args[3:] == (rows, heads, length, size) and args[2] > 0 else ()
+            )
+        if name == "reshape" and repeats:
+            return args if args == (rows, heads * repeats[0], length, size) else ()
+        return ()
+
+    def _formed(self) -> Tensor:
+        joined = _concatenated(self.past, self.added)
+        repeats = self.shape.numel() // joined.numel()
+        return joined[:, :, None].expand(-1, -1, repeats, -1, -1).reshape(self.shape)
 
 
 def _attend(

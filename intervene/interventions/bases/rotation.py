@@ -222,9 +222,7 @@ def q_factor(weight: Tensor) -> Tensor:
         if weight.shape[-1] == 1:
             q = weight / torch.linalg.vector_norm(weight, dim=-2, keepdim=True)
         else:
-            q, r = torch.linalg.qr(weight)
-            signs = 1 - 2 * (r.diagonal(0, -2, -1) < 0)  # -1 where R's diagonal is negative, else 1
-            q = q * signs.unsqueeze(-2)
+            q = _by_cholesky(weight)
     # A weight that is orthonormal up to rounding is returned as it is, so that a loaded matrix is
     # bit-identical to the saved one. The gradient is still that of `q`.
     with torch.no_grad():
@@ -233,3 +231,20 @@ def q_factor(weight: Tensor) -> Tensor:
         # Each column is contiguous in memory, which makes products with a few of them faster.
         value = torch.where(is_orthonormal, weight.mT.contiguous(), q.mT).mT
     return value + (q - q.detach()) if q.requires_grad else value
+
+
+def _by_cholesky(weight: Tensor) -> Tensor:
+    """`weight` times the inverse of its R, which is the Cholesky factor of its Gram matrix.
+
+    A GPU does this for a whole batch at once, where it would call its QR solver for each matrix.
+    Dependent columns give NaN.
+    """
+    # The Gram matrix squares the rounding error. Without float64, a second round removes that.
+    has_float64 = weight.device.type != "mps"
+    q = weight.double() if has_float64 else weight
+    for _ in range(1 if has_float64 else 2):
+        r, failures = torch.linalg.cholesky_ex(q.mT @ q, upper=True)
+        r = r.masked_fill(failures[..., None, None] != 0, torch.nan)
+        identity = torch.eye(r.shape[-1], dtype=r.dtype, device=r.device)
+        q = q @ torch.linalg.solve_triangular(r, identity, upper=True)
+    return q.to(weight.dtype)

@@ -1,5 +1,7 @@
 """The shortcut cuda_graphs, on the pretend GPU. test_cuda.py has real graphs."""
 
+import gc
+
 import pytest
 import torch
 from torch.testing import assert_close
@@ -32,6 +34,12 @@ def test_replayed_steps_give_the_plain_fit(family):
     assert ("cuda_graphs" in plan.shortcuts, plan.fallbacks) == (True, {})
     # One graph each way. It runs once in its check, and then in all of the six steps but the first.
     assert [graph.replays for graph in graphs] == [6, 6]
+
+
+def test_no_garbage_is_collected_during_a_capture():
+    _, graphs = on_both(wrap("gpt2"), start())
+    assert [graph.could_collect_garbage for graph in graphs] == [False, False]
+    assert gc.isenabled()
 
 
 def test_a_sweep_replays_all_of_its_cells_in_one_graph():
@@ -75,7 +83,7 @@ def test_a_model_that_waits_for_the_device_runs_without_graphs(caplog, monkeypat
     monkeypatch.setattr(fuse_kernels, "_gelu", lambda old, x: gelu(old, x) if x.any() else x)
     plan, graphs = on_both(wrap("gpt2"), start())
     assert not graphs
-    assert "stream is capturing" in plan.fallbacks["cuda_graphs"]
+    assert "synchronizing CUDA operation" in plan.fallbacks["cuda_graphs"]
     assert "Running without the shortcut cuda_graphs" in caplog.text
 
 
