@@ -56,6 +56,9 @@ def _fit(job: Job, peer: Peer, place: int | str, weight: Tensor) -> Iterator[Ten
     schedule = transformers.get_scheduler(
         job.schedule, optimizer, round(job.warmup * job.steps), job.steps
     )
+    # The library's limit on the length of a column, so that the losses can be compared.
+    mean_lr = job.lr if job.schedule == "constant" else job.lr / 2
+    longest = max(0.5, mean_lr * len(weight) ** 0.5 / 0.11)
     draw, count = torch.Generator().manual_seed(0), len(job.examples)
     while True:
         order = torch.randperm(count, generator=draw) if job.shuffle else torch.arange(count)
@@ -69,6 +72,8 @@ def _fit(job: Job, peer: Peer, place: int | str, weight: Tensor) -> Iterator[Ten
             loss.backward()
             optimizer.step()
             schedule.step()
+            with torch.no_grad():
+                weight *= (longest / weight.norm(dim=0)).clamp(max=1)
             yield loss.detach()
 
 

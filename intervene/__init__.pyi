@@ -15,6 +15,9 @@ from .analysis.evaluate import (
     evaluate as evaluate,
     keep_correct as keep_correct,
 )
+from .analysis.locate.result import Located as Located
+from .analysis.locate.run import locate as locate
+from .analysis.locate.screen import Screen as Screen
 from .analysis.patching.presets import patch_heads as patch_heads, patch_tokens as patch_tokens
 from .analysis.patching.result import PatchGrid as PatchGrid
 from .analysis.patching.run import patch as patch

@@ -4,13 +4,12 @@ from collections.abc import Callable, Mapping
 
 from intervene.cli.messages import counted
 from intervene.data.examples import Example
-from intervene.data.split import Splitter
+from intervene.data.split import Splitter, validation_split
 from intervene.errors import InputError
 from intervene.example_files.reading import Pairs
 
 Splits = dict[str, list[Example]]
-_TEST, _VALIDATION = 0.2, 0.15
-_FEWEST_TO_VALIDATE = 10
+_TEST = 0.2
 
 
 def split_examples(files: Mapping[str, Pairs], note: Callable[[str], None]) -> Splits:
@@ -33,11 +32,10 @@ def split_examples(files: Mapping[str, Pairs], note: Callable[[str], None]) -> S
             text += f" {unused} more are not used, as each has a prompt on both sides."
         note(f"{text} No prompt is shared. split.csv has each row's part.")
     if "validation" not in splits:
-        if len(splits["train"]) < _FEWEST_TO_VALIDATE:
+        halves = validation_split(splits["train"])
+        if halves is None:
             note("There are too few rows to validate on, so the training rows choose the cell.")
             return splits
-        splitter = Splitter(splits["train"])
-        halves = splitter.by_component(_VALIDATION) or splitter.at_random(_VALIDATION)
         splits["train"], splits["validation"] = halves
         note(
             f"{len(splits['validation'])} rows of {name} choose the epoch and the best cell, and "

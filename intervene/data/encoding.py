@@ -13,6 +13,7 @@ from intervene.data.causal.columns import differ
 from intervene.data.causal.data import Counterfactuals
 from intervene.data.causal.infos import DrawnInfos
 from intervene.data.dataset import EncodedDataset, example_name
+from intervene.data.differences import needs_differences, with_differences
 from intervene.data.examples import AnyOf, Example
 from intervene.data.labels import Labels
 from intervene.errors import Argument, InputError, SiteError, error_context, suggest
@@ -57,6 +58,11 @@ def build(
     from_arrays = _from_arrays(network, variables, parts)
     if from_arrays is not None:
         return from_arrays
+    if needs_differences(site for site, _ in locations):
+        parts = {
+            name: with_differences(network, checked_examples(part, name), name)
+            for name, part in parts.items()
+        }
     examples, splits = _gather(parts)
     origins = {i: example.origin for i, example in enumerate(examples) if example.origin}
     called = partial(example_name, splits, origins)

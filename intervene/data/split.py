@@ -2,15 +2,33 @@
 
 import random
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from scipy.sparse import coo_array, csgraph
 
+from intervene.data.causal.data import Counterfactuals
 from intervene.data.examples import Example
 from intervene.inputs.batch import as_batch
 from intervene.utils.indexing import to_python
 
 Split = tuple[list[Example], list[Example]]
+_VALIDATION, _FEWEST_TO_VALIDATE = 0.15, 10
+
+
+def validation_split(examples: Sequence[Example] | Counterfactuals) -> tuple[Any, Any] | None:
+    """Examples to train on and to validate on, or `None` if there are too few.
+
+    The two share no input, if whole groups of examples can be held out.
+    """
+    if len(examples) < _FEWEST_TO_VALIDATE:
+        return None
+    if isinstance(examples, Counterfactuals):  # these may be very many, and are kept as arrays
+        order = np.random.default_rng(0).permutation(len(examples))
+        count = round(_VALIDATION * len(examples))
+        return examples[np.sort(order[count:])], examples[np.sort(order[:count])]
+    splitter = Splitter(examples)
+    return splitter.by_component(_VALIDATION) or splitter.at_random(_VALIDATION)
 
 
 class Splitter:

@@ -192,9 +192,29 @@ class Executor:
         executor._runners.use_cache_of(self._runners)
         return executor
 
+    def for_part(self, examples: Ints, groups: Sequence[Locations]) -> "Executor":
+        """An executor for some of these examples and groups, which caches only what those need.
+
+        With no groups, it serves `hooked_batches` alone.
+        """
+        executor = Executor(
+            self.network,
+            self.data,
+            groups or [()],
+            self.config,
+            splits=self.splits,
+            together=len(groups) > 0,
+        )
+        executor._runners.examples = self.batch(examples).with_extras().indices
+        return executor
+
+    def memory_limit(self) -> float:
+        """The bytes that the budget allows on the model's device."""
+        return MemoryTracker(self.config.budget or Budget()).limit(self.network.collator.device)
+
     def limit_batches(self, bytes_per_example: int) -> None:
         """Lower the batch size until what an analysis keeps of a batch fits the budget."""
-        size = min(self.config.batch_size, self._memory_limit() / bytes_per_example)
+        size = min(self.config.batch_size, self.memory_limit() / bytes_per_example)
         self._runners.config = replace(self.config, batch_size=max(1, int(size)))
 
     def batch(self, examples: Ints) -> ExampleBatch:
@@ -348,7 +368,7 @@ class Executor:
         size = self._examples_per_batch(rows_per_example)
         bytes_per_example = bytes_per_token * int(lengths.max()) * rows_per_example
         if bytes_per_example:
-            limit = self._memory_limit()
+            limit = self.memory_limit()
             if bytes_per_example > limit:
                 raise InputError(
                     f"One example needs {bytes_per_example / 1e6:.4g} MB here, and the budget is "
@@ -439,10 +459,6 @@ class Executor:
     def _drop_caches(self) -> None:
         self._runners.drop_cache()
         self._readouts.drop_cache()
-
-    def _memory_limit(self) -> float:
-        """The bytes that the budget allows on the model's device."""
-        return MemoryTracker(self.config.budget or Budget()).limit(self.network.collator.device)
 
     def _examples_per_batch(self, rows_per_example: int) -> int:
         """The batch size, or fewer if each example runs as many rows, one for each answer."""

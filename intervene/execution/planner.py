@@ -23,7 +23,7 @@ from intervene.utils.activations import Ints
 
 # The shortcuts to use, each with the number of its variant.
 _Choice = Mapping[str, int]
-_FEW_INPUTS = 32
+_FEW_INPUTS = 64
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -163,7 +163,9 @@ class _Planner:
         self.check.expected_logits()
         # Check the shortcuts on a sample before filling a large cache. With few inputs, check the
         # full cache directly.
-        if not self.workload.shared and len(self.plain.data.table) <= _FEW_INPUTS:
+        needs = self.workload.needs
+        inputs = np.any([needs.bases, *needs.sources.values()], axis=0).sum()
+        if not self.workload.shared and inputs <= _FEW_INPUTS:
             result = self._attempt(self._all_that_apply())
             if isinstance(result, Runner):
                 return result

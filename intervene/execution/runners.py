@@ -26,6 +26,7 @@ class Runners:
     Attributes:
         plain: Runs every input in full.
         groups: The locations of each intervention that the tuned runner must serve.
+        examples: Those that it must serve.
         together: Whether several interventions may share a pass.
     """
 
@@ -44,6 +45,7 @@ class Runners:
         self.groups = groups
         self.config = config
         self.together = together
+        self.examples = np.arange(len(data))
         self.plain = Runner(network, data, batch_size=config.batch_size)
         self._processes = processes or DistributedContext()
         self._chosen: tuple[Runner, Plan] | None = None
@@ -51,7 +53,7 @@ class Runners:
     def choose(self) -> tuple[Runner, Plan]:
         """The tuned runner and its plan. The first call picks the shortcuts and fills the cache."""
         if self._chosen is None:
-            examples = self.split.examples if self.split else np.arange(len(self.data))
+            examples = self.split.examples if self.split else self.examples
             with torch.no_grad():
                 self._chosen = choose_runner(
                     self.plain, self.groups, examples, self.config, self.together

@@ -1,7 +1,8 @@
 """Matrix products by oneDNN, for float32 on x86 processors.
 
-torch sends such products to MKL, which on AMD's processors reaches about 60% of oneDNN's rate, and
-which has no form for a matrix that was packed in advance. These operations are private to torch.
+torch sends such products to MKL. Which of the two is faster depends on the processor, the number of
+rows and the matrix's layout, by up to a factor of two either way, so they race. Only oneDNN has a
+form for a matrix that was packed in advance. These operations are private to torch.
 """
 
 import functools
@@ -10,9 +11,16 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from intervene.kernels.race import race_of
+
+SMALLEST = 256 * 256  # a smaller matrix stays in the processor's cache, and gains nothing
+FEW_ROWS = 96
+# More rows are padded to a multiple of this, since oneDNN keeps about 1 MB for each shape.
+_ROWS_APART = 32
+
 
 def handles(x: Tensor) -> bool:
-    """Whether `linear` would use oneDNN for `x`."""
+    """Whether `linear` could use oneDNN for `x`."""
     return (
         x.is_cpu
         and x.dtype == torch.float32
@@ -23,10 +31,22 @@ def handles(x: Tensor) -> bool:
 
 
 def linear(x: Tensor, matrix: Tensor, bias: Tensor | None = None) -> Tensor:
-    """`x @ matrix.T + bias`, with no gradient. The matrix may be from `pack`."""
-    if not (matrix.is_mkldnn or handles(x)):
-        return functional.linear(x, matrix, bias)
-    return _linear(x.contiguous(), matrix, bias)
+    """`x @ matrix.T + bias` with no gradient, by oneDNN or by torch's own product."""
+    usual = functools.partial(functional.linear, x, matrix, bias)
+    if matrix.numel() < SMALLEST or not len(x) or not handles(x):
+        return usual()
+    rival = functools.partial(product, x, matrix, bias)
+    return race_of("oneDNN", len(x), matrix).run(usual, rival, len(x))
+
+
+def product(x: Tensor, matrix: Tensor, bias: Tensor | None) -> Tensor:
+    """The same by oneDNN. The matrix may be from `pack`."""
+    rows = len(x)
+    if rows <= FEW_ROWS or rows % _ROWS_APART == 0:
+        return _linear(x.contiguous(), matrix, bias)
+    result = _linear(functional.pad(x, (0, 0, 0, -rows % _ROWS_APART)), matrix, bias)
+    # A slice would be a view, and autograd would not let the model change that in place.
+    return result.resize_(rows, result.shape[1])
 
 
 def pack(matrix: Tensor, rows: int) -> Tensor:

@@ -53,5 +53,17 @@ class LossFunction(Metric):
         return len(batch.owners)  # it is taken for a mean over the rows of its logits
 
 
+class LossOfBatch(Metric):
+    """Gives each example the loss of its batch, which is all that a user's loss function tells."""
+
+    higher_is_better = False
+
+    def __init__(self, inner: Metric) -> None:
+        self.name, self.readout, self._inner = inner.name, inner.readout, inner
+
+    def __call__(self, output: Tensor, batch: ExampleBatch) -> Tensor:
+        return self._inner.loss(output, batch).expand(len(batch))
+
+
 def _described(value: object) -> str:
     return f"shape {list(value.shape)}" if isinstance(value, Tensor) else type(value).__name__

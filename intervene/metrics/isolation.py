@@ -61,6 +61,9 @@ class IsolationLoss(Metric):
             weights[in_part] = weight * inner_weights
         return weights
 
+    def _terms_in_loss(self, batch: ExampleBatch) -> int:
+        return len(batch.owners)
+
     def _parts(self, batch: ExampleBatch) -> Iterator[tuple[Bools, ExampleBatch, float]]:
         """The examples whose label stays, and the others: a mask, a batch and its loss's weight."""
         changes = batch.data.changes[batch.indices]

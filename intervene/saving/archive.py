@@ -34,6 +34,8 @@ _LOADERS = {
     "intervention": "iv.Intervention.from_pretrained",
     "training run": "the call of iv.train that made it",
     "training state": "the call of iv.train that made it",
+    "search": "the call of iv.locate that made it",
+    "screen": "the call of iv.locate that made it",
     "sweep": "the call of iv.sweep_das that made it",
     "sweep cell": "the call of iv.sweep_das that made it",
 }

@@ -79,7 +79,7 @@ class SweepDirectory:
             raise StorageError(f"{self.path} holds something else. ", *_ANOTHER, ".")
         archive.write(self.path, archive.Archive(self.kind, now.to_record(), now.outputs, None))
 
-    def cell_path(self, index: int) -> Path:
+    def cell_path(self, index: int | str) -> Path:
         """Where one cell is saved."""
         return self.path / "cells" / str(index)
 

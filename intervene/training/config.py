@@ -157,6 +157,11 @@ class TrainConfig:
             return step / rising
         return _SCHEDULES[self.schedule]((step - rising) / max(1, total - rising))
 
+    @property
+    def mean_lr(self) -> float:
+        """The learning rate, averaged over the schedule."""
+        return self.lr * _mean_share(self.schedule, self.warmup)
+
     def checked_loss(self, data: EncodedDataset) -> Metric:
         """The loss. Raises if `data` does not suit these settings."""
         if self.patience is not None and "validation" not in data.splits:
@@ -205,6 +210,11 @@ class TrainConfig:
         if any(map(_is_custom_class, self.scored)):
             objects["info"] = [(at, dict(info)) for at, info in data.infos.items()]
         return objects
+
+
+def _mean_share(schedule: str, warmup: float) -> float:
+    """A warm-up averages a half of the rate, and so does either way of falling to 0."""
+    return 1 - warmup / 2 if schedule == "constant" else 0.5
 
 
 def _is_custom_class(metric: Metric) -> bool:

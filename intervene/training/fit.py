@@ -2,7 +2,6 @@
 
 import copy
 import math
-import statistics
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import cast
@@ -98,9 +97,8 @@ def fit_intervention(
 
 def _long_enough(config: TrainConfig, examples: int, *, may_add_epochs: bool) -> TrainConfig:
     """`config`, with enough epochs for the sizes of a Boundless to settle if it may have more."""
-    mean_rate = config.lr * statistics.fmean(config.lr_factor(at, 1000) for at in range(1000))
     needed = math.ceil(
-        round(_LEAST_TRAVEL / mean_rate / math.ceil(examples / config.batch_size), 6)
+        round(_LEAST_TRAVEL / config.mean_lr / math.ceil(examples / config.batch_size), 6)
     )
     if config.epochs >= needed:
         return config

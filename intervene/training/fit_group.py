@@ -12,6 +12,7 @@ from intervene.execution.executor import Executor
 from intervene.interventions.intervention import Intervention, PerExample
 from intervene.metrics import Metric
 from intervene.training import optimizers
+from intervene.training.lengths import LengthLimits
 from intervene.training.state import TrainState
 from intervene.utils.activations import Ints, on_device
 
@@ -37,6 +38,7 @@ class FitGroup:
         self._optimizers = optimizers.merged(
             [state.optimizer for state in self.states if state.optimizer]
         )
+        self._length_limits = LengthLimits(self.states)
         self._interventions: dict[int, list[Intervention]] = {}  # by the size of a column
 
     def step(self, examples: Ints, lr_factor: float, rows_at_once: int | None = None) -> None:
@@ -59,6 +61,7 @@ class FitGroup:
             state.record_step(loss, fit_scores, sizes)
         for optimizer in self._optimizers:
             optimizers.step(optimizer, lr_factor)
+        self._length_limits.apply()
         for state in self.states:
             for rotation in state.natural:
                 rotation.after_step()

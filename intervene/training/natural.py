@@ -6,6 +6,9 @@ squared Mahalanobis distance by 2 (trace(R'SR R'inv(S)R) - rank), which is the p
 
 A penalty alone is not enough, since an optimizer's noise is as large in directions that rarely
 vary as in any other. So the optimizer works in coordinates that damp those directions.
+
+The penalty comes in gradually. At a random start the loss has hardly any gradient, and the full
+penalty would hold the rotation at whichever principal component lay nearest.
 """
 
 import math
@@ -26,7 +29,13 @@ from intervene.utils.activations import at_least_float32, on_device
 
 _MOST_INPUTS = _MOST_POINTS = 2048
 _FLOOR = 0.05  # of the mean variance, added in every direction so that S has an inverse
+_RISING_STEPS, _RISING_SHARE = 20, 0.2  # the penalty rises for the fewer of these
 _DAMPING = 0.25  # the power of S by which the optimizer's coordinates are scaled
+
+
+def rising_steps(total: int) -> float:
+    """For how many of a fit's `total` steps the penalty has less than its full weight."""
+    return min(_RISING_STEPS, _RISING_SHARE * total)
 
 
 class Covariance:
@@ -62,10 +71,10 @@ class NaturalRotation:
         """Take the rotation's present weight for the start in the optimizer's coordinates."""
         self._rotation.weight.copy_(self._damped(self._rotation.weight))
 
-    def before_step(self) -> None:
-        """Add the penalty's gradient to the loss's, and take the sum to those coordinates."""
+    def before_step(self, share: float) -> None:
+        """Add `share` of the penalty's gradient to the loss's, and go to those coordinates."""
         weight = self._rotation.weight
-        (self._weight * self.penalty()).backward(inputs=[weight])
+        (share * self._weight * self.penalty()).backward(inputs=[weight])
         weight.grad = self._damped(cast(Tensor, weight.grad))
         self._before_step = weight.detach().clone()
 

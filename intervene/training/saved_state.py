@@ -27,6 +27,7 @@ def dump_state(state: TrainState, scores: Tensor | None, tensors: dict[str, Tens
         "history": [renamed(row, _SAVED_KEYS) for row in state.history],
         "losses": state.losses,
         "moved": state.moved,
+        "first to keep": state.first_to_keep,
     }
 
 
@@ -37,6 +38,7 @@ def load_state(state: TrainState, saved: archive.Archive) -> tuple[Tensor | None
     state.best = packed["best"]
     state.history = [renamed(row, _LOADED_KEYS) for row in saved.content["history"]]
     state.losses, state.moved = saved.content["losses"], saved.content["moved"]
+    state.first_to_keep = saved.content.get("first to keep", 1)
     if state.optimizer:
         now = dict(state.optimizer.param_groups[0])
         state.optimizer.load_state_dict(packed["optimizer"])

@@ -13,6 +13,8 @@ from intervene.metrics import AMONG_ANSWERS
 from intervene.training.config import TrainConfig
 from intervene.training.natural import NaturalRotation
 
+_LITTLE = 0.02
+
 
 class TrainState:
     """An intervention in training, with any `weights` of the model that train too.
@@ -21,6 +23,10 @@ class TrainState:
         seed: Fixes the order of its examples.
         optimizer: `None` if the intervention was fitted otherwise, and is only scored.
         natural: What keeps each of its rotations' swaps natural, if the user has asked for that.
+        rising_steps: Those over which their penalty rises to its full weight.
+        first_to_keep: The first epoch that can be the best. Earlier ones are not yet natural.
+        no_swap_loss: That of the validation examples. If it is set, the fit also ends once it has
+            settled: when two epochs have added little to its fall from there.
         history, losses: As in `Fit`.
         best: The parameters after `best_epoch`, if there is validation data.
         moved: Whether each of `parameters` had a gradient in the first epoch; `None` if no loss
@@ -43,6 +49,9 @@ class TrainState:
         self.parameters = [*(p for p in intervention.parameters() if p.requires_grad), *weights]
         self.optimizer = config.build_optimizer(self.parameters) if trains else None
         self.natural: list[NaturalRotation] = []
+        self.rising_steps = 0.0
+        self.first_to_keep = 1
+        self.no_swap_loss: float | None = None
         self.history: list[dict[str, float]] = []
         self.losses: list[float] = []
         self.best: dict[str, Tensor] = {}
@@ -54,7 +63,8 @@ class TrainState:
     @property
     def best_epoch(self) -> int:
         """The first with the best validation score and then the lowest loss, or else the last."""
-        rows, sign = self.history, self.config.scored[1].sign
+        rows = self.history[self.first_to_keep - 1 :] or self.history[-1:]
+        sign = self.config.scored[1].sign
         if rows and self.can_go_back and "val_value" in rows[0]:
             score, among = "val_value", f"val_{AMONG_ANSWERS}"
             if self.config.may_choose_among_answers and all(among in row for row in rows):
@@ -66,7 +76,15 @@ class TrainState:
     def is_done(self) -> bool:
         """Whether it has had its last epoch."""
         epochs, patience = len(self.history), self.config.patience or math.inf
-        return epochs >= self.config.epochs or epochs - self.best_epoch >= patience
+        return epochs >= self.config.epochs or epochs - self.best_epoch >= patience or self._settled
+
+    @property
+    def _settled(self) -> bool:
+        rows = self.history[self.first_to_keep - 1 :]
+        if self.no_swap_loss is None or len(rows) < 3:
+            return False
+        before, now = (min(row["val_loss"] for row in some) for some in (rows[:-2], rows))
+        return before - now < _LITTLE * (self.no_swap_loss - now)
 
     def record_step(self, loss: Tensor, scores: Tensor, sizes: Mapping[Tensor, Tensor]) -> None:
         """Note a step's results, and make its gradients ready for the optimizer.
@@ -79,11 +97,11 @@ class TrainState:
             if parameter in sizes:
                 self._gradient_sizes.setdefault(parameter, []).append(sizes[parameter])
         self.intervention._add_penalty_gradient()
+        step = len(self.losses) + len(self._steps)
         for rotation in self.natural:
-            rotation.before_step()
+            rotation.before_step(min(1, step / self.rising_steps) ** 2)
         if self.trains_model:  # checked before the step, which would spoil the user's model
             gradients = [p.grad for p in self.parameters if p.grad is not None]
-            step = len(self.losses) + len(self._steps)
             self._require_finite(_largest(gradients), f"A gradient is {{}} at step {step}")
 
     def end_epoch(self) -> None:

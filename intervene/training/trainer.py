@@ -8,17 +8,16 @@ from typing import cast
 
 import numpy as np
 import torch
-from torch import Tensor
 from tqdm.auto import tqdm
 
-from intervene.data.example_batch import ExampleBatch
 from intervene.errors import InputError
 from intervene.execution.executor import Executor
 from intervene.interventions.alignment import Alignment
 from intervene.metrics import Metric
+from intervene.metrics.functions import LossOfBatch
 from intervene.training.config import TrainConfig
 from intervene.training.fit_group import FitGroup
-from intervene.training.natural import Covariances
+from intervene.training.natural import Covariances, rising_steps
 from intervene.training.state import TrainState
 from intervene.utils.activations import Ints
 from intervene.utils.warn import warn
@@ -67,32 +66,39 @@ class Trainer:
         states: Sequence[TrainState],
         title: str = "training",
         after_epoch: Callable[[TrainState], object] = lambda state: None,
+        pause_after: int | None = None,
     ) -> None:
-        """Train each of `states` from where it is to its end, and leave it at its best epoch."""
+        """Train each of `states` from where it is to its end, and leave it at its best epoch.
+
+        Args:
+            pause_after: An epoch at which to leave them as they are, for a later call to go on.
+        """
+        last = min(pause_after or self.config.epochs, self.config.epochs)
         self._score_only([state for state in states if not (state.optimizer or state.history)])
         states = [state for state in states if state.optimizer]
         self.executor.fill_cache()  # before the progress bar appears
         if self.config.natural:
             self._keep_natural(states)
         with tqdm(
-            total=len(states) * self.config.epochs * self.steps,
-            initial=sum(len(state.losses) for state in states),
+            total=len(states) * last * self.steps,
+            initial=sum(min(len(state.losses), last * self.steps) for state in states),
             desc=title,
             unit="step",
             disable=not self.executor.config.progress,
         ) as bar:
-            while unfinished := [state for state in states if not state.is_done]:
+            while unfinished := [x for x in states if not x.is_done and len(x.history) < last]:
                 done = min(len(state.history) for state in unfinished)
                 hindmost = [state for state in unfinished if len(state.history) == done]
                 for group in self._groups(hindmost):
                     for state in self._epoch(group, done + 1, bar.update):
                         after_epoch(state)
                         if state.is_done:  # patience may have saved some epochs
-                            bar.update((self.config.epochs - len(state.history)) * self.steps)
+                            bar.update((last - len(state.history)) * self.steps)
                 if len(states) == 1:
                     bar.set_postfix(states[0].history[-1], refresh=False)
         for state in states:
-            state.finish()
+            if state.is_done:
+                state.finish()
 
     def score_as_kept(self, states: Sequence[TrainState]) -> None:
         """Score finished fits on the training examples. An epoch's running means lag behind."""
@@ -105,7 +111,9 @@ class Trainer:
         for state in states:
             alignment = cast(Alignment, state.intervention)
             state.natural = covariances.rotations_of(alignment, self.config.natural)
+            state.rising_steps = rising_steps(self.config.epochs * self.steps)
             if not state.history:  # a resumed fit has begun already
+                state.first_to_keep = math.ceil(2 * state.rising_steps / self.steps)
                 for rotation in state.natural:
                     rotation.begin()
 
@@ -197,7 +205,7 @@ class Trainer:
         """The loss and each metric of each of `states` on `examples`."""
         if not states:
             return []
-        interventions, loss = [state.intervention for state in states], _LossOfBatch(self.loss)
+        interventions, loss = [state.intervention for state in states], LossOfBatch(self.loss)
         scores = self.executor.score(interventions, examples, loss, *metrics, progress=False)
         return scores.double().mean(2).T.tolist()
 
@@ -211,13 +219,3 @@ def _seeded(seed: int, device: torch.device) -> Iterator[None]:
         for generator in (torch.default_generator, *on_cards):
             generator.manual_seed(seed % 2**63)
         yield
-
-
-class _LossOfBatch(Metric):
-    """Gives each example the loss of its batch, which is all that a user's loss function tells."""
-
-    def __init__(self, inner: Metric) -> None:
-        self.name, self.readout, self._inner = inner.name, inner.readout, inner
-
-    def __call__(self, output: Tensor, batch: ExampleBatch) -> Tensor:
-        return self._inner.loss(output, batch).expand(len(batch))

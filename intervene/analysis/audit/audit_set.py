@@ -13,6 +13,7 @@ from torch import Tensor
 from intervene.analysis.audit.scores import DetailedScores, swaps_any
 from intervene.architectures.network import Network
 from intervene.data.causal.data import Counterfactuals
+from intervene.data.differences import needs_differences, with_differences
 from intervene.data.example_batch import ExampleBatch
 from intervene.data.examples import Example
 from intervene.errors import InputError
@@ -114,6 +115,8 @@ class AuditSet:
         refits: Collection[str] = (),
     ) -> Iterator["AuditSet"]:
         """Hold the model frozen within the block, as `Executor.open` does."""
+        if needs_differences(alignment.sites):  # the copies without a source have no difference
+            test = with_differences(network, test, "test")
         splits = {
             "test": test,
             "task": _with_base_labels(test, keeps_sources=False),
@@ -122,6 +125,13 @@ class AuditSet:
         groups = [alignment.locations]
         with Executor.open(network, splits, groups, config, [metric], together=True) as executor:
             yield AuditSet(executor, alignment, test, metric, run=run, seed=seed, refits=refits)
+
+    def of_another(
+        self, alignment: Alignment, run: TrainingRun | None, refits: Collection[str]
+    ) -> "AuditSet":
+        """The same examples and cache, for another alignment at the same sites."""
+        given = self.executor, alignment, self.examples, self.metric
+        return AuditSet(*given, run=run, seed=self.seed, refits=refits)
 
     @property
     def run(self) -> TrainingRun:

@@ -81,7 +81,7 @@ def audit(
         raise InputError(f"fit must be an iv.Fit or an iv.Alignment, not {type(fit).__name__}.")
     run = fit._run if isinstance(fit, Fit) else None
     alignment = require_alignment(fit.intervention if isinstance(fit, Fit) else fit, model)
-    refits = _chosen_refits(refit)
+    refits = chosen_refits(refit)
     seed = whole_number(seed, "seed", minimum=0)
     if batch_size is None:
         batch_size = 32 if run is None else max(32, run.config.batch_size)
@@ -94,15 +94,20 @@ def audit(
     with AuditSet.open(
         network_of(model), alignment, examples, scorer, config, run=run, seed=seed, refits=refits
     ) as audited:
-        if not audited.has_swap.any():
-            raise InputError("No test example has a source, so there is nothing to audit.")
-        groups = Groups.of(audited.data, audited.test)
-        evidence, skipped = _measure(audited, run, groups)
+        return audit_of(audited)
+
+
+def audit_of(audited: AuditSet) -> Audit:
+    """Run the controls of an open `AuditSet`."""
+    if not audited.has_swap.any():
+        raise InputError("No test example has a source, so there is nothing to audit.")
+    groups = Groups.of(audited.data, audited.test)
+    evidence, skipped = _measure(audited, audited._run, groups)
     return Audit._of(
-        ", ".join(f"{basis!r} at {site}" for site, basis in alignment.items()),
+        ", ".join(f"{basis!r} at {site}" for site, basis in audited.alignment.items()),
         evidence,
         skipped,
-        ExampleScores(evidence.learned.values, scorer.facts, groups),
+        ExampleScores(evidence.learned.values, audited.metric.facts, groups),
     )
 
 
@@ -186,7 +191,7 @@ def _refit_names() -> list[str]:
     return [name for name, control in CONTROLS.items() if control.is_refit]
 
 
-def _chosen_refits(refit: bool | Iterable[str]) -> list[str]:
+def chosen_refits(refit: bool | Iterable[str]) -> list[str]:
     """The names that a user means by `refit=`."""
     known = _refit_names()
     if isinstance(refit, bool):

@@ -95,7 +95,7 @@ def verdict(report: Findings) -> str:
             "Next: Audit with metric='accuracy_among_answers', or give each example choices."
         )
     flags = [flag if isinstance(flag, Flag) else Flag(flag) for flag in report.flags]
-    failed = any(flag.name == "no_better" and flag.variable is None for flag in flags)
+    failed = has_failed(report)
     names = {flag.name for flag in flags}
     advice = list(dict.fromkeys(_advice(report, flags, failed=failed)))[:_MOST_ADVICE]
     return (
@@ -103,6 +103,27 @@ def verdict(report: Findings) -> str:
         f"Trust: {_trust(report, names, failed=failed)}\n"
         f"Next: {' '.join(advice)}"
     )
+
+
+def has_failed(report: Findings) -> bool:
+    """Whether the alignment as a whole is not clearly better than its controls."""
+    named = [flag for flag in report.flags if isinstance(flag, Flag)]
+    return any(flag.name == "no_better" and flag.variable is None for flag in named)
+
+
+def doubts_of(report: Findings) -> list[str]:
+    """The reasons to think that the effect is not the model's own, each as a clause."""
+    return _meanings(report, _DOUBTS)
+
+
+def shortfalls_of(report: Findings) -> list[str]:
+    """The ways in which the effect supports the claim only in part, each as a clause."""
+    return _meanings(report, _SHORTFALLS)
+
+
+def _meanings(report: Findings, words_by_flag: dict[str, _Words]) -> list[str]:
+    names = {flag.name for flag in report.flags if isinstance(flag, Flag)}
+    return [words.meaning for name, words in words_by_flag.items() if name in names]
 
 
 def _found(report: Findings) -> str:
@@ -115,13 +136,12 @@ def _found(report: Findings) -> str:
     low, high = report.learned.interval
     return (
         f"The swaps reach a test {report._facts.title} of {report.learned.value:z.2f} "
-        f"(95% interval {low:z.2f} to {high:z.2f}), against {_listed(against)}."
+        f"(95% interval {low:z.2f} to {high:z.2f}), against {listed(against)}."
     )
 
 
 def _trust(report: Findings, names: set[str], *, failed: bool) -> str:
-    doubts = [words.meaning for name, words in _DOUBTS.items() if name in names]
-    shortfalls = [words.meaning for name, words in _SHORTFALLS.items() if name in names]
+    doubts, shortfalls = doubts_of(report), shortfalls_of(report)
     if failed:
         return (
             "This is no evidence that the model holds the variable here, since it is not clearly "
@@ -129,19 +149,19 @@ def _trust(report: Findings, names: set[str], *, failed: bool) -> str:
         )
     if doubts:
         return (
-            f"Do not yet take this for the model's own mechanism: {_listed(doubts)}."
+            f"Do not yet take this for the model's own mechanism: {listed(doubts)}."
             f"{_also(shortfalls)}"
         )
     if shortfalls:
         return (
-            f"The swaps have an effect, but support the claim only in part: {_listed(shortfalls)}."
+            f"The swaps have an effect, but support the claim only in part: {listed(shortfalls)}."
         )
     if names:  # these flags have no names, since their file has only their text
         return "Read the flags before you rely on this result."
     if _is_whole(report):
         return "No check found a fault, but a swap of the whole vector singles out no variable."
     if missing := _missing(report):
-        return f"No check found a fault, but some could be missed without {_listed(missing)}."
+        return f"No check found a fault, but some could be missed without {listed(missing)}."
     return (
         "No check found a fault. That is good evidence, though no proof, that the model holds the "
         "variable here."
@@ -220,10 +240,10 @@ def _about_natural(report: Findings) -> str:
 
 def _also(parts: Sequence[str]) -> str:
     """A further sentence that lists `parts`, if there are any."""
-    return f" Also, {_listed(parts)}." if parts else ""
+    return f" Also, {listed(parts)}." if parts else ""
 
 
-def _listed(parts: Sequence[str]) -> str:
+def listed(parts: Sequence[str]) -> str:
     """`parts` as a list in a sentence. Two short ones need no comma."""
     if len(parts) == 1:
         return parts[0]

@@ -20,6 +20,7 @@ from intervene.analysis.patching.pairs import (
 from intervene.analysis.patching.result import Cell, PatchGrid, name_of, sites_of
 from intervene.analysis.site_lists import listed_site_sets
 from intervene.architectures.network import Network, network_of
+from intervene.data.differences import needs_differences, with_differences
 from intervene.data.examples import Example
 from intervene.errors import InputError
 from intervene.execution.config import ExecutionConfig, RunOptions
@@ -150,6 +151,8 @@ def patch_grid(
         _require_single_sites(layout.cells)
     network, asked_first = network_of(model), metrics[0].name
     cells = [tuple(Location(site, variable) for site in sites_of(cell)) for cell in layout.cells]
+    if needs_differences(site for cell in cells for site, _ in cell):
+        examples = with_differences(network, examples, "examples")  # a source also runs alone
     agreements: dict[str, Agreement] = {}
     with _open(network, examples, cells, metrics, config, is_exact=is_exact) as executor:
         pairs, sources = executor.data.splits[_PAIRS], executor.data.splits[_SOURCES]

@@ -12,6 +12,7 @@ from intervene.interventions.alignment import Alignment
 from intervene.interventions.bases.basis import Basis
 from intervene.interventions.bases.rotation import Rotation
 from intervene.interventions.formats import saved_alignment
+from intervene.methods import METHODS
 from intervene.methods.base import Method
 from intervene.saving import archive
 from intervene.sites import Location, Locations, Site
@@ -52,14 +53,12 @@ class Cell:
         """Where the cell swaps."""
         return tuple(Location(site, variable) for site in self.sites for variable in self.sizes)
 
-    def begin(self, trainer: Trainer, alignment: Alignment | None = None) -> TrainState:
-        """The cell's state. If it has none, it starts from `alignment` or the method's own."""
-        if self.state is None:
-            network = trainer.executor.network
-            alignment = alignment or self.build(self.method, trainer.executor)
-            alignment.to(network.collator.device)._made_for = network.architecture.identity
-            self.start = copy.deepcopy(alignment) if self.method.trains else None
-            self.state = TrainState(alignment, self.seed, trainer.config, trains=self.method.trains)
+    def begin(self, trainer: Trainer, alignment: Alignment) -> TrainState:
+        """Give the cell its state, which starts from `alignment`."""
+        network = trainer.executor.network
+        alignment.to(network.collator.device)._made_for = network.architecture.identity
+        self.start = copy.deepcopy(alignment) if self.method.trains else None
+        self.state = TrainState(alignment, self.seed, trainer.config, trains=self.method.trains)
         return self.state
 
     def build(self, method: Method, executor: Executor) -> Alignment:
@@ -102,7 +101,10 @@ class Cell:
 
     def load(self, trainer: Trainer, saved: archive.Archive) -> list[str]:
         """The inverse of `dump`. Gives the optimizer's options that have changed since."""
-        alignment = None if self.method.trains else Alignment(saved_alignment.from_archive(saved))
+        if self.method.trains:  # the saved weights replace those of any start of the same shape
+            alignment = self.build(METHODS["random"], trainer.executor)
+        else:
+            alignment = Alignment(saved_alignment.from_archive(saved))
         self.scores, changed = load_state(self.begin(trainer, alignment), saved)
         # A cell that does not record them had a control of the sizes that were asked for.
         asked_sizes = [self.sizes for _ in self.sites]

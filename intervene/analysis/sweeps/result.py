@@ -248,12 +248,19 @@ class Sweep(AnalysisResult):
         return [*lines, scored(title, first, best["random_value"], best["no_intervention"])]
 
     def _table(self) -> Table:
-        """The best few cells, in the columns that tell them apart."""
+        return self._table_of(self._ranked())
+
+    def _ranked(self) -> list[Row]:
+        """The best few rows."""
         remaining = list(self.rows)
         ranked: list[Row] = []
         while remaining and len(ranked) < _PRINTED:
             ranked.append(self._best_of(remaining))
             remaining.remove(ranked[-1])
+        return ranked
+
+    def _table_of(self, ranked: Sequence[Row]) -> Table:
+        """Some rows, in the columns that tell cells apart."""
         axes = [key for key in AXES if any(row[key] != self.best[key] for row in self.rows)]
         leading = [self.chosen_by] if self.chosen_by != self.metric else []
         return Table.of(

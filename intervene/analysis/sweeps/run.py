@@ -87,8 +87,9 @@ def sweep_das(
         sites: Any sites, in place of `components`, `layers`, `tokens`, `heads`, `across` and
             `stack`. An entry that is a list of sites is one cell, in which they are swapped and
             trained together.
-        methods: How to get each alignment: any of `"das"`, `"full"` (the whole vector), `"mean"`
-            (the difference of means), `"probe"`, `"pca"` and `"random"`.
+        methods: How to get each alignment: any of `"das"`, `"gradient"` (DAS in closed form, from
+            one backward pass), `"gradient_das"` (DAS from that start), `"full"` (the whole vector),
+            `"mean"` (the difference of means), `"probe"`, `"pca"` and `"random"`.
         batch_size: The number of examples in one step.
         lr: The optimizer's learning rate.
         natural: Whether to keep swapped activations among those that the model computes by itself.
@@ -123,7 +124,7 @@ def sweep_das(
     seeds = [whole_number(seed, "Each of seeds") for seed in listed(seeds, "seeds")]
     names = _method_names(methods)
     splits = training_splits(train, options.get("validation"))
-    all_sizes = _all_sizes(ranks, _variables(splits["train"]))
+    all_sizes = _all_sizes(ranks, variables_of(splits["train"]))
     cells = [
         Cell(site_set, METHODS[name], sizes, seed)
         for site_set, name, sizes, seed in itertools.product(site_sets, names, all_sizes, seeds)
@@ -225,7 +226,8 @@ def _all_sizes(ranks: Rank | Iterable[Rank], variables: list[str]) -> list[dict[
     return all_sizes
 
 
-def _variables(train: Iterable[Example]) -> list[str]:
+def variables_of(train: Iterable[Example]) -> list[str]:
+    """Those that the training examples swap, in alphabetical order."""
     if isinstance(train, Counterfactuals):
         names = {name for name, rows in train.sources.items() if (rows >= 0).any()}
     else:

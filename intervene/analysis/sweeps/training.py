@@ -1,10 +1,14 @@
 """Training and testing the cells of a sweep."""
 
+from collections.abc import Iterable, Sequence
+from typing import cast
+
 import torch
 
 from intervene.analysis.sweeps.cell import Cell
 from intervene.data.values import value_key
 from intervene.interventions.intervention import Intervention
+from intervene.methods import METHODS
 from intervene.saving import archive
 from intervene.training.checkpoint import SweepDirectory
 from intervene.training.state import TrainState
@@ -38,8 +42,8 @@ def finish_cells(
 def _train_and_test(
     cells: dict[int, Cell], trainer: Trainer, directory: SweepDirectory | None, rescore: bool
 ) -> None:
-    executor = trainer.executor
-    states = {cell.begin(trainer): index for index, cell in cells.items()}
+    begin_cells(cells.values(), trainer)
+    states = {cast(TrainState, cell.state): index for index, cell in cells.items()}
 
     def save(state: TrainState) -> None:
         if directory:
@@ -48,23 +52,44 @@ def _train_and_test(
     trainer.train(list(states), f"training {len(cells)} cells", save)
     if rescore:
         trainer.score_as_kept([state for state, at in states.items() if cells[at].method.trains])
+    score_cells(list(cells.values()), trainer)
+    for state in states:
+        save(state)
+
+
+def begin_cells(cells: Iterable[Cell], trainer: Trainer) -> None:
+    """Build the alignment or the start of each cell that has none yet."""
+    by_method: dict[str, list[Cell]] = {}
+    for cell in cells:
+        if cell.state is None:
+            by_method.setdefault(cell.method.starts_from or cell.method.name, []).append(cell)
+    for name, its_cells in by_method.items():
+        sites = list(dict.fromkeys(site for cell in its_cells for site in cell.sites))
+        rank = max(size for cell in its_cells for size in cell.sizes.values())
+        method = METHODS[name].for_sites(trainer.executor, sites, rank, trainer.loss)
+        for cell in its_cells:
+            cell.begin(trainer, cell.build(method, trainer.executor))
+
+
+def score_cells(cells: Sequence[Cell], trainer: Trainer) -> None:
+    """Score finished cells on the test examples, beside their controls."""
+    executor = trainer.executor
+    fitted = [cast(TrainState, cell.state).intervention for cell in cells]
     # Cells that found subspaces of the same sizes have the same random control.
-    keys = [(cell.sites, value_key(cell.found_sizes), cell.seed) for cell in cells.values()]
-    distinct = dict(zip(keys, cells.values(), strict=True))
+    keys = [(cell.sites, value_key(cell.found_sizes), cell.seed) for cell in cells]
+    distinct = dict(zip(keys, cells, strict=True))
     controls = [cell.random_control(executor) for cell in distinct.values()]
     control_at = {key: at for at, key in enumerate(distinct, start=1 + len(cells))}
-    interventions = [Intervention(), *(state.intervention for state in states), *controls]
+    interventions = [Intervention(), *fitted, *controls]
     splits, count = executor.data.splits, len(trainer.metrics)
     scores = executor.score(interventions, splits["test"], *trainer.metrics, *trainer.added_metrics)
     if trainer.added_metrics:
         choosers = splits.get("validation", splits["train"])
-        fitted = [state.intervention for state in states]
         on_choosers = executor.score(fitted, choosers, *trainer.added_metrics)[0].double().mean(1)
-    for at, (key, (state, index)) in enumerate(zip(keys, states.items(), strict=True), start=1):
-        cell, with_controls = cells[index], [at, control_at[key], 0]
+    for at, (key, cell) in enumerate(zip(keys, cells, strict=True), start=1):
+        with_controls = [at, control_at[key], 0]
         cell.scores = torch.cat([scores[0, with_controls], scores[1:count, at]])
         if trainer.added_metrics:
             cell.among_answers = scores[count, with_controls]
             cell.among_answers_on_choosers = on_choosers[at - 1].item()
         cell.plan = executor.plan
-        save(state)

@@ -17,6 +17,7 @@ from intervene.execution.batching.label_positions import LabelPositions
 from intervene.execution.batching.uploads import Uploads
 from intervene.execution.passes.label_output import LabelOutput
 from intervene.execution.passes.readouts import (
+    Outputs,
     add_unedited,
     inner_readouts,
     metric_values,
@@ -107,21 +108,29 @@ class HookedBatch:
 
     def score(self, logits: Tensor, *metrics: Metric) -> Tensor:
         """The value of each metric on those `logits`: `[metrics, examples]`."""
-        readouts = [metric.readout for metric in metrics]
+        outputs = self._outputs(logits, [metric.readout for metric in metrics])
+        scores = torch.stack(metric_values(metrics, outputs, self.examples))
+        self.examples.data.require_finite(scores.detach(), self.examples.indices)
+        return scores
+
+    def total_loss(self, logits: Tensor, loss: Metric) -> Tensor:
+        """The training loss on those `logits`, as a sum of its terms and not their mean."""
+        output = self._outputs(logits, [loss.readout])[loss.readout]
+        return loss.loss(output, self.examples) * loss._terms_in_loss(self.examples)
+
+    def per_example(self, values: Tensor) -> Tensor:
+        """Each example's sum of `values` `[..., rows]`."""
+        totals = values.new_zeros(*values.shape[:-1], len(self.examples))
+        return totals.index_add_(-1, on_device(self.owners, values.device), values)
+
+    def _outputs(self, logits: Tensor, readouts: Sequence[Readout]) -> Outputs:
         outputs = read_logits(inner_readouts(readouts), logits, self.examples)
 
         def unedited(readout: Readout) -> Tensor:
             return self.unedited.setdefault(readout, outputs[readout].detach())
 
         add_unedited([outputs], readouts, unedited)
-        scores = torch.stack(metric_values(metrics, outputs, self.examples))
-        self.examples.data.require_finite(scores.detach(), self.examples.indices)
-        return scores
-
-    def per_example(self, values: Tensor) -> Tensor:
-        """Each example's sum of `values` `[..., rows]`."""
-        totals = values.new_zeros(*values.shape[:-1], len(self.examples))
-        return totals.index_add_(-1, on_device(self.owners, values.device), values)
+        return outputs
 
     def _require_unpadded(self, inputs: Inputs) -> None:
         """Raise if padding matters, and the answers of one example differ in length.

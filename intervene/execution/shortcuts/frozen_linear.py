@@ -1,28 +1,24 @@
-"""On a CPU, frozen linear layers run by oneDNN, and those that are used most are prepacked for it.
+"""On a CPU, frozen linear layers run by the fastest kernel, and those used most may be prepacked.
 
 A product of a few rows with a matrix spends about half of its time repacking that matrix. A frozen
 matrix can be packed once.
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
 from intervene.execution.storage.budget import HOST, MemoryTracker
 from intervene.hooks.monkeypatch import Override
 from intervene.kernels import onednn
+from intervene.kernels.race import race_of
 
-# A smaller matrix stays in the processor's cache, so it gains nothing.
-_SMALLEST = 256 * 256
 # Packing costs about as much as this many products.
 _USES_BEFORE_PACKING = 4
-_FEW_ROWS = 96
-# More rows are padded to a multiple of this, since oneDNN keeps about 1 MB for each shape.
-_ROWS_APART = 32
-# Products of more rows gain less, so their copies may add up to only this share of the weights.
+# Products of many rows gain less, so their copies may add up to only this share of the weights.
 _SHARE_FOR_MANY_ROWS = 0.3
 
 
@@ -33,12 +29,12 @@ class _Packer:
         self._memory = memory
         self._bytes_left = bytes_for_many_rows
 
-    def packed(self, matrix: Tensor, rows: int) -> Tensor:
-        """A packed copy of `matrix`, or else `matrix` itself."""
+    def packed(self, matrix: Tensor, rows: int) -> Tensor | None:
+        """A packed copy of `matrix`, if it is."""
         size = matrix.nbytes
-        gains_too_little = rows > _FEW_ROWS and size > self._bytes_left
+        gains_too_little = rows > onednn.FEW_ROWS and size > self._bytes_left
         if gains_too_little or not self._memory.has_room(HOST, size):
-            return matrix
+            return None
         self._bytes_left -= size
         self._memory.charge(HOST, size)
         return onednn.pack(matrix, rows)
@@ -49,6 +45,7 @@ class _FrozenMatrix:
 
     def __init__(self, matrix: Tensor, packer: _Packer) -> None:
         self._matrix = matrix.detach()
+        self._packed: Tensor | None = None
         self._packer = packer
         self._uses = 0
 
@@ -56,16 +53,15 @@ class _FrozenMatrix:
         self, hidden: Tensor, bias: Tensor | None = None, *, trains: bool = True
     ) -> Tensor:
         rows = len(hidden)
-        if not self._matrix.is_mkldnn and (trains or rows <= _FEW_ROWS):
+        race = race_of("packed", rows, self._matrix)
+        if self._packed is None and (trains or rows <= onednn.FEW_ROWS):
             self._uses += 1
-            if self._uses >= _USES_BEFORE_PACKING:
-                self._matrix = self._packer.packed(self._matrix, rows)
-        if rows <= _FEW_ROWS or rows % _ROWS_APART == 0:
-            return onednn.linear(hidden, self._matrix, bias)
-        spare_rows = _ROWS_APART - rows % _ROWS_APART
-        result = onednn.linear(functional.pad(hidden, (0, 0, 0, spare_rows)), self._matrix, bias)
-        # A slice would be a view, and autograd would not let the model change that in place.
-        return result.resize_(rows, result.shape[1])
+            if self._uses >= _USES_BEFORE_PACKING and not race.rival_has_lost:
+                self._packed = self._packer.packed(self._matrix, rows)
+        unpacked = partial(onednn.linear, hidden, self._matrix, bias)
+        if self._packed is None:
+            return unpacked()
+        return race.run(unpacked, partial(onednn.product, hidden, self._packed, bias), rows)
 
 
 def frozen_layers(
@@ -87,7 +83,7 @@ def frozen_layers(
             layer: Any = module
             weight = layer.weight.T if is_transposed else layer.weight
             is_plain = type(layer.weight) is nn.Parameter and not module._forward_pre_hooks
-            if is_plain and onednn.handles(weight) and weight.numel() >= _SMALLEST:
+            if is_plain and onednn.handles(weight) and weight.numel() >= onednn.SMALLEST:
                 overrides[module] = _FrozenLayer(weight, layer.bias, packer)
     return overrides
 

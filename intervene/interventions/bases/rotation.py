@@ -41,6 +41,7 @@ class Rotation(Basis):
     """
 
     _saved_name = "rotation"
+    _has_free_lengths = True  # the length of a column of `weight` changes no subspace
 
     def __init__(
         self,

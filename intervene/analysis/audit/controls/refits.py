@@ -50,7 +50,7 @@ Splits = Mapping[str, Iterable[Example]]
 
 def method_of(run: TrainingRun) -> Method | None:
     """The method that can repeat `run`, if any can."""
-    return METHODS["das"] if run.start is not None else METHODS.get(run.method)
+    return METHODS.get(run.method or ("" if run.start is None else "das"))
 
 
 def mean(audited: AuditSet) -> Scores:
@@ -81,11 +81,11 @@ def shuffled_labels(audited: AuditSet) -> Scores:
     random = np.random.default_rng(SEED_OFFSET + audited.seed)
     relabelling = ShuffledLabels(random)
     details = {}
-    if method.trains:
+    if method.trains or method.uses_labels:
         # Its history is compared with the audit's scores, so it needs the audit's metric.
         config = replace(run.config, metric=audited.metric, isolation=None)
         with _relabelled(audited, _training_executor(audited), run.splits, relabelling) as training:
-            state = _train_as_before(run, training, config, "shuffled labels")
+            state = _fit_as_before(audited, training, config, "shuffled labels")
         refit = state.intervention
         key = "train_iia" if audited.metric.facts.is_accuracy else "train_value"
         details[key] = state.history[-1]["value"]
@@ -116,13 +116,14 @@ def _scores_on_arbitrary_labels(audited: AuditSet) -> Tensor:
     random = np.random.default_rng(SEED_OFFSET + audited.seed)
     labels = draw_arbitrary_labels(audited, run.executor.data, {**run.splits, **test}, random)
     relabelling = NewLabels(labels)
-    # A method that does not train sees only the classes, which are as they were.
+    # Any other method sees only the classes, which are as they were.
     refit: Intervention = audited.alignment
     try:
-        if _method(audited).trains:
+        if _method(audited).trains or _method(audited).uses_labels:
             executor = _training_executor(audited)
             with _relabelled(audited, executor, run.splits, relabelling) as training:
-                refit = _train_as_before(run, training, run.config, "arbitrary labels").intervention
+                state = _fit_as_before(audited, training, run.config, "arbitrary labels")
+            refit = state.intervention
         with _relabelled(audited, audited.executor, test, relabelling) as testing:
             return testing.score([refit, Intervention()], audited.test, audited.metric)[0]
     except InputError as error:
@@ -139,7 +140,7 @@ def random_model(audited: AuditSet) -> Scores:
         metrics.append(METRICS["accuracy"])
     with _open(audited, network, {**run.splits, "test": audited.examples}) as executor:
         if method.trains:
-            refit = _train_as_before(run, executor, run.config, "random model").intervention
+            refit = _fit_as_before(audited, executor, run.config, "random model").intervention
         else:
             refit = _build(audited, executor, run.seed)
         by_metric = executor.score([refit], executor.data.splits["test"], *metrics)[:, 0]
@@ -274,6 +275,7 @@ class _Outside(Basis):
     """A rotation whose columns stay orthogonal to the orthonormal columns `taken`."""
 
     taken: Tensor
+    _has_free_lengths = True
 
     def __init__(self, taken: Tensor, sizes: dict[str, int], seed: int) -> None:
         super().__init__(len(taken), sizes)
@@ -363,21 +365,31 @@ def _relabelled(
             yield new_executor
 
 
-def _build(audited: AuditSet, executor: Executor, seed: int) -> Alignment:
-    """What a method that does not train gives, as a sweep's cell asks it."""
+def _build(
+    audited: AuditSet, executor: Executor, seed: int, config: TrainConfig | None = None
+) -> Alignment:
+    """What the method gives with no training, as a sweep's cell asks it."""
     alignment, method = audited.alignment, _method(audited)
     sizes = {}
     for variable in alignment.variables:
         sizes[variable] = max(basis.sizes[variable] for _, basis in alignment.items())
+    loss = (config or audited.run.config).checked_loss(executor.data)
+    method = method.for_sites(executor, alignment.sites, max(sizes.values()), loss)
     cell = Cell(alignment.sites, method, sizes, seed)
     return cell.build(method, executor).to(executor.network.collator.device)
 
 
-def _train_as_before(
-    run: TrainingRun, executor: Executor, config: TrainConfig, title: str
+def _fit_as_before(
+    audited: AuditSet, executor: Executor, config: TrainConfig, title: str
 ) -> TrainState:
-    """Train from the start and with the seed of `run`."""
-    (state,) = _train(executor, {run.seed: cast(Alignment, run.start)}, config, title)
+    """Fit with the run's seed, and from its start unless that was made from the true labels."""
+    run, method = audited.run, _method(audited)
+    if method.uses_labels:
+        start = _build(audited, executor, run.seed, config)
+    else:
+        start = copy.deepcopy(cast(Alignment, run.start)).to(executor.network.collator.device)
+    state = TrainState(start, run.seed, config, trains=method.trains)
+    Trainer(executor, config).train([state], title)
     return state
 
 

@@ -1,0 +1,133 @@
+"""The sites to screen, and what to call each in a sentence."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from intervene.analysis.locate.columns import Column, Pairs, aligned_tokens, column_of
+from intervene.analysis.site_lists import site_grid
+from intervene.architectures.grid import label_of
+from intervene.architectures.network import Network
+from intervene.data import encoding
+from intervene.data.differences import AFTER_DIFFERENCE, DIFFERENCE
+from intervene.data.examples import Example
+from intervene.hooks.containers import logits_of
+from intervene.hooks.freezing import frozen
+from intervene.hooks.module_sites import measured_sites
+from intervene.hooks.run import run
+from intervene.sites import Across, ModuleSite, Site
+
+EMBEDDINGS = "embedding_output"
+# The residual stream, and the branches that write to it.
+_MAIN = EMBEDDINGS, "block_output", "attention_output", "mixer_output", "mlp_output"
+_COMPONENTS = {
+    "block_input": "the input of layer {}",
+    "block_output": "the output of layer {}",
+    "attention_output": "the attention's output in layer {}",
+    "mlp_output": "the MLP's output in layer {}",
+    EMBEDDINGS: "the embeddings",
+}
+_TOKENS = {
+    -1: "the last token",
+    0: "the first token",
+    f"{DIFFERENCE}:first": "the first token that differs",
+    f"{DIFFERENCE}:last": "the last token that differs",
+    AFTER_DIFFERENCE: "the token after those that differ",
+}
+
+
+def transformer_sites(
+    network: Network,
+    pairs: Mapping[str, Pairs] | None,
+    components: Any,
+    layers: Any,
+    tokens: Any,
+    across: Across,
+    stack: str | None,
+) -> list[Site]:
+    """A site for each component, layer and token. What is `None` is searched in full.
+
+    Args:
+        pairs: Each split's tokens, if the inputs are made of tokens.
+    """
+    architecture = network.architecture
+    stacks: list[str | None] = [stack]
+    if stack is None and architecture.is_encoder_decoder:
+        stacks = ["encoder", "decoder"]
+    sites = []
+    for name in stacks:
+        its_tokens = tokens
+        if tokens is None and pairs and name != "decoder":
+            every = [pair for split in pairs.values() for pair in split]
+            its_tokens = aligned_tokens(network, pairs["train"], every)
+        if components is not None:
+            sites += site_grid(architecture, components, layers, its_tokens, None, across, name)
+            continue
+        blocks = site_grid(architecture, "block_output", layers, its_tokens, None, across, name)
+        for component in _MAIN:
+            if component != EMBEDDINGS:
+                others = [replace(site, component=component) for site in blocks]
+                sites += [site for site in others if architecture.has(site)]
+            elif layers is None:
+                sites += site_grid(architecture, component, None, its_tokens, None, across, name)
+    return sites
+
+
+def module_sites(network: Network, example: Example, variables: Sequence[str]) -> list[Site]:
+    """In a model with no named components, the output of each module that has none inside it.
+
+    The last few are left out while they are as wide as the model's output, which they stand for.
+    """
+    data = encoding.build(network, [], {"train": [example]}, variables)
+    inputs = data.table.batch(data.bases[:1])
+    with frozen(network.net), torch.no_grad():
+        output, _ = run(network, inputs)
+    widths = measured_sites(network, inputs)
+    paths = {site.component for site in widths}
+    sites = [s for s in widths if not any(path.startswith(f"{s.component}.") for path in paths)]
+    while len(sites) > 1 and widths[sites[-1]] == logits_of(output).shape[-1]:
+        sites.pop()
+    return sites
+
+
+def columns_of(network: Network, sites: Sequence[Site], train: Pairs | None) -> dict[Site, Column]:
+    """The column of each site."""
+    known: dict[str, Column] = {}
+    columns = {}
+    for site in sites:
+        is_of_input = network.architecture.locate(site).view.stream == "main"
+        if train is None or site.token is None or not is_of_input:
+            columns[site] = Column(site.token)
+            continue
+        if repr(site.token) not in known:
+            known[repr(site.token)] = column_of(network, site.token, train)
+        columns[site] = known[repr(site.token)]
+    return columns
+
+
+def in_words(site: Site, column: Column) -> str:
+    """Such as: the output of layer 8, at the last token ("to")."""
+    if isinstance(site, ModuleSite):
+        place = f"the {site.side} of the module {site.component}"
+    else:
+        fallback = site.component + ("" if site.layer is None else " in layer {}")
+        place = _COMPONENTS.get(site.component, fallback).format(site.layer)
+        place += "" if site.head is None else f", head {label_of(site.head)}"
+        place += f" of the {site.stack}" if site.stack else ""
+    if site.token is None:
+        return place
+    word = f' ("{column.word}")' if column.word else ""
+    return f"{place}, at {_token_in_words(site.token)}{word}"
+
+
+def _token_in_words(token: Any) -> str:
+    if isinstance(token, int | str) and token in _TOKENS:
+        return _TOKENS[token]
+    if isinstance(token, int):
+        return f"token {-token} from the end" if token < 0 else f"token {token}"
+    if isinstance(token, str):
+        span, _, end = token.rpartition(":")
+        return f"the {end} token of {span}" if end in ("first", "last") and span else token
+    return f"the tokens {label_of(token)}"
