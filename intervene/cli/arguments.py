@@ -35,7 +35,8 @@ _ABOUT = {
     "das": "Distributed Alignment Search (DAS) learns a few directions of an activation, so that "
     "swapping them from each row's source prompt into its base prompt gives the row's label. The "
     "share of rows for which it does is the interchange intervention accuracy (IIA). A cell is one "
-    "choice of layer, token, rank and seed.",
+    "choice of layer, token, rank and seed. The command screens every layer, token and main "
+    "component, and trains a few cells. With --layers or --methods, it sweeps: it trains them all.",
     "patch": "Activation patching copies one whole activation from each row's source prompt into "
     "its base prompt, and measures how far the answer moves towards the row's label.",
 }
@@ -63,6 +64,7 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     for flag in _LIST_FLAGS:
         if flags.count(flag) > 1:
             top.error(f"give {flag} once, with commas between its values")
+    args.has_layers = "--layers" in flags
     args.typed = shlex.join(["intervene", *argv])
     return args
 
@@ -80,7 +82,9 @@ def parser() -> argparse.ArgumentParser:
         return subparser
 
     _add_model_flags(command("sites", "list a model's components, without loading its weights"))
-    _add_das_flags(command("das", "train DAS at each site, audit the best, and write a report"))
+    _add_das_flags(
+        command("das", "find where a variable is, audit the finding, and write a report")
+    )
     _add_patch_flags(command("patch", "patch each layer's tokens or heads, and write a heatmap"))
     add = command("show", "describe a save or a run").add_argument
     add("folder", metavar="DIR", help="a save, the folder of a run, or an id on the Hub")
@@ -100,15 +104,28 @@ def _add_das_flags(command: argparse.ArgumentParser) -> None:
     )
     _add_column_flags(add)
     add = command.add_argument_group("where to intervene", _LIST_HELP).add_argument
-    add("--components", type=_names, default=["block_output"], help=_COMPONENT_HELP)
-    _add_site_flags(add, "last; first for an encoder that classifies; mask for a masked model")
-    add("--ranks", type=_counts, default=[1], help="how many directions to swap (default: 1)")
+    add(
+        "--components",
+        type=_names,
+        help="as `intervene sites` lists them (default: the main ones; in a sweep, block_output)",
+    )
+    _add_site_flags(
+        add,
+        default_layers="search them",
+        default_tokens="all; in a sweep, the last, or the first for an encoder that classifies, "
+        "or the mask",
+    )
+    add(
+        "--ranks",
+        type=_counts,
+        help="how many directions to swap (default: the fewest that do, up to 32; in a sweep, 1)",
+    )
     add("--seeds", type=_numbers, default=[0], help="random seeds to try (default: 0)")
     add = command.add_argument_group("what to compare", "Part names with commas.").add_argument
     add(
         "--methods",
         type=_names,
-        help="any of das, full, mean, probe, pca and random (default: das)",
+        help="any of das, gradient, gradient_das, full, mean, probe, pca and random (default: das)",
     )
     add(
         "--metric",
@@ -143,7 +160,7 @@ def _add_patch_flags(command: argparse.ArgumentParser) -> None:
     _add_column_flags(add)
     add = command.add_argument_group("where to intervene", _LIST_HELP).add_argument
     add("--component", default="block_output", help=_COMPONENT_HELP)
-    _add_site_flags(add, "all")
+    _add_site_flags(add, default_layers="all", default_tokens="all")
     add(
         "--heads",
         type=_heads,
@@ -226,8 +243,8 @@ def _add_column_flags(add: Callable[..., object]) -> None:
     )
 
 
-def _add_site_flags(add: Callable[..., object], default_tokens: str) -> None:
-    add("--layers", type=_layers, help="layer numbers, counted from 0 (default: all)")
+def _add_site_flags(add: Callable[..., object], default_layers: str, default_tokens: str) -> None:
+    add("--layers", type=_layers, help=f"all, or numbers from 0 (default: {default_layers})")
     add(
         "--tokens",
         type=_tokens,

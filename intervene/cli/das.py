@@ -1,4 +1,4 @@
-"""`intervene das`: a sweep, the audit of its best cell, and a report."""
+"""`intervene das`: a search or a sweep, the audit of its best cell, and a report."""
 
 import argparse
 import math
@@ -13,6 +13,9 @@ from intervene.analysis.audit.run import audit
 from intervene.analysis.audit.verdict import SWITCHED_OFF
 from intervene.analysis.circuits.explain import explain
 from intervene.analysis.circuits.explanation import Explanation
+from intervene.analysis.locate.result import Located
+from intervene.analysis.locate.run import RANKS, locate
+from intervene.analysis.locate.verdict import NATURAL, PLAIN
 from intervene.analysis.sweeps.result import Sweep
 from intervene.analysis.sweeps.run import sweep_das
 from intervene.cli import requirements, summary
@@ -25,9 +28,12 @@ from intervene.cli.run_folder import (
     METHODS_PLOT,
     REPORT,
     RESULTS,
+    SCREEN,
+    SEARCHES,
     SPLIT,
     SWEEP,
     heatmap_of,
+    holds_a_sweep,
 )
 from intervene.cli.splits import split_examples, split_rows
 from intervene.data.examples import Example
@@ -37,12 +43,12 @@ from intervene.metrics import AMONG_ANSWERS
 from intervene.report import breakdown
 from intervene.report.results import Results
 from intervene.report.tokens import TokenColumns
-from intervene.results.flags import printed_flag
+from intervene.results.flags import printed_flag, wrapped
 from intervene.saving import hub
 from intervene.saving.archive import read_json
 from intervene.saving.csv_writer import write_csv
 
-_SETTINGS = ("ranks", "seeds", "epochs", "batch_size", "lr", "isolation", "natural")
+_SETTINGS = ("seeds", "epochs", "batch_size", "lr", "isolation", "natural")
 _DEFAULT_METHODS, _DEFAULT_METRICS = ["das"], ["accuracy"]
 _EXPLAINED = 64  # the most test examples from which the report finds writers and readers
 _WHOLE_VECTOR = (
@@ -52,75 +58,107 @@ _WHOLE_VECTOR = (
 
 
 def run(args: argparse.Namespace) -> None:
-    """Run the sweep, the audit and the report, reusing what the output folder already holds."""
-    files = {flag: getattr(args, flag) for flag in ("train", "validation", "test")}
+    """Find the best cell, audit it and report, reusing what the output folder already holds."""
+    searches = not (args.has_layers or args.methods or holds_a_sweep(args.out))
+    if searches and args.tokens == ["all"]:
+        args.tokens = None
     methods = args.methods or _DEFAULT_METHODS
     metrics = list(args.metric or _DEFAULT_METRICS)
-    settings: dict[str, Any] = {name: getattr(args, name) for name in _SETTINGS}
+    training: dict[str, Any] = {name: getattr(args, name) for name in _SETTINGS}
+    training["ranks"] = args.ranks or (list(RANKS) if searches else [1])
     # A default is recorded as None, which is also what a record that lacks the setting gives.
-    settings["methods"] = None if methods == _DEFAULT_METHODS else methods
-    settings["metric"] = None if metrics == _DEFAULT_METRICS else list(metrics)
+    training["metric"] = None if metrics == _DEFAULT_METRICS else list(metrics)
+    settings = training | {"methods": None if methods == _DEFAULT_METHODS else methods}
     other_files = [METHODS_PLOT] if len(methods) > 1 else []
-    experiment = Experiment(args, files, args.components, settings, other_files)
+    if searches:
+        settings |= {SEARCHES: True, "components": args.components, "tokens": args.tokens}
+        settings["layers"] = None
+        other_files = [SCREEN, PLAIN, NATURAL]
+    files = {flag: getattr(args, flag) for flag in ("train", "validation", "test")}
+    components = args.components or ["block_output"]
+    experiment = Experiment(args, files, components, settings, other_files)
     split_examples(experiment.pairs, lambda _: None)  # fail before the weights are fetched
     model = experiment.load()
     out = experiment.folder.path
     splits = split_examples(experiment.pairs, experiment.note)
-    test = splits["test"]
-    for text in requirements.notes(methods, metrics, splits["train"], args.ranks):
+    for text in requirements.notes(methods, metrics, splits["train"], training["ranks"]):
         experiment.note(text)
     with experiment.locked(splits), warnings.catch_warnings():
         warnings.filterwarnings("ignore", r"\w+ takes the \d+ distinct labels")  # a note says it
         write_csv(out / SPLIT, split_rows(experiment.pairs, splits))
-        options: dict[str, Any] = settings | {"methods": methods, "natural": args.natural or False}
-        sweep = sweep_das(
-            model,
-            splits["train"],
-            test,
-            validation=splits.get("validation"),
-            sites=experiment.sites,
-            out=out / SWEEP,
-            distributed=False,
-            progress=not args.quiet,
-            **options,
-        )
-        adds_among_answers = AMONG_ANSWERS in sweep.best and AMONG_ANSWERS not in metrics
-        if adds_among_answers:
-            metrics.insert(metrics.index("accuracy"), AMONG_ANSWERS)
-        results = report.results_of(model, sweep, test, metrics, args.batch_size)
+        given = model, splits["train"], splits["test"]
+        options = training | {"natural": args.natural or False, "progress": not args.quiet}
+        options |= {"validation": splits.get("validation"), "out": out / SWEEP}
+        if searches:
+            options |= {"components": args.components, "across": args.across}
+            options |= {"tokens": args.tokens and experiment.tokens, "stack": experiment.stack}
+            sweep: Sweep = locate(*given, refit=not args.no_refit, distributed=False, **options)
+        else:
+            options |= {"sites": experiment.sites, "methods": methods}
+            sweep = sweep_das(*given, distributed=False, **options)
+        parts = _report(experiment, sweep, splits["test"], metrics)
+    print("\n\n".join(part for part in parts if part))
+
+
+def _report(
+    experiment: Experiment, sweep: Sweep, test: Sequence[Example], metrics: list[str]
+) -> list[str]:
+    """Write the files of a finished run. Gives the paragraphs to print."""
+    model, out, batch_size = experiment.model, experiment.folder.path, experiment.args.batch_size
+    cautions = [_WHOLE_VECTOR] if sweep.best["method"] == "full" else []
+    if AMONG_ANSWERS in sweep.best and AMONG_ANSWERS not in metrics:
+        metrics.insert(metrics.index("accuracy"), AMONG_ANSWERS)
+        cautions.append(summary.AMONG_ANSWERS_NOTE)
+    results = report.results_of(model, sweep, test, metrics, batch_size)
+    sweep.fit().alignment.save_pretrained(out / BEST)
+    if isinstance(sweep, Located):
+        tokens = report.tokens_found(sweep)
+        write_csv(out / RESULTS, results.csv_rows(tokens))
+        ending = _save_search(experiment, sweep)
+        audited = sweep.audits[sweep.trusted]
+        cautions += [flag for flag in sweep.flags if flag not in audited.flags]
+    else:
         tokens = experiment.column_tokens(test)
         write_csv(out / RESULTS, results.csv_rows(tokens))
         _write_pictures(experiment, results, tokens)
-        alignment = sweep.fit().alignment
-        alignment.save_pretrained(out / BEST)
-        audited = _audit(experiment, sweep, test)
-        cautions = []
-        if sweep.best["method"] == "full":
-            cautions.append(_WHOLE_VECTOR)
-        if adds_among_answers:
-            cautions.append(summary.AMONG_ANSWERS_NOTE)
-        explanation = _explanation(experiment, alignment, test)
-        by_group = breakdown.group_scores(
-            model, alignment, test, experiment.by, metrics, args.batch_size
-        )
-        if by_group:
-            write_csv(out / BREAKDOWN, breakdown.csv_rows(by_group))
-        elif experiment.by:
-            experiment.note("No test row has a value in the columns of --by.")
-        provenance = experiment.provenance()
-        page = report.sweep_page(
-            model, results, audited, explanation, test, tokens, provenance, cautions, by_group
-        )
-        experiment.folder.write(REPORT, page.encode())
-    parts = [
+        audited, ending = _audit(experiment, sweep, test), []
+    alignment = results.audited_fit.alignment
+    explanation = _explanation(experiment, alignment, test)
+    by_group = breakdown.group_scores(model, alignment, test, experiment.by, metrics, batch_size)
+    if by_group:
+        write_csv(out / BREAKDOWN, breakdown.csv_rows(by_group))
+    elif experiment.by:
+        experiment.note("No test row has a value in the columns of --by.")
+    provenance = experiment.provenance()
+    page = report.sweep_page(
+        model, results, audited, explanation, test, tokens, provenance, cautions, by_group
+    )
+    experiment.folder.write(REPORT, page.encode())
+    return [
         summary.best_cell(results),
         summary.scores(results),
         summary.groups(by_group),
         str(audited),
-        *(printed_flag(caution) for caution in cautions),  # these come last, where they are seen
+        *(printed_flag(caution) for caution in cautions),  # these come late, where they are seen
         f"The report is {out / REPORT}",
+        *ending,
     ]
-    print("\n\n".join(part for part in parts if part))
+
+
+def _save_search(experiment: Experiment, found: Located) -> list[str]:
+    """Write the screen, its map, and both fits with their audits. Gives the last paragraphs."""
+    out = experiment.folder.path
+    write_csv(out / SCREEN, found.screen.rows)
+    experiment.folder.write(HEATMAP, report.map_picture(found))
+    folders = {}
+    for kind, fit in (PLAIN, found.plain), (NATURAL, found.natural):
+        folders[kind] = out / (BEST if fit is found.fit() else kind)
+        fit.alignment.save_pretrained(folders[kind])
+        found.audits[kind].to_json(folders[kind] / hub.AUDIT)
+    return [
+        f"The map is {out / HEATMAP}\nThe verdict rests on the fit in {folders[found.trusted]}",
+        wrapped(f"Verdict: {found.verdict}"),
+    ]
 
 
 def _write_pictures(experiment: Experiment, results: Results, tokens: TokenColumns) -> None:

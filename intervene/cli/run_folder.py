@@ -22,9 +22,11 @@ from intervene.saving import archive
 RECORD = "run.json"
 SWEEP = "sweep"
 BEST = "best"
+SEARCHES = "locate"  # the setting that tells a search from a sweep
 RESULTS = "results.csv"
 SPLIT = "split.csv"
 BREAKDOWN = "breakdown.csv"
+SCREEN = "screen.csv"
 HEATMAP = "heatmap.png"
 METHODS_PLOT = "methods.png"
 REPORT = "report.html"
@@ -32,6 +34,7 @@ REPORT = "report.html"
 _NOT_SETTINGS = {
     # These change no result.
     "command", "typed", "out", "quiet", "traceback", "device", "no_refit", "by",
+    "has_layers",
     # These show in the digests of the examples and the model.
     "train", "validation", "test", "pairs", "base_column", "source_column", "label_column",
     "base_label_column", "choices_column", "revision", "trust_remote_code", "dtype",
@@ -78,6 +81,19 @@ def read_record(folder: Path) -> dict[str, Any]:
     return record
 
 
+def holds_a_sweep(folder: Path) -> bool:
+    """Whether `folder` has the results of a run that trained every cell."""
+    folder = folder.expanduser()
+    if not ((folder / RECORD).exists() and _has_results(folder)):
+        return False
+    return not read_record(folder)["settings"].get(SEARCHES)
+
+
+def _has_results(folder: Path) -> bool:
+    names = (f"{SWEEP}/cells", f"{SWEEP}/screen", BEST, RESULTS, HEATMAP, REPORT)
+    return any((folder / name).exists() for name in names)
+
+
 class RunFolder:
     """The output folder of `command` with `settings`. Raises if it holds a different run.
 
@@ -104,10 +120,12 @@ class RunFolder:
             raise StorageError(f"Another command is writing to {self.path}.") from None
         with lock:
             self._require_same_run(digests, fingerprint)
-            if not self._has_results:  # an earlier command may have failed before its first epoch
+            if not _has_results(
+                self.path
+            ):  # an earlier command may have failed before its first epoch
                 shutil.rmtree(self.path / SWEEP, ignore_errors=True)
                 (self.path / SPLIT).unlink(missing_ok=True)
-            if not (self._has_results and "fingerprint" in read_record(self.path)):
+            if not (_has_results(self.path) and "fingerprint" in read_record(self.path)):
                 record = {
                     "format_version": archive.FORMAT_VERSION,
                     "kind": "run",
@@ -123,11 +141,6 @@ class RunFolder:
         """Write one file atomically."""
         archive.replace_file(self.path / name, data)
 
-    @property
-    def _has_results(self) -> bool:
-        names = (f"{SWEEP}/cells", BEST, RESULTS, HEATMAP, REPORT)
-        return any((self.path / name).exists() for name in names)
-
     def _require_same_run(
         self, digests: Mapping[str, str | None], fingerprint: Fingerprint | None = None
     ) -> None:
@@ -140,7 +153,7 @@ class RunFolder:
                     raise StorageError(f"{self.path} already has {name}. Choose another --out.")
             return
         saved = read_record(self.path)
-        if not self._has_results:
+        if not _has_results(self.path):
             return
         changed = self._differences(saved, digests, fingerprint)
         if changed:
@@ -158,6 +171,8 @@ class RunFolder:
         """How this run differs from the `saved` record. Only the plainest kind is named."""
         if saved["command"] != self.command:
             return [f"command (then {saved['command']}, now {self.command})"]
+        if saved["settings"].get(SEARCHES) != self.settings.get(SEARCHES):
+            return ["layers (one run searches for them, and the other is given them)"]
         changed = [
             f"{name} (then {flag_value(saved['settings'].get(name))}, now {flag_value(value)})"
             for name, value in self.settings.items()

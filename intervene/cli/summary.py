@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from intervene.analysis.locate.result import Located
 from intervene.analysis.sweeps.rows import size_of
 from intervene.cli.messages import counted
 from intervene.metrics import facts_by_name
@@ -18,6 +19,12 @@ AMONG_ANSWERS_NOTE = (
 def best_cell(results: Results) -> str:
     """Which cell was chosen, and by what."""
     sweep = results.sweep
+    if isinstance(sweep, Located):
+        place = f"{sweep.best['site']}, {size_of(sweep.best)}"
+        return (
+            f"{sweep.screen._agreement}\nCells trained: {len(sweep.rows)}. The choice on the "
+            f"{sweep._choosers}:\n  {place}\nThe audit below is of its {sweep.trusted} fit."
+        )
     heading = f"Sweep of {counted(len(sweep.rows), 'cell')}. The best on the {sweep._choosers}"
     if len(results.metrics) > 1 or not facts_by_name(sweep.metric).is_accuracy:
         heading += f", by {heading_of(sweep.chosen_by)}"

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from intervene.data.differences import names_a_difference
 from intervene.data.values import info_keys
 from intervene.errors import Argument, InputError, suggest
 from intervene.example_files.records import Records, column_key
@@ -120,6 +121,8 @@ def find_columns(
         for span in spans:
             owners = (column, role, role.partition("_")[0])
             candidates = dict.fromkeys([*(f"{owner}_{span}" for owner in owners), span])
+            if names_a_difference(span) and find(*candidates) is None:
+                continue  # the library finds this one in each pair
             fix = f"The span {span!r} needs one, with its text in each prompt."
             span_columns[span] = required(role, *candidates, fix=fix)
             occurrence = find(*(f"{name}_occurrence" for name in candidates))

@@ -9,13 +9,14 @@ import jinja2
 
 from intervene.analysis.audit.report import Audit
 from intervene.analysis.circuits.explanation import Explanation
+from intervene.analysis.locate.result import Located
 from intervene.analysis.patching.result import PatchGrid
 from intervene.data.examples import Example
 from intervene.execution.planner import Plan
 from intervene.metrics import AMONG_ANSWERS, METRICS, facts_by_name
 from intervene.model import IntervenableModel
 from intervene.report import breakdown, cases, heatmaps, pictures
-from intervene.report.results import Results, heading_of, place_of
+from intervene.report.results import Results, cells_table, fits_table, heading_of, place_of
 from intervene.report.tokens import TokenColumns
 from intervene.results.tables import Table
 
@@ -43,7 +44,8 @@ def sweep_page(
 ) -> str:
     """The report of a sweep, with the audit and the explanation of its best cell."""
     sweep = results.sweep
-    best_fit = sweep.fit()
+    best_fit = results.audited_fit
+    found = sweep if isinstance(sweep, Located) else None
     trained = results.best_by_method.get("das")
     has_choices = test[0].choices is not None
     controls_header, *controls = audit._rows()
@@ -58,7 +60,14 @@ def sweep_page(
         tokens=tokens,
         has_choices=has_choices,
         shows_choices=has_choices or audit.metric == AMONG_ANSWERS,
-        heatmaps={name: heatmaps.of_sweep(sweep, sweep._key_of(name)) for name in results.metrics},
+        found=found,
+        map=found and pictures.map_picture(found),
+        fits=found and fits_table(found),
+        cells=found and cells_table(found),
+        heatmaps={
+            name: heatmaps.of_sweep(sweep, sweep._key_of(name))
+            for name in ([] if found else results.metrics)
+        },
         methods=pictures.methods_picture(sweep) if len(results.best_by_method) > 1 else None,
         trained=trained,
         curves=pictures.curves(sweep, trained) if trained else None,

@@ -4,6 +4,7 @@ import io
 import warnings
 from typing import TYPE_CHECKING, Any
 
+from intervene.analysis.locate.result import Located
 from intervene.analysis.patching.result import PatchGrid
 from intervene.analysis.sweeps.plots import layer_names
 from intervene.analysis.sweeps.result import Sweep
@@ -22,6 +23,11 @@ def sweep_picture(sweep: Sweep, tokens: TokenColumns, metric: str | None = None)
     """The heatmap of a sweep. The default `metric` is the one that chose the best cell."""
     column = sweep._key_of(metric) if metric else None
     return png(_with_tokens(sweep.plot(column=column), tokens))
+
+
+def map_picture(found: Located) -> bytes:
+    """The map of a search."""
+    return png(found.plot())
 
 
 def methods_picture(sweep: Sweep) -> bytes:

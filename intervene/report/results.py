@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from intervene.analysis.locate.result import Located
+from intervene.analysis.locate.verdict import NATURAL
 from intervene.analysis.sweeps.result import Sweep
 from intervene.analysis.sweeps.rows import size_of
 from intervene.architectures.network import Network
@@ -19,6 +21,7 @@ from intervene.results.rows import renamed, value_keys_as
 from intervene.results.scores import ExampleScores, Score
 from intervene.results.scoring import score_examples
 from intervene.results.tables import Table
+from intervene.training.result import Fit
 
 Row = dict[str, Any]
 
@@ -40,6 +43,14 @@ class Results:
     best_by_method: dict[str, Row]
     scores: dict[str, dict[str, Score]]
     no_swap: dict[str, Score]
+
+    @property
+    def audited_fit(self) -> Fit:
+        """The best cell's, or after a search the one that the verdict rests on."""
+        sweep = self.sweep
+        if isinstance(sweep, Located):
+            return sweep.natural if sweep.trusted == NATURAL else sweep.plain
+        return sweep.fit()
 
     @property
     def table(self) -> Table:
@@ -78,6 +89,8 @@ def results_of(
     for row in sweep.rows:
         rows_by_method.setdefault(row["method"], []).append(row)
     best = {method: sweep._best_of(rows) for method, rows in rows_by_method.items()}
+    if isinstance(sweep, Located):  # its methods are only starts of DAS
+        best = {"das": sweep.best}
     if len(best) == len(metrics) == 1:
         return Results(sweep, metrics, best, {}, {})
     alignments = [sweep.fit(row).alignment for row in best.values()]
@@ -89,6 +102,30 @@ def results_of(
         for method, swapped in zip(best, by_method, strict=True):
             scores[method][metric] = swapped.mean()
     return Results(sweep, metrics, best, scores, no_swap)
+
+
+def fits_table(found: Located) -> Table:
+    """The chosen cell's two fits, side by side."""
+    body = []
+    for kind, audit in found.audits.items():
+        divergence = max(audit.divergence.values(), default=None)
+        concerns = ", ".join(flag.name.replace("_", " ") for flag in audit.flags) or "none"
+        distance = "" if divergence is None else f"{divergence:.1f}"
+        body.append([kind, with_interval(audit.learned), distance, concerns])
+    return Table(["fit", f"test {heading_of(found.chosen_by)}", "divergence", "flags"], body)
+
+
+def cells_table(found: Located) -> Table:
+    """Every cell that a search trained."""
+    starts = {"das": "random", "gradient_das": "closed form", "gradient": "closed form, untrained"}
+    body = []
+    for row, fit in zip(found.rows, found.fits, strict=True):
+        test, _, _ = found._leading(row)
+        epochs = str(fit.history[-1]["epoch"])
+        place = place_of(row) + (" (chosen)" if row is found.best else "")
+        score = f"{row[found._chooser]:z.3f}"
+        body.append([place, starts[row["method"]], epochs, score, with_interval(test)])
+    return Table(["cell", "start", "epochs", found._choosers, "test examples"], body)
 
 
 def score_alignments(

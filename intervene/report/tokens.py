@@ -4,13 +4,14 @@ import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from intervene.analysis.locate.result import Located
 from intervene.data import encoding
+from intervene.data.differences import names_a_difference, with_differences
 from intervene.data.examples import Example
 from intervene.inputs.layout import positions
 from intervene.inputs.tables import TokenTable
 from intervene.model import IntervenableModel
-
-_LONGEST_LABEL = 20
+from intervene.utils.plotting import visible
 
 
 @dataclass(frozen=True)
@@ -24,9 +25,7 @@ class TokenColumn:
     @property
     def shown(self) -> str:
         """The text, short and with nothing invisible in it."""
-        text = self.text.strip(" ") or self.text.replace(" ", "\N{OPEN BOX}")
-        text = "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
-        return text if len(text) <= _LONGEST_LABEL else f"{text[: _LONGEST_LABEL - 1]}…"
+        return visible(self.text)
 
 
 @dataclass(frozen=True)
@@ -47,6 +46,13 @@ class TokenColumns:
         }
 
 
+def tokens_found(found: Located) -> TokenColumns:
+    """The words that a search saw at its tokens."""
+    words = {row["token"]: row["word"] for row in found.screen.rows}
+    columns = [TokenColumn(token, word, varies=False) for token, word in words.items()]
+    return TokenColumns(columns, origin=None)
+
+
 def tokens_of(
     model: IntervenableModel,
     examples: Sequence[Example],
@@ -61,6 +67,8 @@ def tokens_of(
             text = "".join(texts) if isinstance(token, str) else texts[token]
             columns.append(TokenColumn(token, text, varies=False))
         return TokenColumns(columns, origin=None)
+    if any(map(names_a_difference, tokens)):
+        examples = with_differences(model._network, examples, "test")
     bases = [Example(example.base, {}, 0, origin=example.origin) for example in examples]
     data = encoding.build(model._network, [], {"examples": bases})
     rows = data.table.rows if isinstance(data.table, TokenTable) else []

@@ -8,6 +8,8 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
+_LONGEST_LABEL = 20
+
 
 def panels(
     rows: int, columns: int, size: tuple[float, float], *, share_y: bool = True
@@ -53,6 +55,13 @@ def heatmap(
                 text = f"{value:z.{places}f}"
                 ax.text(column, row, text, ha="center", va="center", color=color, size=8)
     return image
+
+
+def visible(text: str) -> str:
+    """A token's text as a label: short, and with nothing invisible in it."""
+    text = text.strip(" ") or text.replace(" ", "\N{OPEN BOX}")
+    text = "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
+    return text if len(text) <= _LONGEST_LABEL else f"{text[: _LONGEST_LABEL - 1]}…"
 
 
 def ink_on(fill: Any) -> str:

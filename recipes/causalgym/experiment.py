@@ -9,6 +9,15 @@ from recipes.causalgym.tasks import Task
 from recipes.runs import Row, Run, select
 
 METHODS = ("das", "probe", "mean", "pca", "random", "full")
+PROTOCOL: Row = {
+    "metric": "log_odds",
+    "epochs": 1,
+    "batch_size": 4,
+    "shuffle": False,  # so that a step has two pairs and their mirrors
+    "lr": 5e-3,
+    "schedule": "linear",
+    "warmup": 0.1,
+}
 
 
 @dataclass(frozen=True)
@@ -77,14 +86,8 @@ class Experiment:
             methods=methods,
             natural=natural,
             seeds=self.seed,
-            metric="log_odds",
-            epochs=1,
-            batch_size=4,
-            shuffle=False,  # so that a step has two pairs and their mirrors
-            lr=5e-3,
-            schedule="linear",
-            warmup=0.1,
             out=self.run.folder / "sweeps" / name,
+            **PROTOCOL,
         )
         return [
             {

@@ -75,6 +75,11 @@ class Task:
                 self.regions.append(region)
         self._template = iv.Template(text)
 
+    @property
+    def differing_regions(self) -> list[str]:
+        """The slots in which a pair differs."""
+        return [region for region, slot in self._slots.items() if slot in self._label_slots]
+
     def split(self, train: int, test: int) -> tuple[list[iv.Example], list[iv.Example]]:
         """That many examples for training and for testing, where each pair precedes its mirror.
 

@@ -54,6 +54,7 @@ def _steering():
 
 
 TRAININGS = {
+    "locate": _call(iv.locate, EXAMPLES, EXAMPLES, layers=[0, 1], ranks=1, epochs=1, **METRIC),
     "sweep_das": _call(iv.sweep_das, EXAMPLES, EXAMPLES, layers=[0, 1], epochs=1, **METRIC),
     "train": _call(iv.train, _steering, EXAMPLES, epochs=1, **METRIC),
     "train_das": _call(iv.train_das, alignment, EXAMPLES, epochs=1, **METRIC),

@@ -92,6 +92,11 @@ def module_sites(network: Network, example: Example, variables: Sequence[str]) -
     return sites
 
 
+def embeddings_of(site: Site) -> Site:
+    """Where a swap replaces the very tokens of a named site."""
+    return Site(EMBEDDINGS, token=site.token, across=site.across, stack=site.stack)
+
+
 def columns_of(network: Network, sites: Sequence[Site], train: Pairs | None) -> dict[Site, Column]:
     """The column of each site."""
     known: dict[str, Column] = {}
@@ -108,7 +113,7 @@ def columns_of(network: Network, sites: Sequence[Site], train: Pairs | None) -> 
 
 
 def in_words(site: Site, column: Column) -> str:
-    """Such as: the output of layer 8, at the last token ("to")."""
+    """Such as: the output of layer 8 at the last token ("to")."""
     if isinstance(site, ModuleSite):
         place = f"the {site.side} of the module {site.component}"
     else:
@@ -119,7 +124,7 @@ def in_words(site: Site, column: Column) -> str:
     if site.token is None:
         return place
     word = f' ("{column.word}")' if column.word else ""
-    return f"{place}, at {_token_in_words(site.token)}{word}"
+    return f"{place} at {_token_in_words(site.token)}{word}"
 
 
 def _token_in_words(token: Any) -> str:

@@ -9,6 +9,7 @@ from intervene.data.differences import AFTER_DIFFERENCE, DIFFERENCE, common_star
 from intervene.inputs.layout import positions
 from intervene.inputs.tokens import TokenRow
 from intervene.utils.indexing import Token
+from intervene.utils.plotting import visible
 
 # For each example, its base and then its sources.
 Pairs = Sequence[Sequence[TokenRow]]
@@ -74,7 +75,9 @@ def column_of(network: Network, token: Token, pairs: Pairs) -> Column:
     tokenizer = network.collator.tokenizer
     shown = min((pair[0] for pair in pairs), key=lambda base: base.length)
     text = tokenizer.decode(list(ids(shown))) if tokenizer else ""
-    return Column(token, _visible(text), _places(token, shown)[-1], differs=differing > _RARELY * len(pairs))
+    return Column(
+        token, visible(text), _places(token, shown)[-1], differs=differing > _RARELY * len(pairs)
+    )
 
 
 def _places(token: Token, row: TokenRow) -> Sequence[int]:
@@ -88,10 +91,3 @@ def _follows_a_difference(token: Token, train: Pairs, starts: Sequence[int]) -> 
         if len(places) > 1 or max(places) >= start:
             return True
     return False
-
-
-def _visible(text: str) -> str:
-    """`text`, short and with nothing invisible in it."""
-    text = text.strip(" ") or text.replace(" ", "\N{OPEN BOX}")
-    text = "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
-    return text if len(text) <= 20 else f"{text[:19]}…"

@@ -143,10 +143,13 @@ def locate(
     out = options.get("out")
     directory = SearchDirectory(out) if out is not None and is_first_process else None
     folder = SearchFolder(directory)
-    groups = [tuple(Location(site, name) for name in variables) for site in sites]
+    inputs = [candidates.embeddings_of(site) for site in sites if pairs and site.layer is not None]
+    used = dict.fromkeys([*sites, *inputs])
+    groups = [tuple(Location(site, name) for name in variables) for site in used]
     with Executor.open(network, splits, groups, execution, config.scored) as executor:
         trainer = Trainer(executor, config)
-        ranks_at = _ranks_with_room(executor.widths, ranks, len(variables))
+        widths = {site: executor.widths[site] for site in sites}
+        ranks_at = _ranks_with_room(widths, ranks, len(variables))
         columns = candidates.columns_of(network, list(ranks_at), _changing(pairs, executor))
         if directory:
             _claim(directory, trainer, list(ranks_at), ranks, seeds)
@@ -210,7 +213,7 @@ def _with_tokens(network: Network, splits: Splits) -> tuple[Splits, dict[str, Pa
 
 
 def _changing(pairs: Mapping[str, Pairs] | None, executor: Executor) -> Pairs | None:
-    """The tokens of the training pairs whose label may change, or else of all that have a source."""
+    """The tokens of the training pairs whose label may change, or else of all with a source."""
     if pairs is None:
         return None
     changes = executor.data.changes[executor.data.splits["train"]]

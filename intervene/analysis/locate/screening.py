@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
-from intervene.analysis.locate.candidates import EMBEDDINGS
+from intervene.analysis.locate.candidates import EMBEDDINGS, embeddings_of
 from intervene.analysis.locate.columns import Column
 from intervene.analysis.locate.screen import LEAST_CORRELATION, Estimate, correlation_of
 from intervene.execution.executor import Executor
@@ -13,7 +13,7 @@ from intervene.interventions.builtin import SourceOf, Swap
 from intervene.interventions.intervention import Intervention
 from intervene.methods.first_order import Spectrum, spectra
 from intervene.metrics.functions import LossFunction, LossOfBatch
-from intervene.sites import ModuleSite, Site
+from intervene.sites import Site
 from intervene.training.trainer import Trainer
 from intervene.utils.activations import Ints
 
@@ -50,6 +50,7 @@ class Screening:
         self._loss_of_each = LossOfBatch(loss) if isinstance(loss, LossFunction) else loss
         self.estimates: dict[Site, Estimate] = {}
         self._spectra: dict[Site, Spectrum] = {}
+        self._is_wider = False
         data = trainer.executor.data
         by_variable = [data.swapping(name, "train") for name in data.sources]
         # A pair whose label stays has nothing to gain, and so tells the gradient nothing.
@@ -71,8 +72,10 @@ class Screening:
         others = _evenly([site for site in self._by_estimate() if site not in promising], _OTHERS)
         at_inputs = self._strongest_at_inputs()
         scored = [*promising, *others, *at_inputs]
-        executor = self._executor_for([*scored, *map(_embeddings_of, at_inputs)])
+        executor = self._executor_for([*scored, *map(embeddings_of, at_inputs)])
         self._score(scored, executor)
+        first = self.estimates[promising[0]]
+        first.exact_whole = float(self._gains([self._whole(promising[0])], executor).mean())
         # Whether an input's token can be the finding matters only if it comes near the best.
         floor = OF_BEST_GAIN * max(self.gain(site) for site in promising)
         rivals = [site for site in at_inputs if self.gain(site) >= floor]
@@ -81,6 +84,7 @@ class Screening:
 
     def widen(self) -> None:
         """Score more sites, with the whole vector too, which needs no gradient to be right."""
+        self._is_wider = True
         by_estimate = self._by_estimate()
         rest = _evenly(by_estimate[_WIDER // 2 :], _WIDER // 2)
         sites = [*by_estimate[: _WIDER // 2], *rest, *self._scored_sites()]
@@ -96,14 +100,19 @@ class Screening:
         correlation = correlation_of(self.estimates)
         if correlation < LEAST_CORRELATION:
             return f"its correlation with exact scores was {correlation:.2f}"
-        if max(self.gain(site) for site in self._scored_sites()) <= 0:
-            return "none of its subspaces helped on the validation examples"
+        scored = [self.estimates[site] for site in self._scored_sites()]
+        best = max(estimate.exact or 0 for estimate in scored)
+        if best <= 0:
+            return "none of its subspaces helped when it was swapped"
+        if max(estimate.exact_whole or 0 for estimate in scored) > 2 * best:
+            return "a whole vector did far better than any of its subspaces"
         return None
 
     def gain(self, site: Site) -> float:
-        """The best exact score of a site that has one."""
+        """The exact score of a site that has one. In a wider search, the whole vector's counts."""
         estimate = self.estimates[site]
-        return max(x for x in (estimate.exact, estimate.exact_whole) if x is not None)
+        scores = [estimate.exact, estimate.exact_whole if self._is_wider else None]
+        return max(score for score in scores if score is not None)
 
     def best_sites(self) -> list[Site]:
         """The sites that can be the finding and have exact scores, the best first."""
@@ -147,7 +156,7 @@ class Screening:
         """For the few strongest tokens in which pairs differ, the best site past the embeddings."""
         by_column: dict[Column, Site] = {}
         for site in sorted(self.estimates, key=lambda site: -self.estimates[site].value):
-            is_later = site.component != EMBEDDINGS and not isinstance(site, ModuleSite)
+            is_later = site.layer is not None
             if is_later and self._columns[site].differs and self.estimates[site].value > 0:
                 by_column.setdefault(self._columns[site], site)
         return list(by_column.values())[:_INPUT_TOKENS]
@@ -159,7 +168,7 @@ class Screening:
         whole vector does, as where prompts differ in wording. Or it may spoil the examples whose
         label should stay, so that a subspace has to single out one part of the token.
         """
-        whole, replaced = self._gains(map(self._whole, [site, _embeddings_of(site)]), executor)
+        whole, replaced = self._gains(map(self._whole, [site, embeddings_of(site)]), executor)
         stays = executor.data.changes[self._scored] == 0
         if stays.all():
             return False
@@ -210,10 +219,6 @@ class Screening:
         (scores,) = executor.score([Intervention(), *swaps], self._scored, loss)
         gains: np.ndarray = (loss.sign * (scores[1:] - scores[0])).double().numpy()
         return gains
-
-
-def _embeddings_of(site: Site) -> Site:
-    return Site(EMBEDDINGS, token=site.token, across=site.across, stack=site.stack)
 
 
 def _some(examples: Ints, count: int) -> Ints:

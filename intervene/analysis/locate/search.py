@@ -115,9 +115,8 @@ class Search:
 
     def _finish(self, other_trainer: Trainer) -> tuple[Cell, Cell]:
         chosen = self._smallest_sufficient(self._best_after_training())
-        (site,), rank = chosen.sites, max(chosen.sizes.values())
-        self._train(self._at(site, rank, "gradient"))  # to show what training has added
-        other = Cell(chosen.sites, chosen.method, chosen.sizes, chosen.seed)
+        method = chosen.method if chosen.method.trains else METHODS[FROM_CLOSED_FORM]
+        other = Cell(chosen.sites, method, chosen.sizes, chosen.seed)
         self._begin([other], other_trainer)
         self._train([other], trainer=other_trainer)
         untested = [cell for cell in (*self.cells, other) if cell.scores is None]
@@ -139,7 +138,7 @@ class Search:
         random = self._at(leader.sites[0], max(leader.sizes.values()), FROM_RANDOM)
         finalists = list(dict.fromkeys([leader, by_score, *rivals[:1], *random]))
         self._train(finalists)
-        return max(finalists, key=self._standing)
+        return self._or_closed_form(self._best_of(finalists))
 
     def _smallest_sufficient(self, start: Cell) -> Cell:
         """Raise the rank at the site of `start` while that helps, and then lower it by halves."""
@@ -159,7 +158,21 @@ class Search:
                 return best_at[lowest]
             cells = [cell for method in methods for cell in self._at(site, ranks[place], method)]
             self._train(cells)
-            best_at[place] = max(cells, key=self._standing)
+            best_at[place] = self._or_closed_form(self._best_of(cells))
+
+    def _best_of(self, cells: Sequence[Cell]) -> Cell:
+        """Among those that score about as well as any, the one with the lowest loss."""
+        top = max(self._standing(cell).score for cell in cells)
+        near = [cell for cell in cells if self._standing(cell).score >= top - self._slack(top)]
+        return max(near, key=lambda cell: self._standing(cell).minus_loss)
+
+    def _or_closed_form(self, trained: Cell) -> Cell:
+        """`trained`, unless training has only spoilt the closed form of its site and rank."""
+        (closed,) = self._at(trained.sites[0], max(trained.sizes.values()), "gradient")
+        self._train([closed])
+        untrained, other = self._standing(closed), self._standing(trained)
+        is_better = untrained.score >= other.score and untrained.minus_loss > other.minus_loss
+        return closed if is_better and not self._trainer.config.natural else trained
 
     def _at(self, site: Site, rank: int, method: str) -> list[Cell]:
         """The cell of `method`, or one for each seed if it starts at random."""

@@ -40,7 +40,7 @@ def verdict(
         doubts = [*doubts_of(plain), "with natural swaps it is no better than the controls"]
     if doubts:
         return (
-            f"A swap of {place}, steers the answer, with {_score(plain)}, but that does not show "
+            f"A swap of {place} steers the answer, with {_score(plain)}, but that does not show "
             f"that the model holds {subject} there: {listed(doubts)}."
         )
     shortfalls = shortfalls_of(audit)

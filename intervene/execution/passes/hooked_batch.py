@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from intervene.architectures import HookPoint
 from intervene.data.example_batch import ExampleBatch
 from intervene.errors import InputError
+from intervene.execution.batching.edit_rows import filled_sources
 from intervene.execution.batching.label_positions import LabelPositions
 from intervene.execution.batching.uploads import Uploads
 from intervene.execution.passes.label_output import LabelOutput
@@ -58,7 +59,7 @@ class HookedBatch:
         self.unedited: dict[Readout, Tensor] = {}
 
     def source(self, variable: str, *, with_answers: bool = False) -> Inputs:
-        """The arguments for the sources of `rows`.
+        """The arguments for the sources of `rows`. A row without one has another row's.
 
         Args:
             with_answers: Whether each is followed by its base's teacher-forced answer.
@@ -66,6 +67,7 @@ class HookedBatch:
         data, indices = self.rows.data, self.rows.indices
         table = data.table
         sources = data.sources[variable][indices]
+        sources = filled_sources(sources, sources >= 0)
         if not (with_answers and isinstance(table, TokenTable)):
             return table.batch(sources)
         bases = [table.rows[row] for row in data.bases[indices]]

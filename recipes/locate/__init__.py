@@ -1,0 +1,1 @@
+"""Does `iv.locate` find what an exhaustive sweep finds, and do seeds agree?"""
