@@ -65,6 +65,7 @@ nav:
       - how-to/examples.md
       - how-to/causal.md
       - how-to/results.md
+      - how-to/locate.md
       - how-to/das.md
       - how-to/sweeps.md
       - how-to/audit.md
@@ -95,6 +96,7 @@ nav:
       - results.md
       - results/equality/README.md
       - results/monli/README.md
+      - results/locate/README.md
       - results/ioi/README.md
       - results/natural/README.md
       - results/nonlinear/README.md

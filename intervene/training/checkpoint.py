@@ -26,6 +26,8 @@ _STATE = "training state"
 # What a sweep that does not record these facts had.
 _AS_IN_FORMAT_1: dict[str, Any] = {"methods": ["das"], "schedule": "constant", "warmup": 0.0}
 _AS_IN_FORMAT_1 |= {"shuffle": True, "base labels or choices": None, "natural": 0.0}
+# A folder goes on under the rules of training with which it began, so that its cells compare.
+_AVOIDS_STALLS = "avoids stalls"
 _ANOTHER = "Choose another ", Argument("out"), PythonOnly("=")
 
 
@@ -59,6 +61,8 @@ class SweepDirectory:
         if (self.path / archive.MANIFEST).exists():
             with archive.read(self.path, self.kind) as saved:
                 then = Fingerprint.from_record(_AS_IN_FORMAT_1 | saved.content, saved.tensors)
+                trainer.avoids_stalls = then.facts.get(_AVOIDS_STALLS, False)
+                now = now.extended({_AVOIDS_STALLS: trainer.avoids_stalls})
                 changed = now.changes_since(then, trainer.executor.network.net)
             info = then.facts.get("info")
             if info and not changed and info != of_info_in_format_2(trainer.executor.data):
@@ -77,6 +81,7 @@ class SweepDirectory:
                 )
         elif any((self.path / name).exists() for name in ("cells", "results.csv")):
             raise StorageError(f"{self.path} holds something else. ", *_ANOTHER, ".")
+        now = now.extended({_AVOIDS_STALLS: trainer.avoids_stalls})
         archive.write(self.path, archive.Archive(self.kind, now.to_record(), now.outputs, None))
 
     def cell_path(self, index: int | str) -> Path:

@@ -23,10 +23,16 @@ class FitGroup:
     Args:
         grid: Each row is one copy of the batch. Each column is one seed's part of it, since seeds
             order the examples differently. `None` is a part that runs with no edit.
+        limits_lengths: Whether to keep rotations short, as `lengths.py` describes.
     """
 
     def __init__(
-        self, executor: Executor, loss: Metric, metric: Metric, grid: list[list[TrainState | None]]
+        self,
+        executor: Executor,
+        loss: Metric,
+        metric: Metric,
+        grid: list[list[TrainState | None]],
+        limits_lengths: bool,
     ) -> None:
         self._executor, self._loss, self._metric, self._grid = executor, loss, metric, grid
         self._cells = [state for row in grid for state in row]
@@ -38,7 +44,7 @@ class FitGroup:
         self._optimizers = optimizers.merged(
             [state.optimizer for state in self.states if state.optimizer]
         )
-        self._length_limits = LengthLimits(self.states)
+        self._length_limits = LengthLimits(self.states if limits_lengths else [])
         self._interventions: dict[int, list[Intervention]] = {}  # by the size of a column
 
     def step(self, examples: Ints, lr_factor: float, rows_at_once: int | None = None) -> None:

@@ -49,7 +49,7 @@ class TrainState:
         self.parameters = [*(p for p in intervention.parameters() if p.requires_grad), *weights]
         self.optimizer = config.build_optimizer(self.parameters) if trains else None
         self.natural: list[NaturalRotation] = []
-        self.rising_steps = 0.0
+        self.rising_steps = 0.5  # under one step, so that the first has the whole penalty
         self.first_to_keep = 1
         self.no_swap_loss: float | None = None
         self.history: list[dict[str, float]] = []

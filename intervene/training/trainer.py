@@ -29,6 +29,10 @@ class Trainer:
     Args:
         rows_at_once: For one fit alone, the most examples in a backward pass. Gradients accumulate
             over the rest of a step.
+
+    Attributes:
+        avoids_stalls: Whether rotations keep their steps up, and a natural fit's penalty comes in
+            gradually. It is false only for a saved job that began without these.
     """
 
     def __init__(
@@ -44,6 +48,7 @@ class Trainer:
         self.metric = self.metrics[0]
         self.examples = executor.data.splits["train"]
         self.steps = math.ceil(len(self.examples) / config.batch_size)
+        self.avoids_stalls = True
         self._orders: dict[int, tuple[torch.Generator, int, Ints]] = {}
 
     @cached_property
@@ -111,7 +116,8 @@ class Trainer:
         for state in states:
             alignment = cast(Alignment, state.intervention)
             state.natural = covariances.rotations_of(alignment, self.config.natural)
-            state.rising_steps = rising_steps(self.config.epochs * self.steps)
+            if self.avoids_stalls:
+                state.rising_steps = rising_steps(self.config.epochs * self.steps)
             if not state.history:  # a resumed fit has begun already
                 state.first_to_keep = math.ceil(2 * state.rising_steps / self.steps)
                 for rotation in state.natural:
@@ -139,7 +145,7 @@ class Trainer:
                 grid = [[row.get(seed) for seed in used] for row in some_rows]
                 if used:
                     grid = [row for row in grid if any(row)]
-                    yield FitGroup(executor, self.loss, self.metric, grid)
+                    yield FitGroup(executor, self.loss, self.metric, grid, self.avoids_stalls)
 
     def _order(self, seed: int, epoch: int) -> Ints:
         """The training examples in their order for `epoch`: the seed's `epoch`-th permutation."""

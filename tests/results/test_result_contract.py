@@ -20,15 +20,17 @@ EFFECTS = {
     "measure_effects": lambda **_: iv.measure_effects(lambda x: x.sum(1, keepdim=True), ROWS, 0),
     "sequence_ace": lambda **_: iv.sequence_ace(lambda x: x.sum(1), ROWS.view(10, 2, 2)),
 }
+PARTS = {"screen": lambda **_: result_of("locate").screen}
 # The three that are left out give tensors, examples and an intervention.
-NAMES = (ANALYSES | EFFECTS).keys() - {"collect", "keep_correct", "steer"}
+NAMES = (ANALYSES | EFFECTS | PARTS).keys() - {"collect", "keep_correct", "steer"}
 WITHOUT_EXAMPLES = {"Circuit.curve", "explain", "patch_edges", "train", "train_das", "train_iit"}
+WITHOUT_EXAMPLES |= {"screen"}
 every_result = pytest.mark.parametrize("name", sorted(NAMES))
 
 
 @functools.cache
 def result_of(name):
-    return (ANALYSES | EFFECTS)[name](progress=False)
+    return (ANALYSES | EFFECTS | PARTS)[name](progress=False)
 
 
 def test_every_public_result_class_is_covered():
@@ -51,7 +53,7 @@ def test_it_prints_one_text_and_shows_a_table(name):
 @every_result
 def test_its_rows_have_values_within_their_intervals(name, tmp_path):
     result = result_of(name)
-    assert name in EFFECTS or result.metric == "logit_difference"
+    assert name in EFFECTS | PARTS or result.metric == "logit_difference"
     for row in result.rows:
         assert row.keys() == result.rows[0].keys()
         assert not any("iia" in key for key in row)

@@ -30,7 +30,7 @@ def test_each_method_is_repeated(method, by_means):
     assert report.controls["shuffled_labels"].value == pytest.approx(0.5, abs=0.1)
     assert report.selectivity is not None
     assert ("complement" in report.controls) == (method != "full")
-    assert ("other_seeds" in report.controls) == (method in ("das", "random"))
+    assert ("other_seeds" in report.controls) == (method in ("das", "gradient_das", "random"))
     assert (report.flags == []) == (method not in ("pca", "random"))
 
 

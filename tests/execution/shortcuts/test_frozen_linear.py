@@ -1,5 +1,7 @@
 """Linear layers by oneDNN, against torch's own."""
 
+from collections import defaultdict
+
 import pytest
 import torch
 from torch import nn
@@ -9,9 +11,15 @@ from transformers.pytorch_utils import Conv1D
 import intervene as iv
 from intervene.execution.shortcuts.frozen_linear import frozen_layers
 from intervene.execution.storage.budget import HOST, MemoryTracker
-from intervene.kernels import onednn
+from intervene.kernels import onednn, race
 
 pytestmark = pytest.mark.skipif(not onednn.handles(torch.ones(1)), reason="needs torch's x86 build")
+
+
+@pytest.fixture(autouse=True)
+def onednn_always_wins(monkeypatch):
+    monkeypatch.setattr(race, "_LEAD", 0)
+    monkeypatch.setattr(race, "_RACES", defaultdict(race.Race))
 
 
 @pytest.mark.parametrize("rows", [1, 7, 200])
@@ -42,6 +50,15 @@ def test_packed_copies_take_only_their_share_of_memory(rows, trains, host, packe
     for override in [*overrides.values()] * 5:
         override(None, torch.ones(rows, 256, requires_grad=trains))
     assert memory.used.get(HOST, 0) == packed * net[0].weight.nbytes
+
+
+def test_no_more_is_packed_once_packing_has_lost(monkeypatch):
+    monkeypatch.setattr(race, "_LEAD", 1e9)
+    net = nn.ModuleList(Conv1D(256, 256) for _ in range(10)).requires_grad_(False)
+    overrides = frozen_layers(net, memory := MemoryTracker(iv.Budget()))
+    for override in [*overrides.values()] * 5:
+        override(None, torch.ones(8, 256))
+    assert memory.used[HOST] == 6 * net[0].weight.nbytes  # three turns of each kernel
 
 
 def test_switching_onednn_off_leaves_the_layers_alone(monkeypatch):
