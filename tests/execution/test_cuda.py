@@ -264,3 +264,17 @@ def test_a_cache_spills_from_the_device_to_the_host_and_the_disk():
     fit = train(model, align(SITE), examples, budget=iv.Budget(device=part, host=part))
     assert fit.plan.placement.keys() == {"cuda:0", "cpu", "disk"}
     assert_close(fit.losses, whole.losses, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("family", ["gpt2", "llama", "bert"])
+def test_a_search_matches_the_cpu(family):
+    model, examples = wrap(family), text_examples(18)
+
+    def run():
+        found = iv.locate(model, examples, examples, epochs=1, metric="probability")
+        assert found.fit().plan.fallbacks == {}
+        return [row["value"] for row in found.screen.rows], found.best["site"]
+
+    values, site = run()
+    model.net.cuda()
+    assert run() == (pytest.approx(values, abs=1e-3), site)

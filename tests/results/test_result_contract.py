@@ -90,6 +90,8 @@ def test_it_breaks_down_by_the_examples_info(name):
     whole = first_value(result)
     if name in ("sweep_das", "brute_force"):
         whole = max(row["value"] for row in result.rows)
+    if name == "locate":
+        whole = result.best["value"]
     groups = result.by("kind")
     assert groups.keys() == {"animal", "place"}  # each has half of the examples
     assert sum(map(first_value, groups.values())) / 2 == pytest.approx(whole, abs=1e-5)

@@ -15,6 +15,7 @@ from torch.testing import assert_close
 
 import intervene as iv
 from intervene.saving import archive
+from intervene.training.lengths import LengthLimits
 from tests.support import zoo
 from tests.support.helpers import sentence, tensor_examples, text_examples, wrap
 from tests.support.sweeps import FIXTURE, QUICK, saved_sweep, sweep
@@ -261,8 +262,15 @@ def test_another_folder_is_left_alone(tmp_path):
     assert (tmp_path / "results.csv").read_text() == "mine"
 
 
+def uninterrupted_rows():
+    """Those of the fixtures' sweep, whose releases let a rotation's columns grow freely."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(LengthLimits, "apply", lambda self: None)
+        return saved_sweep(None).rows
+
+
 def test_a_sweep_saved_in_format_1_resumes(tmp_path, monkeypatch):
-    expected = saved_sweep(None).rows
+    expected = uninterrupted_rows()
     shutil.copytree(FIXTURE, tmp_path / "sweep")
     steps = []
     monkeypatch.setattr(
@@ -273,7 +281,7 @@ def test_a_sweep_saved_in_format_1_resumes(tmp_path, monkeypatch):
 
 
 def test_a_sweep_saved_in_format_2_resumes(tmp_path, monkeypatch):
-    expected = saved_sweep(None).rows
+    expected = uninterrupted_rows()
     shutil.copytree(FIXTURE.parents[1] / "format-2" / "sweep", tmp_path / "sweep")
     monkeypatch.setattr(torch.autograd, "backward", lambda *a, **k: pytest.fail("It trained."))
     assert saved_sweep(tmp_path / "sweep").rows == [pytest.approx(r, abs=1e-5) for r in expected]
