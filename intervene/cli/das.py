@@ -87,7 +87,8 @@ def run(args: argparse.Namespace) -> None:
         warnings.filterwarnings("ignore", r"\w+ takes the \d+ distinct labels")  # a note says it
         write_csv(out / SPLIT, split_rows(experiment.pairs, splits))
         given = model, splits["train"], splits["test"]
-        options = training | {"natural": args.natural or False, "progress": not args.quiet}
+        options: dict[str, Any] = training | {"progress": not args.quiet}
+        options["natural"] = args.natural or False
         options |= {"validation": splits.get("validation"), "out": out / SWEEP}
         if searches:
             options |= {"components": args.components, "across": args.across}

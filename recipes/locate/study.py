@@ -24,8 +24,8 @@ def located(task: Task) -> Row:
 
 def swept(task: Task) -> Row:
     """The test score of every cell of the task's grid."""
-    given = task.model, task.train, task.test
-    sweep = iv.sweep_das(*given, validation=task.validation, **task.options, **task.grid)
+    options: dict[str, Any] = {"validation": task.validation, **task.options, **task.grid}
+    sweep = iv.sweep_das(task.model, task.train, task.test, **options)
     return {"cells": [_of_cell(sweep, row) for row in sweep.rows]}
 
 

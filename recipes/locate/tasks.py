@@ -112,7 +112,9 @@ def causalgym(files: Files, name: str) -> Task:
     records = gym_tasks.read(files(gym_tasks.FILES))
     task = gym_tasks.Task(name, records[name], model.tokenizer.eos_token)
     train, held_out = task.split(gym.Sizes.train, gym.Sizes.test + 60)
-    test, validation = held_out[: gym.Sizes.test], held_out[gym.Sizes.test :]
+    test = held_out[: gym.Sizes.test]
+    tested = {example.base.inputs for example in test}
+    validation = [x for x in held_out[gym.Sizes.test :] if x.base.inputs not in tested]
     regions = [region for region in task.regions if region not in task.differing_regions]
     grid = {"tokens": [f"{region}:last" for region in regions]}
     return Task(model, train, validation, test, gym.PROTOCOL, grid)
@@ -125,7 +127,8 @@ TASKS: dict[str, Callable[[Files], Task]] = {
     "greater-than": greater_than,
     "equality-left": partial(hierarchical_equality, hypothesis="left"),
     "ravel-country": country,
-} | {name: partial(causalgym, name=name) for name in gym_report.PUBLISHED}
+    **{name: partial(causalgym, name=name) for name in gym_report.PUBLISHED},
+}
 # The search's rules were settled on these. The others ran once, afterwards.
 DEVELOPED_ON = (
     "indirect-objects equality-both sentiment npi_any_subj-relc filler_gap_embed_4 filler_gap_obj "
