@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from typing import Any
 
 from intervene.analysis.locate.result import Located
-from intervene.analysis.locate.verdict import NATURAL
 from intervene.analysis.sweeps.result import Sweep
 from intervene.analysis.sweeps.rows import size_of
 from intervene.architectures.network import Network
@@ -47,10 +46,7 @@ class Results:
     @property
     def audited_fit(self) -> Fit:
         """The best cell's, or after a search the one that the verdict rests on."""
-        sweep = self.sweep
-        if isinstance(sweep, Located):
-            return sweep.natural if sweep.trusted == NATURAL else sweep.plain
-        return sweep.fit()
+        return self.sweep.trusted_fit if isinstance(self.sweep, Located) else self.sweep.fit()
 
     @property
     def table(self) -> Table:

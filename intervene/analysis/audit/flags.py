@@ -75,7 +75,7 @@ def _leakage(evidence: Evidence) -> Flag | None:
 
 
 def _untested(evidence: Evidence) -> Flag | None:
-    untested = [variable for variable in evidence.swaps if not _is_tested(evidence, variable)]
+    untested = untested_variables(evidence)
     if not untested:
         return None
     return Flag(
@@ -136,6 +136,11 @@ def _lacks_only_examples(evidence: Evidence) -> bool:
     """Whether the learned score would beat every control, if the intervals were narrower."""
     baselines = (evidence.controls[name] for name in _BASELINES if name in evidence.controls)
     return all(evidence.is_ahead(evidence.learned, control) for control in baselines)
+
+
+def untested_variables(evidence: Evidence) -> list[str]:
+    """Those that no test example swaps so that its answer should change."""
+    return [variable for variable in evidence.swaps if not _is_tested(evidence, variable)]
 
 
 def needs_more_examples(evidence: Evidence, flag: Flag) -> bool:
@@ -355,6 +360,7 @@ def _not_necessary(evidence: Evidence) -> Flag | None:
         f"Not necessary: the model does its task about as well with {', '.join(spare)} ablated, so "
         "it has another copy or does not use this one.",
         "not_necessary",
+        spare[0] if len(spare) == 1 < len(evidence.swaps) else None,
     )
 
 

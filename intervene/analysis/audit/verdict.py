@@ -1,6 +1,6 @@
 """An audit in plain words: what was found, how far to trust it, and what to try next."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
 from intervene.analysis.audit.findings import Findings
@@ -111,19 +111,14 @@ def has_failed(report: Findings) -> bool:
     return any(flag.name == "no_better" and flag.variable is None for flag in named)
 
 
-def doubts_of(report: Findings) -> list[str]:
-    """The reasons to think that the effect is not the model's own, each as a clause."""
-    return _meanings(report, _DOUBTS)
+def doubts_of(names: Collection[str]) -> list[str]:
+    """Why the flags of these names suggest that the effect is not the model's own, as clauses."""
+    return [words.meaning for name, words in _DOUBTS.items() if name in names]
 
 
-def shortfalls_of(report: Findings) -> list[str]:
-    """The ways in which the effect supports the claim only in part, each as a clause."""
-    return _meanings(report, _SHORTFALLS)
-
-
-def _meanings(report: Findings, words_by_flag: dict[str, _Words]) -> list[str]:
-    names = {flag.name for flag in report.flags if isinstance(flag, Flag)}
-    return [words.meaning for name, words in words_by_flag.items() if name in names]
+def shortfalls_of(names: Collection[str]) -> list[str]:
+    """How they say that the effect supports the claim only in part, as clauses."""
+    return [words.meaning for name, words in _SHORTFALLS.items() if name in names]
 
 
 def _found(report: Findings) -> str:
@@ -141,7 +136,7 @@ def _found(report: Findings) -> str:
 
 
 def _trust(report: Findings, names: set[str], *, failed: bool) -> str:
-    doubts, shortfalls = doubts_of(report), shortfalls_of(report)
+    doubts, shortfalls = doubts_of(names), shortfalls_of(names)
     if failed:
         return (
             "This is no evidence that the model holds the variable here, since it is not clearly "

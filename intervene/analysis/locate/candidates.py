@@ -97,6 +97,14 @@ def embeddings_of(site: Site) -> Site:
     return Site(EMBEDDINGS, token=site.token, across=site.across, stack=site.stack)
 
 
+def is_output(network: Network, site: Site) -> bool:
+    """Whether `site` is in the last layer before the model's answer."""
+    if site.layer is None or site.stack == "encoder":
+        return False
+    depth = network.architecture.depth(site)
+    return site.layer % depth == depth - 1 and site.component in ("block_output", "mlp_output")
+
+
 def columns_of(network: Network, sites: Sequence[Site], train: Pairs | None) -> dict[Site, Column]:
     """The column of each site."""
     known: dict[str, Column] = {}
@@ -116,6 +124,7 @@ def in_words(site: Site, column: Column) -> str:
     """Such as: the output of layer 8 at the last token ("to")."""
     if isinstance(site, ModuleSite):
         place = f"the {site.side} of the module {site.component}"
+        place += "" if site.call is None else f" in call {site.call}"
     else:
         fallback = site.component + ("" if site.layer is None else " in layer {}")
         place = _COMPONENTS.get(site.component, fallback).format(site.layer)
@@ -123,7 +132,9 @@ def in_words(site: Site, column: Column) -> str:
         place += f" of the {site.stack}" if site.stack else ""
     if site.token is None:
         return place
-    word = f' ("{column.word}")' if column.word else ""
+    word = ""
+    if column.word:
+        word = f' (such as "{column.word}")' if column.varies else f' ("{column.word}")'
     return f"{place} at {_token_in_words(site.token)}{word}"
 
 

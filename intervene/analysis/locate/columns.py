@@ -25,6 +25,7 @@ class Column:
         token: How a site selects it.
         word: Its text in the shortest base. It is empty without a tokenizer.
         place: Its position there.
+        varies: Whether other bases have other text there.
         differs: Whether a base and its source often have different tokens there, where the swap
             changes the label.
     """
@@ -32,12 +33,15 @@ class Column:
     token: Token
     word: str = ""
     place: int = 0
+    varies: bool = False
     differs: bool = False
 
     @property
     def label(self) -> str:
         """For the axis of a plot."""
-        return f"{self.word} ({label_of(self.token)})" if self.word else label_of(self.token)
+        if not self.word:
+            return label_of(self.token)
+        return f"{self.word}{'*' if self.varies else ''} ({label_of(self.token)})"
 
 
 def aligned_tokens(network: Network, train: Pairs, every: Pairs) -> list[Token]:
@@ -76,7 +80,11 @@ def column_of(network: Network, token: Token, pairs: Pairs) -> Column:
     shown = min((pair[0] for pair in pairs), key=lambda base: base.length)
     text = tokenizer.decode(list(ids(shown))) if tokenizer else ""
     return Column(
-        token, visible(text), _places(token, shown)[-1], differs=differing > _RARELY * len(pairs)
+        token,
+        visible(text),
+        _places(token, shown)[-1],
+        varies=len({ids(pair[0]) for pair in pairs}) > 1,
+        differs=differing > _RARELY * len(pairs),
     )
 
 

@@ -51,8 +51,10 @@ def plot_map(
     down = -(-len(names) // across)
     width = 1.8 + across * max(2.2, 0.24 * len(tokens))
     figure, axes = panels(down, across, (width, 0.6 + down * max(2.6, 1.5 + 0.2 * len(layers))))
-    # Early sites may gain many times what the finding does, and would leave all else white.
-    scale = PowerNorm(0.5, vmin=0, vmax=max(values.values()) or 1)
+    # The input's tokens may gain many times what any other site does, so they set no scale.
+    highest = max(values.values())
+    darkest = max((x for site, x in values.items() if site not in path), default=0) or highest or 1
+    scale = PowerNorm(0.5, vmin=0, vmax=darkest)
     for ax, name in zip(axes, names, strict=False):
         here = {s: p for s, p in places.items() if p.panel == name and p.token in tokens}
         shown = [token for token in tokens if any(p.token == token for p in here.values())]
@@ -75,10 +77,13 @@ def plot_map(
     for ax in axes[len(names) :]:
         ax.set_visible(False)
     axes[0].set_ylabel("module" if isinstance(chosen, ModuleSite) else "layer")
-    figure.colorbar(image, ax=axes).set_label(label, parse_math=False)
-    key = "Outlined: the site that was found."
+    bar = figure.colorbar(image, ax=axes, extend="max" if highest > darkest else "neither")
+    bar.set_label(label, parse_math=False)
+    key = "Outlined: the best site."
     if path:
-        key += "\nHatched: the input's differing token, where the variable enters."
+        key += " Hatched: sites that only hold a token in which pairs differ."
+    if any(column.varies and column.word for column in columns.values()):
+        key += "\nA starred word is one example: other prompts have others there."
     if len(tokens) < len(all_tokens):
         key += f"\nOf {len(all_tokens)} tokens, these are the {len(tokens)} strongest."
     figure.suptitle(key, size=9)
@@ -105,4 +110,4 @@ def _place_of(site: Site, column: Column) -> _Place:
     if name == "embedding_output":
         name, layer = "block_output", "embeddings"
     title = _TITLES.get(name, name)
-    return _Place(f"{site.stack}, {title}" if site.stack else title, layer, column.label)
+    return _Place(f"{site.stack}\n{title}" if site.stack else title, layer, column.label)

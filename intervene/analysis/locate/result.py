@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from intervene.analysis.audit.report import Audit
 from intervene.analysis.locate.screen import Screen
+from intervene.analysis.locate.verdict import NATURAL
 from intervene.analysis.sweeps.result import Sweep
 from intervene.results.flags import Flag, Flags
 from intervene.results.tables import Table
@@ -42,6 +43,11 @@ class Located(Sweep):
     def best(self) -> dict[str, Any]:
         """The row of the best site on `chosen_on`, at the smallest rank that does about as well."""
         return self.rows[self._chosen]
+
+    @property
+    def trusted_fit(self) -> Fit:
+        """The fit that the verdict rests on: `plain` or `natural`."""
+        return self.natural if self.trusted == NATURAL else self.plain
 
     @cached_property
     def flags(self) -> Flags:

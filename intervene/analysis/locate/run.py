@@ -117,6 +117,12 @@ def locate(
     seeds = [whole_number(seed, "Each of seeds") for seed in listed(seeds, "seeds")]
     ranks = sorted(whole_number(x, "Each of ranks", minimum=1) for x in listed(ranks, "ranks"))
     require_free_names(config.scored[1:])
+    if config.scored[1].ignores_labels:
+        raise InputError(
+            f"{config.scored[1].name} ignores the labels, so it cannot choose a site. Put another ",
+            Argument("metric"),
+            " first.",
+        )
     splits = _splits(train, options.get("validation"), test)
     variables = variables_of(splits["train"])
 
@@ -171,9 +177,10 @@ def locate(
         verdict=verdict(
             audits,
             trusted,
-            _subject(variables),
+            variables,
             f"{_directions(rank, variables)} of {candidates.in_words(site, columns[site])}",
             holds_input=screening.estimates[site].holds_input,
+            is_output=candidates.is_output(network, site),
         ),
         screen=Screen(
             metric=trainer.loss.name,
@@ -235,7 +242,7 @@ def _ranks_with_room(
         raise InputError(
             Argument("ranks"),
             f" begins at {ranks[0]}, but the widest site has width {max(widths.values())}, which "
-            "leaves no room to rotate. Use lower ranks.",
+            f"leaves no room to rotate {variables} x {ranks[0]} directions. Use lower ranks.",
         )
     return {site: its_ranks for site, its_ranks in ranks_at.items() if its_ranks}
 
@@ -280,12 +287,6 @@ def _audits(
         if refits:
             audits[trusted] = audit(trusted, refits)
     return audits, trusted
-
-
-def _subject(variables: Sequence[str]) -> str:
-    if len(variables) == 1:
-        return f"the variable {variables[0]}"
-    return f"the variables {', '.join(variables[:-1])} and {variables[-1]}"
 
 
 def _directions(rank: int, variables: Sequence[str]) -> str:

@@ -51,9 +51,10 @@ class Screen(AnalysisResult):
         rows: One for each site, with its `component`, `layer`, `token` and `head`, and the `word`
             that the shortest base has there. `value` is the estimate, for as many directions as
             `rank`: the fewest that give 80% of what any number gives. `whole` is the
-            estimate for the whole vector. `exact` and `exact_whole` are the true gains on
-            validation examples, where they were measured. `holds_input` says that the site is at a
-            token in which the pairs differ, and that replacing the token would do as well.
+            estimate for the whole vector. `exact` and `exact_whole` are the true gains, where
+            they were measured. All are of examples whose label changes.
+            `holds_input` says that the site is at a token in which
+            the pairs differ, and that replacing the token would do as well.
         metric: The name of the loss.
         examples: The number of training examples behind the estimates.
         widened: Why the search went beyond the screen's best sites, if it did.

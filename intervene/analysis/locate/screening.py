@@ -58,6 +58,8 @@ class Screening:
         self.sample = np.unique(np.concatenate([_some(x, _SCREENED_EXAMPLES) for x in by_variable]))
         choosers = data.splits.get("validation", data.splits["train"])
         self._scored = _some(choosers, _SCORED_EXAMPLES)
+        may_change = data.changes[self._scored] != 0
+        self._changes = may_change if may_change.any() else ~may_change
 
     def run(self) -> None:
         """Estimate every site, and score the promising ones and a few others."""
@@ -74,8 +76,8 @@ class Screening:
         scored = [*promising, *others, *at_inputs]
         executor = self._executor_for([*scored, *map(embeddings_of, at_inputs)])
         self._score(scored, executor)
-        first = self.estimates[promising[0]]
-        first.exact_whole = float(self._gains([self._whole(promising[0])], executor).mean())
+        (whole,) = self._gains([self._whole(promising[0])], executor)
+        self.estimates[promising[0]].exact_whole = float(whole[self._changes].mean())
         # Whether an input's token can be the finding matters only if it comes near the best.
         floor = OF_BEST_GAIN * max(self.gain(site) for site in promising)
         rivals = [site for site in at_inputs if self.gain(site) >= floor]
@@ -92,14 +94,14 @@ class Screening:
         executor = self._executor_for(sites)
         self._score(sites, executor)
         gains = self._gains(map(self._whole, sites), executor)
-        for site, gain in zip(sites, gains.mean(1), strict=True):
-            self.estimates[site].exact_whole = float(gain)
+        for site, by_example in zip(sites, gains, strict=True):
+            self.estimates[site].exact_whole = float(by_example[self._changes].mean())
 
     def doubt(self) -> str | None:
         """Why the estimates cannot be relied on, if the exact scores show that."""
         correlation = correlation_of(self.estimates)
         if correlation < LEAST_CORRELATION:
-            return f"its correlation with exact scores was {correlation:.2f}"
+            return f"its correlation with the first exact scores was {correlation:.2f}"
         scored = [self.estimates[site] for site in self._scored_sites()]
         best = max(estimate.exact or 0 for estimate in scored)
         if best <= 0:
@@ -136,8 +138,8 @@ class Screening:
             sizes = dict.fromkeys(self._executor.data.sources, self.estimates[site].rank)
             alignments.append(Alignment({site: known[site].rotation(sizes, seed=0)}))
         gains = self._gains(alignments, executor or self._executor_for(sites))
-        for site, gain in zip(sites, gains.mean(1), strict=True):
-            self.estimates[site].exact = float(gain)
+        for site, by_example in zip(sites, gains, strict=True):
+            self.estimates[site].exact = float(by_example[self._changes].mean())
 
     def _compute(self, sites: Sequence[Site]) -> Iterable[tuple[Site, Spectrum]]:
         rank = max(ranks[-1] for ranks in self._ranks.values())
@@ -169,9 +171,7 @@ class Screening:
         label should stay, so that a subspace has to single out one part of the token.
         """
         whole, replaced = self._gains(map(self._whole, [site, embeddings_of(site)]), executor)
-        stays = executor.data.changes[self._scored] == 0
-        if stays.all():
-            return False
+        stays = ~self._changes
         moved = replaced[~stays].mean()
         is_computed = whole[~stays].mean() > 2 * abs(moved)
         must_isolate = stays.any() and -replaced[stays].mean() > abs(moved) / 4

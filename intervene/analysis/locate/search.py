@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import NamedTuple, cast
 
+from intervene.analysis.locate.candidates import is_output
 from intervene.analysis.locate.folder import SearchFolder
 from intervene.analysis.locate.screening import OF_BEST_GAIN, Screening
 from intervene.analysis.sweeps.cell import Cell
@@ -135,6 +136,8 @@ class Search:
         leader = ranked[0]
         floor = (1 - _CLEARLY) * self._fall_in_loss(leader)
         rivals = [x for x in ranked if x.sites != leader.sites and self._fall_in_loss(x) >= floor]
+        if self._is_output(leader):
+            rivals = [cell for cell in ranked if not self._is_output(cell)]
         random = self._at(leader.sites[0], max(leader.sizes.values()), FROM_RANDOM)
         finalists = list(dict.fromkeys([leader, by_score, *rivals[:1], *random]))
         self._train(finalists)
@@ -161,10 +164,17 @@ class Search:
             best_at[place] = self._or_closed_form(self._best_of(cells))
 
     def _best_of(self, cells: Sequence[Cell]) -> Cell:
-        """Among those that score about as well as any, the one with the lowest loss."""
+        """Among those that score about as well as any, the one with the lowest loss.
+
+        The last layer's output wins no tie, since it may hold nothing but the answer.
+        """
         top = max(self._standing(cell).score for cell in cells)
         near = [cell for cell in cells if self._standing(cell).score >= top - self._slack(top)]
+        near = [cell for cell in near if not self._is_output(cell)] or near
         return max(near, key=lambda cell: self._standing(cell).minus_loss)
+
+    def _is_output(self, cell: Cell) -> bool:
+        return is_output(self._executor.network, cell.sites[0])
 
     def _or_closed_form(self, trained: Cell) -> Cell:
         """`trained`, unless training has only spoilt the closed form of its site and rank."""

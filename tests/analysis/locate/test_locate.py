@@ -95,6 +95,21 @@ def test_labels_that_no_swap_can_give_get_no_claim():
     assert locate(model, examples, epochs=2).verdict.startswith("No site was shown to hold")
 
 
+def test_a_variable_with_no_effect_is_left_out_of_the_claim():
+    def examples(count, seed):
+        swaps = planted.examples(count, seed)
+        idle = [
+            iv.Example(x.base, {"Y": x.sources["X"]}, x.base_label, base_label=x.base_label)
+            for x in planted.examples(count // 2, seed + 10)
+        ]
+        return swaps + idle
+
+    found = locate(planted.network(lambda x: x, planted.reading(1.0)), examples, epochs=3)
+    assert "the variable X" in found.verdict
+    assert found.verdict.endswith("; nothing was shown of Y.")
+    assert f"IIA of {found.audits[found.trusted].iia:.2f}" in found.verdict
+
+
 def test_the_test_examples_choose_nothing():
     model, examples = xor_network()
     first, second = (
@@ -142,7 +157,7 @@ def test_the_token_that_differs_is_on_the_path_and_is_not_the_finding():
     assert found.best["token"] != -3
     assert "input_token" not in found.flags
     labels = [label.get_text() for label in found.plot().axes[0].get_xticklabels()]
-    assert labels == ["cat (-3)", "sat (-2)", "on (-1)"]
+    assert labels == ["cat* (-3)", "sat (-2)", "on (-1)"]
 
 
 def test_pairs_that_differ_only_in_their_last_token_are_flagged():
@@ -192,6 +207,7 @@ def test_each_familys_rows_are_the_scores_of_its_fits(family):
         ({"ranks": WIDTH}, "leaves no room to rotate"),
         ({"sites": [planted.SITE], "layers": 0}, "either sites"),
         ({"refit": ["other"]}, "not a refit"),
+        ({"metric": "kl"}, "cannot choose a site"),
         ({"loss": "kl"}, "gradient is zero"),
         ({"layer": 1}, "Did you mean 'layers'"),
     ],
