@@ -118,7 +118,7 @@ def _add_das_flags(command: argparse.ArgumentParser) -> None:
     add(
         "--ranks",
         type=_counts,
-        help="how many directions to swap (default: the fewest that do, up to 32; in a sweep, 1)",
+        help="how many directions to swap (default: the fewest that do; in a sweep, 1)",
     )
     add("--seeds", type=_numbers, default=[0], help="random seeds to try (default: 0)")
     add = command.add_argument_group("what to compare", "Part names with commas.").add_argument

@@ -40,7 +40,7 @@ from intervene.training.result import Fit, TrainingRun
 from intervene.training.trainer import Trainer
 from intervene.utils.indexing import whole_number
 
-RANKS = 1, 2, 4, 8, 16, 32
+RANKS = 1, 2, 4, 8, 16, 32, 64, 128
 Splits = dict[str, Any]
 
 

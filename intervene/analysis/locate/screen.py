@@ -37,7 +37,9 @@ class Estimate:
 
 def correlation_of(estimates: Mapping[Site, Estimate]) -> float:
     """Pearson's, of the estimates with the exact scores. It is NaN for fewer than three."""
-    known = np.array([(x.value, x.exact) for x in estimates.values() if x.exact is not None])
+    scored = [x for x in estimates.values() if x.exact is not None]
+    candidates = [x for x in scored if not x.holds_input] or scored
+    known = np.array([(x.value, x.exact) for x in candidates])
     if len(known) < 3 or not np.ptp(known, axis=0).all():
         return math.nan
     return float(np.corrcoef(known.T)[0, 1])
@@ -80,7 +82,7 @@ class Screen(AnalysisResult):
 
     @property
     def correlation(self) -> float:
-        """Pearson's correlation of `value` with `exact`. It is NaN for fewer than three sites."""
+        """Pearson's correlation of `value` with `exact`, away from the input. It may be NaN."""
         return correlation_of(self._estimates)
 
     @cached_property

@@ -25,7 +25,7 @@ _PROMISING, _OTHERS, _INPUT_TOKENS = 8, 3, 2
 _WIDER = 24
 _PER_TOKEN = 5  # of the promising sites, so that one token with high estimates hides no other
 _MOST_OF_THE_GAIN = 0.8  # a site's rank is the lowest with this share of its highest estimate
-OF_BEST_GAIN = 1 / 3  # a site's exact score must be this share of the best, for it to be trained
+_OF_BEST_GAIN = 1 / 3  # a site's exact score must be this share of the best, for it to be trained
 
 
 class Screening:
@@ -64,14 +64,14 @@ class Screening:
     def run(self) -> None:
         """Estimate every site, and score the promising ones and a few others."""
         sites = list(self._ranks)
-        most = sum(self._executor.widths[site] * self._ranks[site][-1] for site in sites)
+        counts = {site: min(self._ranks[site][-1], len(self.sample)) for site in sites}
+        most = sum(self._executor.widths[site] * count for site, count in counts.items())
         has_room = 4 * most * len(self._executor.data.sources) <= self._executor.memory_limit() / 8
         for site, spectrum in self._compute(sites):
             self.estimates[site] = self._estimate(site, spectrum)
             if has_room:
                 self._spectra[site] = spectrum
-        promising = self._promising(self._by_estimate())
-        others = _evenly([site for site in self._by_estimate() if site not in promising], _OTHERS)
+        promising, others = self._to_score()
         at_inputs = self._strongest_at_inputs()
         scored = [*promising, *others, *at_inputs]
         executor = self._executor_for([*scored, *map(embeddings_of, at_inputs)])
@@ -79,10 +79,11 @@ class Screening:
         (whole,) = self._gains([self._whole(promising[0])], executor)
         self.estimates[promising[0]].exact_whole = float(whole[self._changes].mean())
         # Whether an input's token can be the finding matters only if it comes near the best.
-        floor = OF_BEST_GAIN * max(self.gain(site) for site in promising)
+        floor = _OF_BEST_GAIN * max(self.gain(site) for site in promising)
         rivals = [site for site in at_inputs if self.gain(site) >= floor]
         if [site for site in rivals if self._clear_unless_input(site, executor)]:
-            self._score(self._promising(self._by_estimate()))
+            promising, others = self._to_score()
+            self._score([*promising, *others])
 
     def widen(self) -> None:
         """Score more sites, with the whole vector too, which needs no gradient to be right."""
@@ -117,8 +118,13 @@ class Screening:
         return max(score for score in scores if score is not None)
 
     def best_sites(self) -> list[Site]:
-        """The sites that can be the finding and have exact scores, the best first."""
-        return sorted(self._scored_sites(), key=lambda site: -self.gain(site))
+        """The sites that can be the finding and score near the best, the best first.
+
+        If none has any gain, all that were scored are given.
+        """
+        sites = sorted(self._scored_sites(), key=lambda site: -self.gain(site))
+        floor = _OF_BEST_GAIN * self.gain(sites[0])
+        return [site for site in sites if self.gain(site) >= floor] if floor > 0 else sites
 
     def spectra(self, sites: Iterable[Site]) -> Mapping[Site, Spectrum]:
         """At least those of `sites`. Any that were not kept are computed again."""
@@ -195,14 +201,17 @@ class Screening:
     def _scored_sites(self) -> list[Site]:
         return [site for site in self._by_estimate() if self.estimates[site].exact is not None]
 
-    def _promising(self, by_estimate: Sequence[Site]) -> list[Site]:
+    def _to_score(self) -> tuple[list[Site], list[Site]]:
+        """The promising sites, and a few lower ones as a check."""
+        by_estimate = self._by_estimate()
         by_column: dict[Column, list[Site]] = {}
         for site in by_estimate:
             by_column.setdefault(self._columns[site], []).append(site)
         floor = 0.1 * self.estimates[by_estimate[0]].value
         spread = {site for sites in by_column.values() for site in sites[:_PER_TOKEN]}
         spread = {site for site in spread if self.estimates[site].value >= floor}
-        return sorted(by_estimate, key=lambda site: site not in spread)[:_PROMISING]
+        in_order = sorted(by_estimate, key=lambda site: site not in spread)
+        return in_order[:_PROMISING], _evenly(in_order[_PROMISING:], _OTHERS)
 
     def _whole(self, site: Site) -> Intervention:
         return Intervention(Swap(site, SourceOf(name)) for name in self._executor.data.sources)

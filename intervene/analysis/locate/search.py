@@ -8,7 +8,7 @@ from typing import NamedTuple, cast
 
 from intervene.analysis.locate.candidates import is_output
 from intervene.analysis.locate.folder import SearchFolder
-from intervene.analysis.locate.screening import OF_BEST_GAIN, Screening
+from intervene.analysis.locate.screening import Screening
 from intervene.analysis.sweeps.cell import Cell
 from intervene.analysis.sweeps.training import score_cells
 from intervene.interventions.intervention import Intervention
@@ -21,11 +21,10 @@ from intervene.training.state import TrainState
 from intervene.training.trainer import Trainer
 
 FROM_CLOSED_FORM, FROM_RANDOM = "gradient_das", "das"
-_SITES, _SITES_WHEN_WIDER = 4, 8
+_SITES = 4  # the most that are trained, or twice as many in a wider search
 _TRIAL = 0.2  # the share of the epochs after which the losers stop
 _CLEARLY = 0.1  # the share of the fall in loss by which one cell clearly leads another
 _ENOUGH = 0.02  # how far below the best a lower rank may score: in accuracy, or as a share
-_RANK_WHEN_WIDER = 4
 
 
 class Standing(NamedTuple):
@@ -74,14 +73,14 @@ class Search:
         screening = self._screening
         if not self.widened:
             sites = screening.best_sites()[:_SITES]
-            floor = OF_BEST_GAIN * screening.gain(sites[0])
-            sites = [site for site in sites if screening.gain(site) >= floor]
             with self._cache_for(sites):
                 self.widened = self._try_closed_forms(sites)
                 if not self.widened:
                     return self._finish(other_trainer)
         screening.widen()
-        sites = screening.best_sites()[:_SITES_WHEN_WIDER]
+        sites = screening.best_sites()
+        # Exact scores hardly tell the later ones apart, so those are taken evenly.
+        sites = sites[:_SITES] + sites[_SITES :: max(1, len(sites) // _SITES - 1)][:_SITES]
         with self._cache_for(sites):
             self._try_both_starts(sites)
             return self._finish(other_trainer)
@@ -106,12 +105,11 @@ class Search:
         return None
 
     def _try_both_starts(self, sites: Sequence[Site]) -> None:
-        """The spectrum's rank is in doubt too, so a random start gets several dimensions."""
+        """The spectrum's rank is in doubt too, so a random start gets the highest."""
         cells = []
         for site in sites:
-            rank, ranks = self._screening.estimates[site].rank, self._ranks[site]
-            higher = next((x for x in ranks if x >= max(rank, _RANK_WHEN_WIDER)), ranks[-1])
-            cells += [*self._at(site, rank, FROM_CLOSED_FORM), *self._at(site, higher, FROM_RANDOM)]
+            cells += self._at(site, self._screening.estimates[site].rank, FROM_CLOSED_FORM)
+            cells += self._at(site, self._ranks[site][-1], FROM_RANDOM)
         self._train(cells, self._trial_epochs)
 
     def _finish(self, other_trainer: Trainer) -> tuple[Cell, Cell]:
@@ -144,24 +142,30 @@ class Search:
         return self._or_closed_form(self._best_of(finalists))
 
     def _smallest_sufficient(self, start: Cell) -> Cell:
-        """Raise the rank at the site of `start` while that helps, and then lower it by halves."""
+        """Try higher ranks at the site of `start`, and then close in on the lowest that does."""
         (site,), ranks = start.sites, self._ranks[start.sites[0]]
         methods = [FROM_CLOSED_FORM, FROM_RANDOM] if self.widened else [FROM_CLOSED_FORM]
         best_at = {ranks.index(max(start.sizes.values())): start}  # by the place among `ranks`
+        highest = len(ranks) - 1
         while True:
             top = max(self._standing(cell).score for cell in best_at.values())
             slack = self._slack(top)
             lowest = min(at for at, x in best_at.items() if self._standing(x).score >= top - slack)
             too_low = max((at for at in best_at if at < lowest), default=-1)
-            if lowest == max(best_at) < len(ranks) - 1 and top + slack < self._ceiling:
-                place = min(lowest + 2, len(ranks) - 1)
+            if len(best_at) == 1 and lowest < highest and top + slack < self._ceiling:
+                # The highest may overfit, and the nearer one may be too low to show any gain.
+                places = {min(lowest + 2, highest), highest}
             elif lowest - too_low > 1:
-                place = (lowest + too_low) // 2
+                places = {(lowest + too_low) // 2}
             else:
                 return best_at[lowest]
-            cells = [cell for method in methods for cell in self._at(site, ranks[place], method)]
-            self._train(cells)
-            best_at[place] = self._or_closed_form(self._best_of(cells))
+            cells_at = {
+                place: [cell for method in methods for cell in self._at(site, ranks[place], method)]
+                for place in sorted(places)
+            }
+            self._train([cell for cells in cells_at.values() for cell in cells])
+            for place, cells in cells_at.items():
+                best_at[place] = self._or_closed_form(self._best_of(cells))
 
     def _best_of(self, cells: Sequence[Cell]) -> Cell:
         """Among those that score about as well as any, the one with the lowest loss.
