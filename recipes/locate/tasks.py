@@ -101,7 +101,7 @@ def country(files: Files) -> Task:
         known = cities.known(model, parts[part], "accuracy")
         by_kind = [cities.examples(known, "country", x, count, 0) for x in ("cause", "isolate")]
         splits.append(by_kind[0] + by_kind[1])
-    grid = {"layers": range(2, 29, 2), "tokens": ["city:last"], "ranks": [8, 32]}
+    grid = {"layers": range(2, 29, 2), "tokens": ["city:last"], "ranks": [32, 128]}
     train, validation, test = splits
     return Task(model, train, validation, test, {"batch_size": 16, "epochs": 2}, grid)
 
