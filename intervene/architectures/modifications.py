@@ -10,6 +10,8 @@ from typing import Any
 
 from torch import nn
 
+# These divide a model among processes, which changes no result.
+_SHARDING = "torch.distributed", "transformers.distributed"
 # Hooks from these modules leave activations alone.
 _HARMLESS_HOOKS = (
     "transformers.utils.output_capturing",
@@ -18,6 +20,7 @@ _HARMLESS_HOOKS = (
     "peft.utils.other",
     "torch.nn.utils",  # weight_norm and pruning compute a weight
     "bitsandbytes.nn",
+    *_SHARDING,
 )
 # The modules that have called `declare_hooks_harmless`.
 _declared_modules: set[str] = set()
@@ -96,7 +99,7 @@ def _replacement(module: nn.Module) -> Any:
     function = None
     for function in _wrapping_chain(module.forward):
         # The library's own replacements act only in the thread that made them.
-        if function is type(module).forward or _is_from(function, (_LIBRARY,)):
+        if function is type(module).forward or _is_from(function, (_LIBRARY, *_SHARDING)):
             return None
         if not _is_from(function, _HARMLESS_WRAPPERS):
             break

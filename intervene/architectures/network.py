@@ -6,6 +6,7 @@ from torch import nn
 
 from intervene.architectures import Architecture
 from intervene.architectures.padding import Padding, is_harmless
+from intervene.architectures.sharding import require_no_pipeline
 from intervene.inputs.collate import Collator
 from intervene.saving.identity import Identity, identity_of
 
@@ -19,6 +20,7 @@ class Network:
     """
 
     def __init__(self, net: nn.Module, tokenizer: Any) -> None:
+        require_no_pipeline(net)
         architecture = Architecture(net)
         self.architecture = architecture
         self.given = net

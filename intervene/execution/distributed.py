@@ -10,11 +10,14 @@ import torch
 from torch import Tensor, distributed
 
 from intervene.architectures.network import Network
+from intervene.architectures.sharding import from_each, shard_group
 from intervene.data.dataset import EncodedDataset
 from intervene.data.example_batch import ExampleBatch
 from intervene.errors import InputError
+from intervene.execution.config import ExecutionConfig
 from intervene.execution.passes.readouts import Outputs
 from intervene.execution.passes.runner import PreparedStep, Runner
+from intervene.execution.storage.budget import HOST, Budget, MemoryTracker
 from intervene.interventions.intervention import Intervention
 from intervene.metrics.readouts import Readout
 from intervene.utils.activations import on_device
@@ -25,18 +28,31 @@ _ON_ITS_OWN = "For a job of its own in each process, pass distributed=False."
 
 @dataclass(frozen=True)
 class DistributedContext:
-    """This process among the others."""
+    """This process among the others.
+
+    Attributes:
+        shares_model: Whether they hold the parts of one model. Each then runs the whole job.
+        group: Their process group, if that is not the default one.
+    """
 
     rank: int = 0
     size: int = 1
+    shares_model: bool = False
+    group: Any = None
+
+    @property
+    def splits_work(self) -> bool:
+        """Whether each process runs only its share of a job."""
+        return self.size > 1 and not self.shares_model
+
+    @property
+    def writes(self) -> bool:
+        """Whether this process saves what it computes. Of those that compute the same, one does."""
+        return self.rank == 0 or self.splits_work
 
     def gather(self, value: T) -> list[T]:
         """The `value` of every process."""
-        if self.size == 1:
-            return [value]
-        values = [value] * self.size
-        distributed.all_gather_object(values, value)
-        return values
+        return [value] if self.size == 1 else from_each(self.group, value)
 
     def require_same(self, facts: Mapping[str, Any]) -> None:
         """Raise in every process unless all of them have the same `facts` of their job."""
@@ -122,6 +138,11 @@ class SplitBatches:
 
 def find_processes(network: Network, wanted: bool) -> DistributedContext:
     """The processes that were launched together, if there are several and they are `wanted`."""
+    group = shard_group(network.net)
+    if group is not None:  # the parts of a model must agree, whether that is wanted or not
+        group = None if wanted else group
+        rank, size = distributed.get_rank(group), distributed.get_world_size(group)
+        return DistributedContext(rank, size, shares_model=True, group=group)
     alone = DistributedContext()
     is_launched = int(os.environ.get("WORLD_SIZE", "1")) > 1
     if not wanted or not distributed.is_available():
@@ -141,9 +162,21 @@ def find_processes(network: Network, wanted: bool) -> DistributedContext:
     return DistributedContext(distributed.get_rank(), distributed.get_world_size())
 
 
+def with_agreed_budget(network: Network, config: ExecutionConfig) -> ExecutionConfig:
+    """`config`, with the least room that any process of a sharded model has in each place."""
+    group = shard_group(network.net)
+    if group is None:
+        return config
+    budget = config.budget or Budget()
+    tracker = MemoryTracker(budget)
+    mine = [tracker.limit(place) for place in (network.collator.device, HOST, None)]
+    device, host, disk = map(min, zip(*from_each(group, mine), strict=True))
+    return replace(config, budget=replace(budget, device=device, host=host, disk=disk))
+
+
 def _is_sharded(weight: Tensor) -> bool:
-    """Whether torch or DeepSpeed has divided `weight` among the processes."""
-    return type(weight).__name__ in ("DTensor", "FlatParameter") or hasattr(weight, "ds_id")
+    """Whether the first FSDP or DeepSpeed has divided `weight` among the processes."""
+    return type(weight).__name__ == "FlatParameter" or hasattr(weight, "ds_id")
 
 
 def _summed(tensor: Tensor) -> Tensor:

@@ -19,6 +19,7 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 from intervene.architectures.network import Network
+from intervene.architectures.sharding import drawing_alike
 from intervene.data import dataset, encoding
 from intervene.data.example_batch import ExampleBatch
 from intervene.data.examples import Example
@@ -29,7 +30,7 @@ from intervene.execution.answers.spacing import with_spaces
 from intervene.execution.batching.length_groups import groups_with_equal, in_batches
 from intervene.execution.config import BATCHES_AT_ONCE, ExecutionConfig
 from intervene.execution.cudnn import without_cudnn
-from intervene.execution.distributed import DistributedContext
+from intervene.execution.distributed import DistributedContext, with_agreed_budget
 from intervene.execution.passes.hooked_batch import HookedBatch
 from intervene.execution.passes.readouts import Outputs, metric_values, read_logits
 from intervene.execution.passes.runner import PreparedStep, Runner
@@ -136,7 +137,14 @@ class Executor:
         has_users_function = any(hasattr(metric, "function") for metric in metrics)
         mode = frozen if freeze else evaluating
         net = network.net
-        with torch.inference_mode(False), torch.no_grad(), mode(net), without_cudnn(net):
+        with (
+            torch.inference_mode(False),
+            torch.no_grad(),
+            mode(net),
+            without_cudnn(net),
+            drawing_alike(net),
+        ):
+            config = with_agreed_budget(network, config)
             splits = {name: encoding.rereadable(part, name) for name, part in splits.items()}
             splits = with_spaces(network, splits, config.batch_size)
             data = encoding.build(

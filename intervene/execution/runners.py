@@ -77,7 +77,7 @@ class Runners:
     @cached_property
     def split(self) -> SplitBatches | None:
         """How each batch is divided among processes, if it is."""
-        if self._processes.size == 1:
+        if not self._processes.splits_work:
             return None
         return SplitBatches(self._processes, self.data)
 

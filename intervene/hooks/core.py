@@ -10,8 +10,9 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from intervene.architectures import HookPoint, quantization
+from intervene.architectures import HookPoint, quantization, sharding
 from intervene.architectures.modifications import declare_hooks_harmless
+from intervene.architectures.offloading import reloading_weights
 from intervene.architectures.rope import reset_rope
 from intervene.architectures.wrappers import core_of, unparallel
 from intervene.errors import SiteError, error_context
@@ -83,6 +84,9 @@ class HookedPass:
             hooked_modules = (module for module, _ in self.hooks_at)
             stack.enter_context(checkpointing.suspended(net, hooked_modules))
             stack.enter_context(quantization.differentiable(net))
+            if self.hooks_at and sharding.is_distributed():
+                self._require_gatherable(net)
+                stack.enter_context(sharding.drawing_alike(net, only_if_split=not exclusive))
             # These go first, so that the user's hooks and `output_hidden_states` see edited values.
             for module, side in self.hooks_at:
                 handle: contextlib.AbstractContextManager[object]
@@ -131,6 +135,14 @@ class HookedPass:
             if hook in self.pending:
                 raise never_fired(hook.point, self.calls[hook.point.module, hook.point.side])
 
+    def _require_gatherable(self, net: nn.Module) -> None:
+        parents = {child: parent for parent in net.modules() for child in parent.children()}
+        for (module, side), hooks in self.hooks_at.items():
+            for hook in hooks:
+                if hook.point.label and module in parents:  # a shortcut's own hooks have no label
+                    with error_context(hook.point.label):
+                        sharding.require_gatherable(parents[module], module, side)
+
     def _is_active(self) -> bool:
         return self in _ACTIVE.get()
 
@@ -161,6 +173,8 @@ class HookedPass:
                 if self._group is not None:
                     whole = self._wholes.setdefault(hook, WholeActivation(change, point.view))
                     change = partial(whole.change, self._group)
+                if sharding.is_distributed():
+                    change = sharding.on_whole(module, side, change)
                 if side == "input":
                     value = change_input(module, value, point.key, change)
                 elif point.view.is_logits:
@@ -191,6 +205,7 @@ def forward(
     with (
         prepared(net, inputs.layout),
         hooked_pass.installed(net, exclusive=True),
+        reloading_weights(net),
         contextlib.suppress(Finished),
     ):
         output = net(*inputs.args, **inputs.kwargs)

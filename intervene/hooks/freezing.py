@@ -7,6 +7,7 @@ from torch import nn
 
 from intervene.architectures.modes import evaluating
 from intervene.architectures.restoring import Restorer
+from intervene.architectures.sharding import reshard
 
 __all__ = ["evaluating", "frozen"]
 
@@ -18,6 +19,7 @@ _TRAINABLE = Restorer[_Name]()
 @contextlib.contextmanager
 def frozen(net: nn.Module) -> Iterator[None]:
     """Put `net` in evaluation mode with no trainable weights, within the block."""
+    reshard(net)
     parameters = {
         (module, name): parameter
         for module in net.modules()
@@ -29,6 +31,7 @@ def frozen(net: nn.Module) -> Iterator[None]:
         return {name: parameter.requires_grad for name, parameter in parameters.items()}
 
     def restore(trainable: dict[_Name, bool]) -> None:
+        reshard(net)
         for (module, name), was_trainable in trainable.items():
             if was_trainable:
                 module.get_parameter(name).requires_grad_(True)

@@ -32,12 +32,17 @@ _ANOTHER = "Choose another ", Argument("out"), PythonOnly("=")
 
 
 class SweepDirectory:
-    """Holds the fingerprint of one sweep, and a save of each of its cells."""
+    """Holds the fingerprint of one sweep, and a save of each of its cells.
+
+    Attributes:
+        writes: Whether this process saves cells. Each one reads them.
+    """
 
     kind = "sweep"
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = Path(path).expanduser()
+        self.writes = True
 
     def claim_in_turn(
         self,
@@ -51,10 +56,18 @@ class SweepDirectory:
         Args:
             state: That of a lone fit at its start, whose edits then count too.
         """
+        now = _fingerprint(trainer, state).extended(facts)  # a sharded model's run together
+        self.writes = processes.writes
         for rank in range(processes.size):
+            refusal = None
             if rank == processes.rank:
-                self.claim(trainer, _fingerprint(trainer, state).extended(facts))
-            processes.gather(None)
+                try:
+                    self.claim(trainer, now)
+                except StorageError as error:
+                    refusal = error
+            refusal = processes.gather(refusal)[rank]
+            if refusal is not None:  # in every process, or the others would wait
+                raise refusal
 
     def claim(self, trainer: Trainer, now: Fingerprint) -> None:
         """Begin a job here, or raise unless the one that is here is the same."""

@@ -18,6 +18,7 @@ from torch import Tensor, nn
 from intervene.analysis.circuits.graph import Graph
 from intervene.architectures import Architecture, HookPoint
 from intervene.architectures.network import Network
+from intervene.architectures.sharding import shard_group
 from intervene.errors import SiteError
 from intervene.hooks.core import Hook, forward
 from intervene.hooks.monkeypatch import Override, overridden
@@ -146,6 +147,11 @@ class ResidualStream:
     def __init__(self, network: Network, inputs: Inputs) -> None:
         self.architecture = architecture = network.architecture
         require_one_stream(architecture)
+        if shard_group(network.net) is not None:
+            raise SiteError(
+                "Edges are computed from each head's weights, and a sharded model has only a part "
+                "of those here. Load it with device_map='auto', or use patch_heads."
+            )
         depth = architecture.depth(Site("block_input"))
         by_layer = [self._points(layer) for layer in range(depth)]
         watched = [point for points in by_layer for point in points.values()]

@@ -31,6 +31,10 @@ class SearchFolder:
     def __init__(self, directory: SearchDirectory | None) -> None:
         self._directory = directory
 
+    @property
+    def _writes(self) -> bool:
+        return self._directory is not None and self._directory.writes
+
     def screen(self, screening: Screening, sites: Sequence[Site]) -> None:
         """Give `screening` its saved estimates, or else run it."""
         path = self._directory and self._directory.path / _SCREEN
@@ -40,7 +44,7 @@ class SearchFolder:
                 screening.estimates = dict(zip(sites, estimates, strict=True))
             return
         screening.run()
-        if path:
+        if path and self._writes:
             content = {"estimates": [asdict(screening.estimates[site]) for site in sites]}
             archive.write(path, archive.Archive(_SCREEN, content, {}, None))
 
@@ -58,7 +62,7 @@ class SearchFolder:
 
     def save(self, cell: Cell) -> None:
         """Keep `cell` as it is now."""
-        if self._directory:
+        if self._directory and self._writes:
             name = _name_of(cell, cast(TrainState, cell.state).config.natural)
             archive.write(self._directory.cell_path(name), cell.dump())
 
@@ -68,7 +72,7 @@ class SearchFolder:
         if file and file.exists():
             return Audit.from_json(file)
         result = compute()
-        if file:
+        if file and self._writes:
             result.to_json(file)
         return result
 

@@ -139,7 +139,10 @@ def locate(
     if needs_differences(sites):
         splits = marked
 
-    is_first_process = find_processes(network, options.get("distributed", True)).rank == 0
+    processes = find_processes(network, options.get("distributed", True))
+    is_first_process = processes.rank == 0
+    if not processes.shares_model:  # each then makes the whole search, and the first saves it
+        processes = DistributedContext()
     execution = replace(
         execution,
         progress=execution.progress and is_first_process,
@@ -147,7 +150,11 @@ def locate(
         cuda_graphs=cuda_graphs,
     )
     out = options.get("out")
-    directory = SearchDirectory(out) if out is not None and is_first_process else None
+    directory = (
+        SearchDirectory(out)
+        if out is not None and (is_first_process or processes.shares_model)
+        else None
+    )
     folder = SearchFolder(directory)
     inputs = [candidates.embeddings_of(site) for site in sites if pairs and site.layer is not None]
     used = dict.fromkeys([*sites, *inputs])
@@ -158,7 +165,7 @@ def locate(
         ranks_at = _ranks_with_room(widths, ranks, len(variables))
         columns = candidates.columns_of(network, list(ranks_at), _changing(pairs, executor))
         if directory:
-            _claim(directory, trainer, list(ranks_at), ranks, seeds)
+            _claim(directory, trainer, list(ranks_at), ranks, seeds, processes)
         screening = Screening(trainer, columns, ranks_at)
         folder.screen(screening, list(ranks_at))
         search = Search(trainer, screening, ranks_at, seeds, folder)
@@ -196,7 +203,7 @@ def locate(
         trusted=trusted,
         _chosen=place,
     )
-    if directory:
+    if directory and directory.writes:
         found.to_csv(directory.path / "results.csv")
     return found
 
@@ -253,11 +260,12 @@ def _claim(
     sites: Sequence[Site],
     ranks: Sequence[int],
     seeds: Sequence[int],
+    processes: DistributedContext,
 ) -> None:
     records = json.dumps([site_to_record(site) for site in sites])
     facts = {"sites": hashlib.sha256(records.encode()).hexdigest(), "ranks": ranks, "seeds": seeds}
     facts = json.loads(json.dumps(facts | trainer.config.describe(trainer.executor.data)))
-    directory.claim_in_turn(trainer, facts, DistributedContext())
+    directory.claim_in_turn(trainer, facts, processes)
 
 
 def _audits(

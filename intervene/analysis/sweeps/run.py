@@ -166,7 +166,7 @@ def sweep_das(
         # Methods that do not train are scored as they end up, so their competitors must be too.
         rescore = "validation" not in splits and not all(cell.method.trains for cell in cells)
         finish_cells(mine, trainer, directory, rescore)
-        if processes.size > 1:
+        if processes.splits_work:
             for done in processes.gather({index: cell.dump() for index, cell in mine.items()}):
                 for index, saved in done.items():
                     cells[index].load(trainer, saved)
@@ -249,6 +249,8 @@ def _require_room(site: Site, width: int, sizes: dict[str, int]) -> None:
 
 def _share(cells: int, seeds: int, processes: DistributedContext) -> list[int]:
     """This process's cells. They go to ranks in snake order, as earlier layers cost more."""
+    if not processes.splits_work:
+        return list(range(cells))
     unit = seeds if cells // seeds >= processes.size else 1
     turns = [*range(processes.size), *reversed(range(processes.size))]
     return [index for index in range(cells) if turns[index // unit % len(turns)] == processes.rank]

@@ -46,7 +46,7 @@ def _train_and_test(
     states = {cast(TrainState, cell.state): index for index, cell in cells.items()}
 
     def save(state: TrainState) -> None:
-        if directory:
+        if directory and directory.writes:
             archive.write(directory.cell_path(states[state]), cells[states[state]].dump())
 
     trainer.train(list(states), f"training {len(cells)} cells", save)

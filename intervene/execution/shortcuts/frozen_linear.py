@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from intervene.architectures.sharding import shard_group
 from intervene.execution.storage.budget import HOST, MemoryTracker
 from intervene.hooks.monkeypatch import Override
 from intervene.kernels import onednn
@@ -74,6 +75,8 @@ def frozen_layers(
             only layers that meet few rows are packed.
     """
     overrides: dict[nn.Module, Override] = {}
+    if shard_group(net) is not None:  # its processes must round alike, and so cannot race
+        return overrides
     weight_bytes = sum(weight.nbytes for weight in net.parameters())
     packer = _Packer(memory, 0 if shares_passes else _SHARE_FOR_MANY_ROWS * weight_bytes)
     for module in net.modules():

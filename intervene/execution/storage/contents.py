@@ -20,6 +20,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from intervene.architectures.sharding import whole_tensor
+
 # Each named part has a digest, and then any summary of its floating-point tensors.
 Contents = dict[str, list[Any]]
 
@@ -153,7 +155,7 @@ class _Reader:
         self._note(name, [list(tensor.shape), tensor.dtype])
         if tensor.is_meta or not tensor.numel():
             return
-        tensor = tensor.detach().to_dense()
+        tensor = whole_tensor(tensor.detach()).to_dense()
         flat = (torch.view_as_real(tensor) if tensor.is_complex() else tensor).flatten()
         for piece in flat.split(_ROW * _ROWS_AT_ONCE):
             if not piece.is_floating_point():

@@ -18,6 +18,7 @@ from torch import Tensor, nn
 
 from intervene.architectures.modifications import custom_classes, modifications
 from intervene.architectures.network import Network
+from intervene.architectures.sharding import whole_tensor
 from intervene.data.dataset import EncodedDataset
 from intervene.execution.storage.contents import Contents, are_close, contents_of
 from intervene.execution.storage.model_settings import code_and_state, settings_of
@@ -287,7 +288,11 @@ def _of_columns(net: nn.Module) -> str:
 def _bits(weight: Tensor) -> Iterator[Tensor]:
     """The rows of a weight as integers, in blocks."""
     if not weight.is_meta and weight.numel():
-        bits = weight.data.flatten().view(_INTEGERS.get(weight.element_size(), torch.int8))
+        bits = (
+            whole_tensor(weight.data)
+            .flatten()
+            .view(_INTEGERS.get(weight.element_size(), torch.int8))
+        )
         rows = bits.view(len(weight) if weight.ndim else 1, -1)
         yield from rows.split(max(1, _SUMMED_AT_ONCE // rows.shape[1]))
 

@@ -21,6 +21,7 @@ from intervene.analysis.audit.audit_set import (
     subspaces_of,
 )
 from intervene.analysis.audit.scores import Scores
+from intervene.architectures.sharding import whole_tensor
 from intervene.hooks.core import Hook, forward
 from intervene.interventions.bases import Coordinates
 from intervene.interventions.bases.coordinates import Projection, SoftMasked
@@ -172,7 +173,7 @@ def _weights_that_read(audited: AuditSet, site: Site, examples: Ints) -> list[Te
             return
         weight = module.weight if isinstance(module, nn.Linear) else module.weight.T
         if weight.is_floating_point() and weight.shape[1] == marked.shape[-1]:
-            weights.append(weight)
+            weights.append(whole_tensor(weight.detach()))
 
     network = audited.network
     inputs = audited.data.table.batch(audited.data.bases[examples])

@@ -9,6 +9,7 @@ from torch import nn
 from intervene.analysis.audit.audit_set import Unavailable
 from intervene.analysis.audit.controls.simple import SEED_OFFSET
 from intervene.architectures.network import Network
+from intervene.architectures.sharding import is_shard
 
 
 def untrained_copy(network: Network, seed: int) -> nn.Module:
@@ -19,6 +20,8 @@ def untrained_copy(network: Network, seed: int) -> nn.Module:
         raise Unavailable("the model has no parameters to draw again")
     if any(weight.is_meta or not weight.is_floating_point() for weight in weights):
         raise Unavailable("an offloaded or quantised model cannot be copied")
+    if any(map(is_shard, weights)):
+        raise Unavailable("a sharded model cannot be copied")
     cards = sorted({weight.device.index for weight in weights if weight.is_cuda})
     with torch.random.fork_rng(cards), torch.no_grad():
         torch.default_generator.manual_seed(SEED_OFFSET + seed)
