@@ -30,7 +30,7 @@ class LengthLimits:
             if state.natural or not isinstance(state.optimizer, torch.optim.Adam):
                 continue
             for module in state.intervention.modules():
-                if getattr(module, "_has_free_lengths", False) and module.weight.requires_grad:
+                if getattr(module, "_is_kept_short", False) and module.weight.requires_grad:
                     weight = cast(Tensor, module.weight)
                     limit = max(
                         _SHORTEST, state.config.mean_lr * math.sqrt(len(weight)) / _LEAST_TURN

@@ -141,6 +141,7 @@ class ByHand:
                 (-logits.log_softmax(0)[self.labels(example)[0]] / 4).backward()
             optimizer.step()
             schedule.step()
+            weight.data *= min(1, 0.5 / weight.data.norm())  # the limit at this rate and width
         return (weight / weight.norm()).detach()
 
 

@@ -17,7 +17,7 @@ _BY_DIFFERENCE = f"{DIFFERENCE}:first", f"{DIFFERENCE}:last", AFTER_DIFFERENCE
 _RARELY = 0.1  # a token that differs in no more than this share of the pairs counts as shared
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)  # sites at one token share one object
 class Column:
     """One token of every prompt.
 

@@ -55,6 +55,7 @@ class Boundless(Basis):
         super().__init__(width, subspaces)
         self.penalty = checked_penalty(penalty)
         self.rotation = Rotation(width, subspaces, seed=seed)
+        self.rotation._is_kept_short = False  # its size settles only as its steps shrink
         self.shares = nn.Parameter(torch.ones(len(subspaces), dtype=torch.float32, device="cpu"))
         self._sizes = self.rotation.sizes  # the largest sizes
         self._truncation: float | None = None  # the fraction of columns that a sorting step swaps

@@ -41,7 +41,7 @@ class Rotation(Basis):
     """
 
     _saved_name = "rotation"
-    _has_free_lengths = True  # the length of a column of `weight` changes no subspace
+    _is_kept_short = True  # in training, which keeps Adam's steps on `weight` from dying away
 
     def __init__(
         self,

@@ -160,6 +160,12 @@ def test_the_token_that_differs_is_on_the_path_and_is_not_the_finding():
     assert labels == ["cat* (-3)", "sat (-2)", "on (-1)"]
 
 
+def test_a_token_may_be_a_slice():
+    tokens = [slice(1, 3), -1]
+    found = iv.locate(new_model(), EXAMPLES, EXAMPLES, tokens=tokens, epochs=1, progress=False)
+    assert [row["token"] for row in found.screen.rows[:2]] == tokens
+
+
 def test_pairs_that_differ_only_in_their_last_token_are_flagged():
     words = ["cat", "dog", "bird", "mat"]
     pairs = itertools.permutations(words, 2)

@@ -275,7 +275,7 @@ class _Outside(Basis):
     """A rotation whose columns stay orthogonal to the orthonormal columns `taken`."""
 
     taken: Tensor
-    _has_free_lengths = True
+    _is_kept_short = True
 
     def __init__(self, taken: Tensor, sizes: dict[str, int], seed: int) -> None:
         super().__init__(len(taken), sizes)
