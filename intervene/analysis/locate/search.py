@@ -163,7 +163,12 @@ class Search:
                 place: [cell for method in methods for cell in self._at(site, ranks[place], method)]
                 for place in sorted(places)
             }
-            self._train([cell for cells in cells_at.values() for cell in cells])
+            tried = [cell for cells in cells_at.values() for cell in cells]
+            if min(places) > lowest:  # a higher rank goes on only if its trial shows promise
+                self._train(tried, self._trial_epochs)
+                floor = (1 + _CLEARLY / 2) * self._fall_in_loss(start)
+                tried = [cell for cell in tried if self._fall_in_loss(cell) > floor]
+            self._train(tried)
             for place, cells in cells_at.items():
                 best_at[place] = self._or_closed_form(self._best_of(cells))
 
