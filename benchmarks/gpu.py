@@ -1,4 +1,4 @@
-"""Run the CUDA tests, the benchmark and two profiles within a time limit, with no download.
+"""Run the CUDA tests, the benchmark, two searches and two profiles in a time limit, offline.
 
 Each result is written as it comes, so a failure or a time-out loses no other. `--device cpu`
 rehearses all of it on tiny shapes.
@@ -14,19 +14,20 @@ from typing import IO
 
 import torch
 
-from benchmarks import compare, contenders, jobs, profiles, table
+from benchmarks import compare, contenders, jobs, large, profiles, table
 from benchmarks.contenders import GRAPHS, OURS, PLAIN, TITLES, Result
 from benchmarks.worker import Failure, Worker
 
 JOBS = "llama-fit", "llama-sweep", "fit", "sweep", "bert", "grid"
 PROFILES = {"profile-fit": "llama-fit", "profile-sweep": "llama-sweep"}
+SEARCHES = large.search, large.grid_of_fits
 TESTS = "tests/execution/test_cuda.py"
 # Shares of the time limit. What one stage leaves unused goes to the next.
-_TESTS_END, _BENCHMARK_ENDS, _LONGEST_CALL = 0.25, 0.8, 0.25
+_TESTS_END, _BENCHMARK_ENDS, _SEARCHES_END, _LONGEST_CALL = 0.2, 0.65, 0.9, 0.25
 
 
 class Run:
-    """The three stages, which share a folder, a log and a clock.
+    """The stages, which share a folder, a log and a clock.
 
     Attributes:
         problems: All that has gone wrong so far.
@@ -77,6 +78,19 @@ class Run:
                         self._write_table(layout, results)
                 worker.close()
         self.problems += [text for name in JOBS for text in table.problems(name, results[name])]
+
+    def searches(self) -> None:
+        """Write searches.md."""
+        for search in SEARCHES:
+            with Worker(log=self.log) as worker:  # its own process, for its own peak of memory
+                try:
+                    text = worker.call(search, self.setting, limit=self._limit(_SEARCHES_END))
+                except Failure as failure:
+                    self.problems.append(f"{search.__name__}: {failure}")
+                    continue
+            self._say(text)
+            with (self.out / "searches.md").open("a") as file:
+                file.write(f"- {text}\n")
 
     def profiles(self) -> None:
         """Write the top operations and the trace of a fit and of a sweep."""
@@ -141,13 +155,15 @@ def main(argv: list[str] | None = None) -> int:
     setting = jobs.Setting(args.device, dtype=None, random=True, tiny=is_rehearsal)
 
     args.out.mkdir(parents=True, exist_ok=True)
-    for name in "table.md", *(stem + end for stem in PROFILES for end in (".txt", ".json.gz")):
+    profile_files = [stem + end for stem in PROFILES for end in (".txt", ".json.gz")]
+    for name in "table.md", "searches.md", *profile_files:
         (args.out / name).unlink(missing_ok=True)  # an earlier run's must not pass for this one's
     os.environ["HF_HUB_OFFLINE"] = "1"
     with (args.out / "run.log").open("w") as log:
         run = Run(setting, args.out, args.seconds, log)
         run.tests()
         run.benchmark()
+        run.searches()
         run.profiles()
         for file in sys.stdout, log:
             file.writelines(f"Problem: {text}\n" for text in run.problems)

@@ -5,7 +5,7 @@ import json
 
 import pytest
 
-from benchmarks import contenders, gpu, jobs, profiles
+from benchmarks import contenders, gpu, jobs, large, profiles
 
 
 @pytest.mark.slow
@@ -33,6 +33,7 @@ def test_running_out_of_time_fails_and_leaves_no_old_result(rehearse, tmp_path):
 def test_a_failure_loses_no_other_result(rehearse, monkeypatch, tmp_path):
     monkeypatch.setattr(gpu, "TESTS", "tests/no_such_file.py")
     monkeypatch.setattr(gpu, "JOBS", ("llama-fit",))
+    monkeypatch.setattr(gpu, "SEARCHES", [large.grid_of_fits])
     monkeypatch.setattr(gpu, "PROFILES", {"profile-fit": "llama-fit"})
     monkeypatch.setattr(contenders, "installed", lambda: ["unknown"])
     monkeypatch.setitem(contenders.TITLES, "unknown", "a peer that fails")
@@ -43,4 +44,5 @@ def test_a_failure_loses_no_other_result(rehearse, monkeypatch, tmp_path):
     assert "x ours" in table
     assert "no_such_file.py" in (tmp_path / "tests.log").read_text()
     assert "Problem: tests: pytest ended with status 4" in (tmp_path / "run.log").read_text()
+    assert "32 fits of 1,792 steps" in (tmp_path / "searches.md").read_text()
     assert (tmp_path / "profile-fit.txt").exists()
