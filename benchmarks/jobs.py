@@ -31,7 +31,7 @@ SHAPES: dict[str, dict[str, Any]] = {
     "pythia": {"model_type": "gpt_neox", "vocab_size": 50304}
     | dict(zip(_LLAMA.split()[:4], (512, 2048, 6, 8), strict=True)),
 }
-_TINY = {"vocab_size": 50, "initializer_range": 0.3, "bos_token_id": 0, "eos_token_id": 0} | dict(
+TINY = {"vocab_size": 50, "initializer_range": 0.3, "bos_token_id": 0, "eos_token_id": 0} | dict(
     zip(_LLAMA.split(), (16, 24, 4, 2, 2), strict=True)
 )
 
@@ -225,7 +225,7 @@ def load(family: str, setting: Setting) -> tuple[Any, Any]:
     if family == "bert":
         kind = transformers.AutoModelForSequenceClassification
     if setting.random or family not in CHECKPOINTS:
-        shape: dict[str, Any] = SHAPES[family] | (_TINY if setting.tiny else {})
+        shape: dict[str, Any] = SHAPES[family] | (TINY if setting.tiny else {})
         with torch.device(setting.device):
             net = kind.from_config(transformers.AutoConfig.for_model(**shape), dtype=dtype)
         return net.eval().requires_grad_(False), None

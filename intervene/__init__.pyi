@@ -49,6 +49,7 @@ from .errors import (
     InputError as InputError,
     InterveneError as InterveneError,
     ModelMismatchError as ModelMismatchError,
+    ProcessError as ProcessError,
     SiteError as SiteError,
     StorageError as StorageError,
 )

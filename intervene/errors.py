@@ -49,6 +49,10 @@ class ModelMismatchError(InterveneError):
     """An alignment or a saved edit was made for a model of another shape."""
 
 
+class ProcessError(InterveneError):
+    """Another process of the same job has failed, or was killed."""
+
+
 @contextlib.contextmanager
 def error_context(label: object) -> Iterator[None]:
     """Put `label` in front of the library's errors from the block."""

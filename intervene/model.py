@@ -10,7 +10,9 @@ import torch
 from torch import Tensor, nn
 
 from intervene.architectures.network import Network
+from intervene.architectures.sharding import is_tensor_parallel
 from intervene.errors import InputError, error_context
+from intervene.hooks.alike import require_alike
 from intervene.hooks.generation.context import editing, generate
 from intervene.hooks.integrations.attaching import as_submodule
 from intervene.hooks.module_sites import declared_sites, measured_sites
@@ -230,6 +232,9 @@ class IntervenableModel:
         for edit in listed:
             if isinstance(edit, Swap):
                 self._checked(edit.source_edits)
+        # Under FSDP2 alone, each process may have a batch of its own, with its own edits.
+        if listed and is_tensor_parallel(self._network.net):
+            require_alike(self._network.net, listed)
         return listed
 
     def sites(self, inputs: Any = None) -> dict[Site, int | None]:

@@ -58,6 +58,11 @@ class Architecture:
         return bool(getattr(getattr(self.core, "config", None), "is_encoder_decoder", False))
 
     @property
+    def blocks(self) -> list[nn.Module]:
+        """Those that take the input's tokens, if the model has one such list."""
+        return list(self._main.blocks) if self._main else []
+
+    @property
     def is_padding_invariant(self) -> bool:
         """Whether the model is known to give a right-padded row what it gives alone."""
         return bool(
@@ -176,7 +181,7 @@ class Architecture:
 
     def last_block_of(self, points: Iterable[HookPoint]) -> nn.Module | None:
         """The last block that holds one of `points`, provided that the blocks hold all of them."""
-        blocks = list(self._main.blocks) if self._main else []
+        blocks = self.blocks
         layers = {module: layer for layer, block in enumerate(blocks) for module in block.modules()}
         indices = [layers.get(point.module, len(blocks)) for point in points]
         return blocks[max(indices)] if max(indices) < len(blocks) else None

@@ -5,8 +5,9 @@ from typing import Any, Protocol
 from torch import nn
 
 from intervene.architectures import Architecture
+from intervene.architectures.offloading import is_offloaded
 from intervene.architectures.padding import Padding, is_harmless
-from intervene.architectures.sharding import require_no_pipeline
+from intervene.architectures.sharding import is_fsdp, require_no_pipeline
 from intervene.inputs.collate import Collator
 from intervene.saving.identity import Identity, identity_of
 
@@ -34,6 +35,11 @@ class Network:
             decoder_start=architecture.decoder_start,
         )
         self._is_harmless: dict[tuple[Padding, bool], bool] = {}
+
+    @property
+    def fetches_weights(self) -> bool:
+        """Whether each pass loads or gathers the blocks' weights, so that few passes are best."""
+        return is_offloaded(self.net) or is_fsdp(self.net)
 
     def ignores_padding(
         self, length: int = 0, padding: Padding = "right", *, with_positions: bool = False

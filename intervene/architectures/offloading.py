@@ -13,6 +13,31 @@ import torch
 from torch import Tensor, nn
 
 
+def is_offloaded(net: nn.Module) -> bool:
+    """Whether accelerate loads some of its weights for each pass."""
+    return hasattr(net, "_hf_hook") and any(weight.is_meta for weight in net.parameters())
+
+
+def all_weights(net: nn.Module) -> Iterator[Tensor]:
+    """`net.parameters()`, with each offloaded one loaded in its turn."""
+    if not is_offloaded(net):
+        yield from net.parameters()
+        return
+    loads = {id(module._parameters[name]): load for (module, name), load in _stores(net).items()}
+    untied = _untied_head(net)
+    for weight in net.parameters():
+        if weight is not untied:
+            yield loads[id(weight)]().to(weight.dtype) if id(weight) in loads else weight
+
+
+def _untied_head(net: Any) -> Tensor | None:
+    """The head's weight, if it is the embeddings' and offloading has made two objects of it."""
+    if not getattr(getattr(net, "config", None), "tie_word_embeddings", False):
+        return None
+    weight: Tensor | None = getattr(net.get_output_embeddings(), "weight", None)
+    return None if weight is net.get_input_embeddings().weight else weight
+
+
 @contextlib.contextmanager
 def reloading_weights(net: nn.Module) -> Iterator[None]:
     """Within the block, autograd keeps no frozen weight that accelerate has offloaded."""

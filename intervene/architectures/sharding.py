@@ -14,6 +14,8 @@ from torch import Tensor, distributed, nn
 
 from intervene.errors import InputError, SiteError
 
+# From an activation to the places of some of its tokens, counted over all rows.
+Tokens = Callable[[Tensor], Tensor]
 _DRAWS_ALIKE: ContextVar[bool] = ContextVar("intervene_draws_alike", default=False)
 
 
@@ -33,6 +35,17 @@ def whole_tensor(tensor: Any) -> Tensor:
     return whole
 
 
+def own_part(tensor: Any) -> Tensor:
+    """What this process holds of `tensor`."""
+    part: Tensor = tensor.to_local() if is_shard(tensor) else tensor
+    return part
+
+
+def whole_bytes(module: nn.Module) -> int:
+    """The size of a module's weights, wherever they are."""
+    return sum(weight.numel() * weight.element_size() for weight in module.parameters())
+
+
 def shard_group(net: nn.Module) -> Any:
     """The group of processes that hold the parts of `net`, or `None` if this one holds it all."""
     if not is_distributed():
@@ -46,9 +59,26 @@ def shard_group(net: nn.Module) -> Any:
     return lines[0].get_group() if lines else distributed.group.WORLD
 
 
-def _is_tensor_parallel(net: nn.Module) -> bool:
+def is_tensor_parallel(net: nn.Module) -> bool:
     """Whether the processes divide the work of each layer, and not only its storage."""
     return is_distributed() and any(map(_divides_input, net.modules()))
+
+
+def is_fsdp(net: nn.Module) -> bool:
+    """Whether FSDP2 gathers some of its weights for each pass."""
+    return is_distributed() and any(hasattr(module, "_get_fsdp_state") for module in net.modules())
+
+
+def class_of(module: nn.Module) -> type:
+    """That of `module`, or the one that it had before FSDP2 put it in a subclass."""
+    kind = type(module)
+    return kind.__bases__[-1] if hasattr(kind, "_get_fsdp_state") else kind
+
+
+def from_shards(net: nn.Module, value: Any) -> list[Any]:
+    """The `value` of each process that holds a part of `net`, or of this one if it holds all."""
+    group = shard_group(net)
+    return [value] if group is None else from_each(group, value)
 
 
 def from_each(group: Any, value: Any) -> list[Any]:
@@ -77,7 +107,7 @@ def drawing_alike(net: nn.Module, *, only_if_split: bool = False) -> Iterator[No
             process has its own batch and dropout.
     """
     group = None if _DRAWS_ALIKE.get() else shard_group(net)
-    if group is None or (only_if_split and not _is_tensor_parallel(net)):
+    if group is None or (only_if_split and not is_tensor_parallel(net)):
         yield
         return
     cards = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
@@ -95,8 +125,20 @@ def drawing_alike(net: nn.Module, *, only_if_split: bool = False) -> Iterator[No
         _DRAWS_ALIKE.reset(token)
 
 
-def on_whole(module: nn.Module, side: str, change: Callable[[Tensor], Tensor]) -> Any:
-    """`change`, for an activation at `side` of `module` of which a process may hold only a part."""
+def on_whole(
+    module: nn.Module,
+    side: str,
+    change: Callable[[Tensor], Tensor],
+    tokens: Tokens | None,
+    *,
+    gathers: bool,
+) -> Any:
+    """`change`, for an activation at `side` of `module` of which a process may hold only a part.
+
+    Args:
+        tokens: Gives those that `change` reads or writes. No others are then gathered.
+        gathers: Whether `change` needs more than this process's columns.
+    """
     weight: Any = getattr(module, "weight", None)
     is_divided = is_shard(weight) and weight.ndim == 2 and not isinstance(module, nn.Embedding)
     axis = 1 if side == "input" else 0
@@ -106,8 +148,8 @@ def on_whole(module: nn.Module, side: str, change: Callable[[Tensor], Tensor]) -
     def changed(part: Tensor) -> Tensor:
         if is_shard(part):
             return _on_full(change, part)
-        if is_divided and (is_held_twice or part.shape[-1] != weight.shape[axis]):
-            return _on_gathered(weight, axis, change, part)
+        if gathers and is_divided and (is_held_twice or part.shape[-1] != weight.shape[axis]):
+            return _on_gathered(weight, axis, change, tokens, part)
         return change(part)
 
     return changed
@@ -154,7 +196,7 @@ def _on_full(change: Callable[[Tensor], Tensor], part: Any) -> Tensor:
 
 
 def _on_gathered(
-    weight: Any, axis: int, change: Callable[[Tensor], Tensor], part: Tensor
+    weight: Any, axis: int, change: Callable[[Tensor], Tensor], tokens: Tokens | None, part: Tensor
 ) -> Tensor:
     """Sum the parts into the whole, change that, and give back this process's columns of it.
 
@@ -173,14 +215,19 @@ def _on_gathered(
     summed, shared = [Partial()] * mesh.ndim, [Replicate()] * mesh.ndim
 
     spread = part.new_zeros(*part.shape[:-1], width).index_copy(-1, columns, part / copies)
-    whole = DTensor.from_local(spread, mesh, summed, run_check=False).full_tensor()
+    by_token = spread.view(-1, width)
+    used = torch.arange(len(by_token), device=part.device)
+    if tokens and part.ndim == 3:
+        used = tokens(spread).unique()
+    gathered = DTensor.from_local(by_token[used], mesh, summed, run_check=False).full_tensor()
+    whole = by_token.index_copy(0, used, gathered).view_as(spread)
     changed = change(whole)
     if changed is whole:
         return part
     # Each process finds the gradient of its own columns, and the edit needs that of all.
-    changed = DTensor.from_local(changed, mesh, shared, run_check=False)
-    own: Tensor = changed.to_local(grad_placements=summed).index_select(-1, columns)
-    return own
+    changed = DTensor.from_local(changed.reshape(-1, width)[used], mesh, shared, run_check=False)
+    own = changed.to_local(grad_placements=summed).index_select(-1, columns)
+    return part.reshape(len(by_token), -1).index_copy(0, used, own).view_as(part)
 
 
 def _along_first_axis(placement: Any) -> Any:

@@ -1,6 +1,9 @@
 """The `intervene` command. Nothing heavy is imported until the arguments have been read."""
 
+import argparse
+import contextlib
 import importlib
+import os
 import sys
 from collections.abc import Sequence
 
@@ -11,7 +14,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     """Run one command, and return its exit status."""
     args = arguments.parse(sys.argv[1:] if argv is None else argv)
     try:
-        with messages.one_line_warnings():
+        with messages.one_line_warnings(), _launched(args):
             importlib.import_module(f"{__name__}.{args.command}").run(args)
     except KeyboardInterrupt:
         can_resume = hasattr(args, "out")
@@ -26,3 +29,11 @@ def main(argv: Sequence[str] | None = None) -> int:
         messages.say(f"error: {messages.explain(error)}")
         return 1
     return 0
+
+
+def _launched(args: argparse.Namespace) -> contextlib.AbstractContextManager[None]:
+    if int(os.environ.get("WORLD_SIZE", "1")) == 1:
+        return contextlib.nullcontext()
+    from intervene.cli.launching import in_every_process
+
+    return in_every_process(args)

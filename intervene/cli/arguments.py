@@ -280,6 +280,12 @@ def _add_run_flags(command: argparse.ArgumentParser) -> None:
     add = _add_model_flags(command)
     add("--device", help="cpu, cuda:1, or auto for several devices (default: a GPU if any)")
     add(
+        "--placement",
+        choices=("tensor", "fsdp", "offload"),
+        help="for a model too large for one device: shard it among the processes of torchrun, by "
+        "tensor parallelism or by FSDP2, or offload it to main memory and the disk",
+    )
+    add(
         "--dtype",
         choices=("float32", "bfloat16", "float16", "auto"),
         help="auto keeps the checkpoint's dtype (default: float32 on a CPU, else auto)",

@@ -4,6 +4,7 @@ import argparse
 import math
 import warnings
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -46,7 +47,6 @@ from intervene.report.tokens import TokenColumns
 from intervene.results.flags import printed_flag, wrapped
 from intervene.saving import hub
 from intervene.saving.archive import read_json
-from intervene.saving.csv_writer import write_csv
 
 _SETTINGS = ("seeds", "epochs", "batch_size", "lr", "isolation", "natural")
 _DEFAULT_METHODS, _DEFAULT_METRICS = ["das"], ["accuracy"]
@@ -85,7 +85,7 @@ def run(args: argparse.Namespace) -> None:
         experiment.note(text)
     with experiment.locked(splits), warnings.catch_warnings():
         warnings.filterwarnings("ignore", r"\w+ takes the \d+ distinct labels")  # a note says it
-        write_csv(out / SPLIT, split_rows(experiment.pairs, splits))
+        experiment.folder.write_rows(SPLIT, split_rows(experiment.pairs, splits))
         given = model, splits["train"], splits["test"]
         options: dict[str, Any] = training | {"progress": not args.quiet}
         options["natural"] = args.natural or False
@@ -93,10 +93,10 @@ def run(args: argparse.Namespace) -> None:
         if searches:
             options |= {"components": args.components, "across": args.across}
             options |= {"tokens": args.tokens and experiment.tokens, "stack": experiment.stack}
-            sweep: Sweep = locate(*given, refit=not args.no_refit, distributed=False, **options)
+            sweep: Sweep = locate(*given, refit=not args.no_refit, **options)
         else:
             options |= {"sites": experiment.sites, "methods": methods}
-            sweep = sweep_das(*given, distributed=False, **options)
+            sweep = sweep_das(*given, **options)
         parts = _report(experiment, sweep, splits["test"], metrics)
     print("\n\n".join(part for part in parts if part))
 
@@ -111,23 +111,23 @@ def _report(
         metrics.insert(metrics.index("accuracy"), AMONG_ANSWERS)
         cautions.append(summary.AMONG_ANSWERS_NOTE)
     results = report.results_of(model, sweep, test, metrics, batch_size)
-    sweep.fit().alignment.save_pretrained(out / BEST)
+    experiment.folder.save(BEST, sweep.fit().alignment.save_pretrained)
     if isinstance(sweep, Located):
         tokens = report.tokens_found(sweep)
-        write_csv(out / RESULTS, results.csv_rows(tokens))
+        experiment.folder.write_rows(RESULTS, results.csv_rows(tokens))
         ending = _save_search(experiment, sweep)
         audited = sweep.audits[sweep.trusted]
         cautions += [flag for flag in sweep.flags if flag not in audited.flags]
     else:
         tokens = experiment.column_tokens(test)
-        write_csv(out / RESULTS, results.csv_rows(tokens))
+        experiment.folder.write_rows(RESULTS, results.csv_rows(tokens))
         _write_pictures(experiment, results, tokens)
         audited, ending = _audit(experiment, sweep, test), []
     alignment = results.audited_fit.alignment
     explanation = _explanation(experiment, alignment, test)
     by_group = breakdown.group_scores(model, alignment, test, experiment.by, metrics, batch_size)
     if by_group:
-        write_csv(out / BREAKDOWN, breakdown.csv_rows(by_group))
+        experiment.folder.write_rows(BREAKDOWN, breakdown.csv_rows(by_group))
     elif experiment.by:
         experiment.note("No test row has a value in the columns of --by.")
     provenance = experiment.provenance()
@@ -149,15 +149,16 @@ def _report(
 def _save_search(experiment: Experiment, found: Located) -> list[str]:
     """Write the screen, its map, and both fits with their audits. Gives the last paragraphs."""
     out = experiment.folder.path
-    write_csv(out / SCREEN, found.screen.rows)
+    experiment.folder.write_rows(SCREEN, found.screen.rows)
     experiment.folder.write(HEATMAP, report.map_picture(found))
     folders = {}
     for kind, fit in (PLAIN, found.plain), (NATURAL, found.natural):
-        folders[kind] = out / (BEST if fit is found.fit() else kind)
-        fit.alignment.save_pretrained(folders[kind])
-        found.audits[kind].to_json(folders[kind] / hub.AUDIT)
+        folders[kind] = Path(BEST if fit is found.fit() else kind)
+        experiment.folder.save(folders[kind], fit.alignment.save_pretrained)
+        experiment.folder.save(folders[kind] / hub.AUDIT, found.audits[kind].to_json)
+    trusted = out / folders[found.trusted]
     return [
-        f"The map is {out / HEATMAP}\nThe verdict rests on the fit in {folders[found.trusted]}",
+        f"The map is {out / HEATMAP}\nThe verdict rests on the fit in {trusted}",
         wrapped(f"Verdict: {found.verdict}"),
     ]
 
@@ -192,18 +193,28 @@ def _format_of(file: Path) -> object:
     return record.get("format_version") if isinstance(record, dict) else None
 
 
-def _audit(experiment: Experiment, sweep: Sweep, test: Sequence[Example]) -> Audit:
-    """Load the saved audit. Run it if it is missing, or lacks refits that are asked for."""
-    args = experiment.args
-    file = experiment.folder.path / BEST / hub.AUDIT
+def _saved_audit(file: Path, metric: str, *, needs_refits: bool) -> Audit | None:
+    """The audit in `file`, if it will do. One that another will replace gets a new name."""
     if file.exists() and _format_of(file) == 1:
         file.replace(file.with_name("audit-format-1.json"))  # format 1 has too narrow intervals
-    if file.exists():
-        saved = Audit.from_json(file)
-        if saved.metric != sweep.chosen_by:
-            file.replace(file.with_name(f"audit-{saved.metric}.json"))
-        elif args.no_refit or SWITCHED_OFF not in saved.skipped.values():
-            return saved
+    if not file.exists():
+        return None
+    saved = Audit.from_json(file)
+    if saved.metric != metric:
+        file.replace(file.with_name(f"audit-{saved.metric}.json"))
+        return None
+    return None if needs_refits and SWITCHED_OFF in saved.skipped.values() else saved
+
+
+def _audit(experiment: Experiment, sweep: Sweep, test: Sequence[Example]) -> Audit:
+    """Load the saved audit. Run it if it is missing, or lacks refits that are asked for."""
+    args, folder = experiment.args, experiment.folder
+    name = Path(BEST, hub.AUDIT)
+    load = partial(
+        _saved_audit, folder.path / name, sweep.chosen_by, needs_refits=not args.no_refit
+    )
+    if (saved := folder.processes.in_first(load)) is not None:
+        return saved
     if not args.quiet:
         refits = "" if args.no_refit else ", with its refits"
         say(f"Auditing the best cell{refits}.")
@@ -215,5 +226,5 @@ def _audit(experiment: Experiment, sweep: Sweep, test: Sequence[Example]) -> Aud
         metric=sweep.chosen_by,
         progress=not args.quiet,
     )
-    result.to_json(file)
-    return Audit.from_json(file)
+    folder.save(name, result.to_json)
+    return folder.processes.in_first(lambda: Audit.from_json(folder.path / name))

@@ -18,14 +18,22 @@ from intervene import __version__
 from intervene.architectures import Architecture
 from intervene.architectures.grid import layers_of
 from intervene.cli import requirements
-from intervene.cli.loading import Checkpoint, checked_device, hide_transformers_warnings
+from intervene.cli.loading import Checkpoint, hide_transformers_warnings
 from intervene.cli.masks import MASK, with_mask_spans
 from intervene.cli.messages import counted, say
-from intervene.cli.run_folder import BREAKDOWN, RunFolder, fingerprint_of, flags_of, heatmap_of
+from intervene.cli.placement import Placement
+from intervene.cli.run_folder import (
+    BREAKDOWN,
+    WEIGHTS,
+    RunFolder,
+    fingerprint_of,
+    flags_of,
+    heatmap_of,
+)
 from intervene.data.examples import Example
 from intervene.errors import InputError
 from intervene.example_files.reading import Pairs, read_pairs
-from intervene.execution.storage.fingerprint import of_weights
+from intervene.execution.distributed import launched_processes
 from intervene.inputs.batch import as_batch
 from intervene.model import IntervenableModel
 from intervene.report import Provenance
@@ -67,7 +75,7 @@ class Experiment:
         self._heads = getattr(args, "heads", None)
         if "attention_weights" in components:
             raise InputError("attention_weights cannot be swapped here. Try head_output.")
-        self.device = checked_device(args.device)
+        self.placement = Placement(args, launched_processes())
         self.checkpoint = Checkpoint(args)
 
         tokens = args.tokens
@@ -103,7 +111,7 @@ class Experiment:
 
     def load(self) -> IntervenableModel:
         """Load the weights, and convert the labels to the form that the model expects."""
-        self.model = self.checkpoint.load(self.model.tokenizer, self.device, self.args.dtype)
+        self.model = self.checkpoint.load(self.model, self.placement, self.args.dtype)
         space = {"auto": None, "yes": True, "no": False}[self.args.answer_space]
         for flag, pairs in self.pairs.items():
             self.pairs[flag] = pairs.with_model_labels(self.model._network, space)
@@ -124,7 +132,7 @@ class Experiment:
         fingerprint = fingerprint_of(self.model._network, itertools.chain(*splits.values()))
         model_and_choices = {
             "choices": _hash(choices) if any(choices) else None,
-            "weights or dtype": of_weights(self.model.net),
+            WEIGHTS: fingerprint.facts["weights"],
         }
         return self.folder.locked({**digests, **model_and_choices}, fingerprint)
 
@@ -133,7 +141,8 @@ class Experiment:
         net: Any = self.model.net
         settings = self.settings | {
             "model's commit": self.checkpoint.commit,
-            "device": self.device,
+            "device": self.placement.device,
+            "placement": self.placement.kind,
             "dtype": str(net.dtype).removeprefix("torch."),
         }
         for flag, file in self.files.items():

@@ -15,6 +15,7 @@ from transformers.models.auto.tokenization_auto import get_tokenizer_config
 from transformers.utils import logging as hf_logging
 
 from intervene.cli.adapters import Adapter, is_adapter
+from intervene.cli.placement import Placement
 from intervene.errors import InputError
 from intervene.model import IntervenableModel
 from intervene.utils.warn import warn
@@ -107,18 +108,22 @@ class Checkpoint:
             self.config.pad_token_id = tokenizer.pad_token_id  # an adapter saves no config
         return IntervenableModel(self.without_weights().net, tokenizer=tokenizer)
 
-    def load(self, tokenizer: Any, device: str, dtype: str | None) -> IntervenableModel:
-        """Load the model with its weights."""
-        on_cpu = device == "cpu" or (device == "auto" and not torch.cuda.is_available())
+    def load(
+        self, unloaded: IntervenableModel, placement: Placement, dtype: str | None
+    ) -> IntervenableModel:
+        """The model that `with_tokenizer` gave, now with its weights."""
+        dtype = dtype or ("float32" if placement.is_on_cpu else "auto")
+        stored = getattr(self.config, "dtype", None) or torch.bfloat16  # the smallest likely one
+        placement.require_room(unloaded.net, stored if dtype == "auto" else getattr(torch, dtype))
         options = dict(self.options)
         if self.adapter:  # the config may have been changed to fit the adapter's head
             options["config"] = self.config
         with self._loading():
             net, info = self._auto_class().from_pretrained(
                 self.base,
-                dtype=dtype or ("float32" if on_cpu else "auto"),
-                device_map=device,
+                dtype=dtype,
                 output_loading_info=True,
+                **placement.loading_options(),
                 **options,
             )
         missing = sorted(info["missing_keys"])
@@ -139,7 +144,8 @@ class Checkpoint:
                 f"{self.name} runs as a {type(net).__name__}, which does not use the checkpoint's "
                 f"weights for {', '.join(dropped)}."
             )
-        return IntervenableModel(net, tokenizer=tokenizer)
+        placement.shard(net)
+        return IntervenableModel(net, tokenizer=unloaded.tokenizer)
 
     def _pin_code(self) -> None:
         """Make every later load use one commit, and refuse code that the commit does not hold."""
@@ -227,16 +233,3 @@ def hide_transformers_warnings() -> Iterator[None]:
         yield
     finally:
         hf_logging.set_verbosity(level)
-
-
-def checked_device(name: str | None) -> str:
-    """The device to load the model on. Raises if that device does not work."""
-    if name is None:
-        return "cuda" if torch.cuda.is_available() else "cpu"
-    if name != "auto":
-        try:
-            torch.zeros(1, device=name).cpu()
-        except (RuntimeError, AssertionError, ImportError) as error:
-            cause = str(error).splitlines()[0].split(". ")[0]
-            raise InputError(f"--device {name} cannot be used here: {cause}.") from error
-    return name

@@ -30,7 +30,7 @@ def explain(error: Exception) -> str:
     if isinstance(error, OSError) and error.filename:
         return f"{error.filename}: {error.strerror}."
     if isinstance(error, MemoryError) or "out of memory" in text:
-        return "Memory ran out. Use --dtype bfloat16, a lower --batch-size or --device auto."
+        return "Memory ran out. Use --dtype bfloat16, a lower --batch-size or --placement."
     return f"{type(error).__name__}: {text} (--traceback shows where)"
 
 

@@ -18,7 +18,6 @@ from intervene.metrics import AMONG_ANSWERS, METRICS, facts_by_name
 from intervene.report import breakdown
 from intervene.report.tokens import TokenColumns
 from intervene.results.flags import Flags, printed_flag
-from intervene.saving.csv_writer import write_csv
 
 
 def run(args: argparse.Namespace) -> None:
@@ -51,7 +50,7 @@ def run(args: argparse.Namespace) -> None:
         flags = _flags(list(grids.values()))
         if AMONG_ANSWERS in grids and AMONG_ANSWERS not in experiment.metrics:
             flags.append(summary.AMONG_ANSWERS_NOTE)
-        write_csv(out / RESULTS, _csv_rows(grids, tokens))
+        experiment.folder.write_rows(RESULTS, _csv_rows(grids, tokens))
         by_group = breakdown.group_grids(grids, experiment.by)
         if by_group:
             rows = [
@@ -59,7 +58,7 @@ def run(args: argparse.Namespace) -> None:
                 for (group, name), grid in by_group.items()
                 for row in grid.rows
             ]
-            write_csv(out / BREAKDOWN, rows)
+            experiment.folder.write_rows(BREAKDOWN, rows)
         page = report.patch_page(grids, flags, tokens, experiment.provenance(), by_group)
         experiment.folder.write(REPORT, page.encode())
     for grid in grids.values():

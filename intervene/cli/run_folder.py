@@ -4,7 +4,7 @@ import argparse
 import contextlib
 import json
 import shutil
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,14 +15,17 @@ from intervene.architectures.network import Network
 from intervene.data.examples import Example
 from intervene.data.values import info_keys
 from intervene.errors import StorageError
+from intervene.execution.distributed import launched_processes
 from intervene.execution.storage.contents import of_tokenizer
 from intervene.execution.storage.fingerprint import Fingerprint
 from intervene.saving import archive
+from intervene.saving.csv_writer import write_csv
 
 RECORD = "run.json"
 SWEEP = "sweep"
 BEST = "best"
 SEARCHES = "locate"  # the setting that tells a search from a sweep
+WEIGHTS = "weights or dtype"  # the name of their digest
 RESULTS = "results.csv"
 SPLIT = "split.csv"
 BREAKDOWN = "breakdown.csv"
@@ -33,7 +36,7 @@ REPORT = "report.html"
 # A flag is a setting of its run unless it is here.
 _NOT_SETTINGS = {
     # These change no result.
-    "command", "typed", "out", "quiet", "traceback", "device", "no_refit", "by",
+    "command", "typed", "out", "quiet", "traceback", "device", "placement", "no_refit", "by",
     "has_layers",
     # These show in the digests of the examples and the model.
     "train", "validation", "test", "pairs", "base_column", "source_column", "label_column",
@@ -84,9 +87,13 @@ def read_record(folder: Path) -> dict[str, Any]:
 def holds_a_sweep(folder: Path) -> bool:
     """Whether `folder` has the results of a run that trained every cell."""
     folder = folder.expanduser()
-    if not ((folder / RECORD).exists() and _has_results(folder)):
-        return False
-    return not read_record(folder)["settings"].get(SEARCHES)
+
+    def look() -> bool:
+        if not ((folder / RECORD).exists() and _has_results(folder)):
+            return False
+        return not read_record(folder)["settings"].get(SEARCHES)
+
+    return launched_processes().in_first(look)
 
 
 def _has_results(folder: Path) -> bool:
@@ -96,6 +103,8 @@ def _has_results(folder: Path) -> bool:
 
 class RunFolder:
     """The output folder of `command` with `settings`. Raises if it holds a different run.
+
+    Under `torchrun`, only the first process reads and writes it.
 
     Attributes:
         other_files: Those that this run will write, and that not every run does.
@@ -108,38 +117,57 @@ class RunFolder:
         self.command = command
         self.settings = dict(settings)
         self.other_files = other_files
-        self._require_same_run({})
+        self.processes = launched_processes()
+        self.processes.in_first(lambda: self._require_same_run({}))
 
     @contextlib.contextmanager
     def locked(self, digests: Mapping[str, str | None], fingerprint: Fingerprint) -> Iterator[None]:
         """Lock the folder, and record the run. `digests` hash the examples and the weights."""
-        self.path.mkdir(parents=True, exist_ok=True)
-        try:
-            lock = filelock.FileLock(self.path / ".lock").acquire(blocking=False)
-        except filelock.Timeout:
-            raise StorageError(f"Another command is writing to {self.path}.") from None
-        with lock:
-            self._require_same_run(digests, fingerprint)
-            if not _has_results(
-                self.path
-            ):  # an earlier command may have failed before its first epoch
-                shutil.rmtree(self.path / SWEEP, ignore_errors=True)
-                (self.path / SPLIT).unlink(missing_ok=True)
-            if not (_has_results(self.path) and "fingerprint" in read_record(self.path)):
-                record = {
-                    "format_version": archive.FORMAT_VERSION,
-                    "kind": "run",
-                    "command": self.command,
-                    "settings": self.settings,
-                    "digests": {name: digest for name, digest in digests.items() if digest},
-                    "fingerprint": fingerprint.to_record(),
-                }
-                self.write(RECORD, (json.dumps(record, indent=2) + "\n").encode())
+        with contextlib.ExitStack() as stack:
+
+            def begin() -> None:
+                stack.enter_context(self._lock())
+                self._require_same_run(digests, fingerprint)
+                self._record(digests, fingerprint)
+
+            self.processes.in_first(begin)
             yield
 
     def write(self, name: str, data: bytes) -> None:
         """Write one file atomically."""
-        archive.replace_file(self.path / name, data)
+        self.save(name, lambda path: archive.replace_file(path, data))
+
+    def write_rows(self, name: str, rows: Sequence[Mapping[str, Any]]) -> None:
+        """Write a CSV file."""
+        self.save(name, lambda path: write_csv(path, rows))
+
+    def save(self, name: str | Path, write: Callable[[Path], object]) -> None:
+        """Call `write` with the path of `name`, in the one process that writes."""
+        if self.processes.writes:
+            write(self.path / name)
+
+    def _lock(self) -> contextlib.AbstractContextManager[object]:
+        self.path.mkdir(parents=True, exist_ok=True)
+        try:
+            return filelock.FileLock(self.path / ".lock").acquire(blocking=False)
+        except filelock.Timeout:
+            raise StorageError(f"Another command is writing to {self.path}.") from None
+
+    def _record(self, digests: Mapping[str, str | None], fingerprint: Fingerprint) -> None:
+        if not _has_results(self.path):  # an earlier command may have failed before its first epoch
+            shutil.rmtree(self.path / SWEEP, ignore_errors=True)
+            (self.path / SPLIT).unlink(missing_ok=True)
+        elif "fingerprint" in read_record(self.path):
+            return
+        record = {
+            "format_version": archive.FORMAT_VERSION,
+            "kind": "run",
+            "command": self.command,
+            "settings": self.settings,
+            "digests": {name: digest for name, digest in digests.items() if digest},
+            "fingerprint": fingerprint.to_record(),
+        }
+        self.write(RECORD, (json.dumps(record, indent=2) + "\n").encode())
 
     def _require_same_run(
         self, digests: Mapping[str, str | None], fingerprint: Fingerprint | None = None
@@ -180,6 +208,9 @@ class RunFolder:
         ]
         if not changed:
             changed = [name for name in digests if saved["digests"].get(name) != digests[name]]
+        of_weights = saved["digests"].get(WEIGHTS, "")
+        if changed == [WEIGHTS] and fingerprint and of_weights in fingerprint.in_format_2.values():
+            changed = []
         if not changed and fingerprint:
             earlier = Fingerprint.from_record(saved.get("fingerprint", {}), {})
             changed = fingerprint.changes_since(earlier, nn.Identity())[:5]  # a run has no outputs

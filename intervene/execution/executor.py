@@ -8,9 +8,10 @@ shortcuts and runs steps, `readout_runs.py` gives the metrics what they read, an
 import contextlib
 import itertools
 import weakref
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, Self
 
 import numpy as np
@@ -19,18 +20,19 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 from intervene.architectures.network import Network
-from intervene.architectures.sharding import drawing_alike
+from intervene.architectures.sharding import drawing_alike, from_shards
 from intervene.data import dataset, encoding
 from intervene.data.example_batch import ExampleBatch
 from intervene.data.examples import Example
 from intervene.errors import InputError
+from intervene.execution import memory
 from intervene.execution.activation_reader import ActivationReader
 from intervene.execution.answers import few_answers
 from intervene.execution.answers.spacing import with_spaces
 from intervene.execution.batching.length_groups import groups_with_equal, in_batches
 from intervene.execution.config import BATCHES_AT_ONCE, ExecutionConfig
 from intervene.execution.cudnn import without_cudnn
-from intervene.execution.distributed import DistributedContext, with_agreed_budget
+from intervene.execution.distributed import DistributedContext, find_processes, with_agreed_budget
 from intervene.execution.passes.hooked_batch import HookedBatch
 from intervene.execution.passes.readouts import Outputs, metric_values, read_logits
 from intervene.execution.passes.runner import PreparedStep, Runner
@@ -40,6 +42,7 @@ from intervene.execution.runners import Runners
 from intervene.execution.storage.budget import Budget, MemoryTracker
 from intervene.execution.storage.fingerprint import ModelSnapshot
 from intervene.execution.unchanged_pairs import unchanged_pairs
+from intervene.hooks.alike import require_alike
 from intervene.hooks.freezing import evaluating, frozen
 from intervene.hooks.selection import joined
 from intervene.interventions.bases.basis import BoundBases
@@ -95,6 +98,7 @@ class Executor:
         self._reader = ActivationReader(self._runners)
         # While the cache of a fit is kept, this is the model as it was when it filled that cache.
         self._snapshot: ModelSnapshot | None = None
+        self._memory: dict[str, int] = {}
 
     @classmethod
     @contextlib.contextmanager
@@ -136,15 +140,16 @@ class Executor:
         scores_base_labels = any(metric.readout.scores_base_labels for metric in metrics)
         has_users_function = any(hasattr(metric, "function") for metric in metrics)
         mode = frozen if freeze else evaluating
-        net = network.net
+        net, shards = network.net, find_processes(network, wanted=False)
         with (
+            (processes or shards).together(),
             torch.inference_mode(False),
             torch.no_grad(),
             mode(net),
             without_cudnn(net),
             drawing_alike(net),
         ):
-            config = with_agreed_budget(network, config)
+            config = with_agreed_budget(network, config, shards)
             splits = {name: encoding.rereadable(part, name) for name, part in splits.items()}
             splits = with_spaces(network, splits, config.batch_size)
             data = encoding.build(
@@ -176,11 +181,7 @@ class Executor:
     @property
     def plan(self) -> Plan:
         """The shortcuts in use."""
-        return self._runners.plan
-
-    def fill_cache(self) -> None:
-        """Choose the shortcuts and fill the cache now, and not when the first step needs them."""
-        self._runners.choose()
+        return replace(self._runners.plan, memory=self._memory)
 
     def with_data(
         self,
@@ -291,6 +292,7 @@ class Executor:
         progress: bool = True,
     ) -> Iterator[tuple[int, ExampleBatch, Outputs]]:
         """Run `examples` with each intervention. Yields its place, a batch, and the readouts."""
+        require_alike(self.network.net, (edit for each in interventions for edit in each.edits))
         rows = self.data.rows_of(examples)
         groups = self.pass_groups(interventions, min(self.config.batch_size, int(rows.sum())))
         size = self._examples_per_batch(int(rows.max()))
@@ -325,6 +327,8 @@ class Executor:
             batch_scores[place].append(torch.stack(by_metric))
         by_intervention = [torch.cat(batches, dim=1) for batches in batch_scores]
         scores = torch.stack(by_intervention, dim=1).cpu()
+        # Unlike machines round differently, and the shards must make the same choices from these.
+        scores = from_shards(self.network.net, scores)[0]
         return self.data.require_finite(scores, examples)
 
     def score_patches(
@@ -442,6 +446,7 @@ class Executor:
         if earlier is not None:
             earlier._drop_caches()
             earlier._snapshot = None
+        self._plan_memory()
         cache = None if self._runners.split else self._runner.cache
         if cache and cache.workload.memory.uses_at_most(_KEPT_SHARE_OF_BUDGET):
             if cache.workload.shared:
@@ -463,6 +468,21 @@ class Executor:
     @property
     def _runner(self) -> Runner:
         return self._runners.tuned
+
+    def _plan_memory(self) -> None:
+        """Refuse a step that cannot fit: before the cache is filled, and again beside it."""
+        network, size = self.network, self.config.batch_size
+        if self._runners.split:
+            size = self._runners.split.rows_of(size)
+        step_bytes = partial(memory.step_bytes, network, self.data, self._runners.groups, size)
+        may_reuse = self.config.replay and network.architecture.is_causal
+        memory.require_room(step_bytes(reuses_prefix=may_reuse), self.config.batch_size, Counter())
+        plan = self._runners.plan
+        cached = Counter({torch.device(at): n for at, n in plan.placement.items() if at != "disk"})
+        step = step_bytes(reuses_prefix="reuse_prefix" in plan.shortcuts)
+        memory.require_room(step, self.config.batch_size, cached)
+        needed = memory.weight_bytes(network) + cached + step
+        self._memory = {str(device): total for device, total in needed.items()}
 
     def _drop_caches(self) -> None:
         self._runners.drop_cache()

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
+from intervene.architectures.sharding import from_shards
 from intervene.errors import InterveneError
 from intervene.execution.batching.graph_capture import NEEDS_STACKED_SWAPS, NOT_ON_CUDA
 from intervene.execution.config import ExecutionConfig
@@ -17,7 +18,7 @@ from intervene.execution.shortcuts import SHORTCUTS
 from intervene.execution.shortcuts.base import Shortcut
 from intervene.execution.shortcuts.plan import ExecutionPlan
 from intervene.execution.shortcuts.workload import CacheRequirements, Workload
-from intervene.execution.storage.budget import Budget, MemoryTracker, OverBudget
+from intervene.execution.storage.budget import Budget, MemoryTracker, OverBudget, in_units
 from intervene.sites import Locations
 from intervene.utils.activations import Ints
 
@@ -36,6 +37,8 @@ class Plan:
         inputs: The number of distinct inputs.
         cache_bytes: The size of the cache.
         placement: How many of those bytes are in each place: a device's name, or `"disk"`.
+        memory: For training, about how many bytes this process needs on each device: for the
+            weights, the cache and one step. It errs on the low side.
     """
 
     shortcuts: tuple[str, ...]
@@ -43,6 +46,7 @@ class Plan:
     inputs: int
     cache_bytes: int
     placement: dict[str, int] = field(default_factory=dict)
+    memory: dict[str, int] = field(default_factory=dict)
 
     def _without(self, name: str, reason: str) -> Self:
         """This plan, after a shortcut has been dropped on the way."""
@@ -59,7 +63,14 @@ class Plan:
         lines = [title]
         lines += [f"  {name}: {SHORTCUTS[name].summary}" for name in self.shortcuts]
         lines += [f"  no {name}: {reason}" for name, reason in self.fallbacks.items()]
+        if self.memory:
+            lines.append(f"Training {self._needs}.")
         return "\n".join(lines)
+
+    @property
+    def _needs(self) -> str:
+        sizes = [f"{in_units(size)} on {device}" for device, size in self.memory.items()]
+        return f"needs about {', '.join(sizes)}"
 
 
 def choose_runner(
@@ -264,8 +275,12 @@ class _Planner:
             runner = Runner(workload.network, workload.data, cache, batch_size=config.batch_size)
             problem = self.check.problem(runner) if check else None
         except Exception as error:  # The model runs without shortcuts, so they are the cause.
-            return _Failure(_describe(error), isinstance(error, OverBudget))
-        return _Failure(problem) if problem else runner
+            failure: _Failure | None = _Failure(_describe(error), isinstance(error, OverBudget))
+        else:
+            failure = _Failure(problem) if problem else None
+        # The processes of a sharded model must all take the same shortcuts.
+        failures: list[_Failure] = [*filter(None, from_shards(workload.network.net, failure))]
+        return failures[0] if failures else runner
 
     def _kind_of_workload(self) -> tuple[Hashable, Ints]:
         """What decides the shortcuts, and the extremes (minima negated) that a check covers."""

@@ -10,10 +10,11 @@ from intervene.architectures.network import Network
 from intervene.data.dataset import EncodedDataset
 from intervene.data.example_batch import ExampleBatch
 from intervene.execution.config import ExecutionConfig
-from intervene.execution.distributed import DistributedContext, SplitBatches
+from intervene.execution.distributed import DistributedContext
 from intervene.execution.passes.readouts import Outputs
 from intervene.execution.passes.runner import PreparedStep, Runner
 from intervene.execution.planner import Plan, choose_runner
+from intervene.execution.split_batches import SplitBatches
 from intervene.interventions.bases.basis import BoundBases
 from intervene.interventions.intervention import Intervention
 from intervene.metrics.readouts import Readout
@@ -77,7 +78,7 @@ class Runners:
     @cached_property
     def split(self) -> SplitBatches | None:
         """How each batch is divided among processes, if it is."""
-        if not self._processes.splits_work:
+        if self._processes.replicas == 1:
             return None
         return SplitBatches(self._processes, self.data)
 

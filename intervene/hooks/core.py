@@ -40,12 +40,16 @@ class Hook:
     """A function to apply to the tensor at a hook point. Hooks at one point run in list order.
 
     A hook with no `change` is a guard: it only checks that the point is not reached twice. With
-    `mixes_rows`, the change of one row may depend on the others.
+    `mixes_rows`, the change of one row may depend on the others. `tokens` says which ones the
+    change reads or writes, if that is known, so that a sharded model gathers no others. With
+    `moves_tokens`, it only drops or repeats tokens, which each shard can do alone.
     """
 
     point: HookPoint
     change: Change | None
     mixes_rows: bool = False
+    tokens: sharding.Tokens | None = None
+    moves_tokens: bool = False
 
 
 class Finished(Exception):
@@ -174,7 +178,9 @@ class HookedPass:
                     whole = self._wholes.setdefault(hook, WholeActivation(change, point.view))
                     change = partial(whole.change, self._group)
                 if sharding.is_distributed():
-                    change = sharding.on_whole(module, side, change)
+                    tokens = hook.tokens if self._group is None else None
+                    needs_whole = not (hook.moves_tokens or change is unchanged)
+                    change = sharding.on_whole(module, side, change, tokens, gathers=needs_whole)
                 if side == "input":
                     value = change_input(module, value, point.key, change)
                 elif point.view.is_logits:

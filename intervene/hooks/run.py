@@ -14,7 +14,7 @@ from intervene.architectures.network import Network
 from intervene.errors import InputError, SiteError, error_context
 from intervene.hooks.core import Hook, forward
 from intervene.hooks.padding import forward_unpadded
-from intervene.hooks.selection import copy_selected, joined, select
+from intervene.hooks.selection import SiteSelection, copy_selected, joined, select
 from intervene.inputs import Inputs, Layout
 from intervene.inputs.text import is_text
 from intervene.interventions.bases import Coordinates
@@ -39,7 +39,10 @@ class Capture:
     @property
     def hook(self) -> Hook:
         """The hook that copies the values."""
-        return Hook(self.point, self.copy)
+        return Hook(self.point, self.copy, tokens=self._tokens)
+
+    def _tokens(self, activation: Tensor) -> Tensor:
+        return select(activation, self.site, self.point.view, self.layout, self.rows).places()
 
     def copy(self, activation: Tensor) -> Tensor:
         """Store what the site selects in `activation`, and return `activation` unchanged."""
@@ -100,9 +103,25 @@ def edit_hooks(
     for point, edit, subspace, source, rows in zip(
         points, edits, subspaces, sources, masks, strict=True
     ):
-        change = partial(apply, edit, subspace, source, point.view, layout, rows)
-        changes.append(Hook(point, change, mixes_rows(edit)))
+        changes.append(edit_hook(point, edit, subspace, source, layout, rows))
     return changes, guards
+
+
+def edit_hook(
+    point: HookPoint,
+    edit: Edit,
+    subspace: Coordinates | None,
+    source: Activations | None,
+    layout: Layout,
+    rows: Bools | None,
+) -> Hook:
+    """The hook that applies `edit`, as `apply` does."""
+
+    def tokens(activation: Tensor) -> Tensor:
+        return _selection_of(edit, point.view, layout, rows, activation).places()
+
+    change = partial(apply, edit, subspace, source, point.view, layout, rows)
+    return Hook(point, change, mixes_rows(edit), tokens)
 
 
 def mixes_rows(edit: Edit | None) -> bool:
@@ -191,10 +210,7 @@ def apply(
         raise SiteError(
             f"the activation is {activation.dtype}, and only floating-point ones can be edited."
         )
-    if isinstance(edit, Mean) and edit.reference is None:
-        # Otherwise the mean would carry the answer into the prompt's tokens.
-        layout = layout.without_answers()
-    selection = select(activation, edit.site, view, layout, rows, edit._edits_answers)
+    selection = _selection_of(edit, view, layout, rows, activation)
     base = selection.read()
     if not base.counts.any():
         return activation
@@ -219,6 +235,15 @@ def apply(
     if edit._strength is not None:
         new = _scaled(base.values, new, edit._strength)
     return selection.write(new[..., :unpadded])
+
+
+def _selection_of(
+    edit: Edit, view: TensorSpec, layout: Layout, rows: Bools | None, activation: Tensor
+) -> SiteSelection:
+    if isinstance(edit, Mean) and edit.reference is None:
+        # Otherwise the mean would carry the answer into the prompt's tokens.
+        layout = layout.without_answers()
+    return select(activation, edit.site, view, layout, rows, edit._edits_answers)
 
 
 def _scaled(old: Tensor, new: Tensor, strength: Tensor) -> Tensor:

@@ -61,6 +61,10 @@ class SiteSelection:
         dims = _selected_dims(site, view, self._flat.shape[1])
         self._dims = None if dims is None else on_device(dims, activation.device)
 
+    def places(self) -> Tensor:
+        """Those of the selected tokens, counted over all rows."""
+        return on_device(self._flat_index, self._flat.device)
+
     def read(self) -> Activations:
         """The selected values. They may share memory with the activation."""
         values = self._tokens if self._dims is None else self._tokens.index_select(1, self._dims)

@@ -93,13 +93,20 @@ def read(path: str | os.PathLike[str], kind: str) -> Iterator[Archive]:
     """Open and verify a save. Errors from parsing it in the block become `StorageError`."""
     folder = Path(path).expanduser()
     manifest = read_manifest(folder)
-    try:
+    with parsing(folder, kind):
         actual = manifest["kind"]
         if actual != kind:
             mismatch = f"{with_article(actual)}, not {with_article(kind)}"
             raise StorageError(f"{folder} holds {mismatch}. Load it with {_LOADERS[actual]}.")
         model = Identity(**manifest["model"]) if manifest["model"] else None
         yield Archive(kind, manifest["content"], _read_tensors(folder, manifest["tensors"]), model)
+
+
+@contextlib.contextmanager
+def parsing(folder: Path, kind: str) -> Iterator[None]:
+    """Turn errors from making sense of a save into `StorageError`."""
+    try:
+        yield
     except (StorageError, OutOfMemoryError):
         raise
     except (*MALFORMED, safetensors.SafetensorError) as error:

@@ -3,8 +3,9 @@
 import json
 import logging
 import os
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeVar
 
 import numpy as np
 import torch
@@ -21,6 +22,7 @@ from intervene.training.saved_state import dump_state, load_state
 from intervene.training.state import TrainState
 from intervene.training.trainer import Trainer
 
+T = TypeVar("T")
 _PROBES = 64
 _STATE = "training state"
 # What a sweep that does not record these facts had.
@@ -34,43 +36,52 @@ _ANOTHER = "Choose another ", Argument("out"), PythonOnly("=")
 class SweepDirectory:
     """Holds the fingerprint of one sweep, and a save of each of its cells.
 
-    Attributes:
-        writes: Whether this process saves cells. Each one reads them.
+    Only the first of `processes` reads and writes, so the others need not see the folder.
     """
 
     kind = "sweep"
 
-    def __init__(self, path: str | os.PathLike[str]) -> None:
+    def __init__(self, path: str | os.PathLike[str], processes: DistributedContext) -> None:
         self.path = Path(path).expanduser()
-        self.writes = True
+        self.processes = processes
 
-    def claim_in_turn(
-        self,
-        trainer: Trainer,
-        facts: dict[str, Any],
-        processes: DistributedContext,
-        state: TrainState | None = None,
+    def claim(
+        self, trainer: Trainer, facts: dict[str, Any], state: TrainState | None = None
     ) -> None:
-        """`claim` in one process after another, as they may or may not share a disk.
+        """Begin a job here, or raise unless the one that is here is the same.
 
         Args:
             state: That of a lone fit at its start, whose edits then count too.
         """
         now = _fingerprint(trainer, state).extended(facts)  # a sharded model's run together
-        self.writes = processes.writes
-        for rank in range(processes.size):
-            refusal = None
-            if rank == processes.rank:
-                try:
-                    self.claim(trainer, now)
-                except StorageError as error:
-                    refusal = error
-            refusal = processes.gather(refusal)[rank]
-            if refusal is not None:  # in every process, or the others would wait
-                raise refusal
 
-    def claim(self, trainer: Trainer, now: Fingerprint) -> None:
-        """Begin a job here, or raise unless the one that is here is the same."""
+        def claim_in_first() -> bool:
+            self._claim(trainer, now)
+            return trainer.avoids_stalls
+
+        trainer.avoids_stalls = self.processes.in_first(claim_in_first)
+
+    def read(self, path: Path, kind: str, use: Callable[[archive.Archive], T]) -> T | None:
+        """Give every process's `use` what is saved at `path`, if anything is."""
+
+        def read_in_first() -> archive.Archive | None:
+            if not (path / archive.MANIFEST).exists():
+                return None
+            with archive.read(path, kind) as saved:
+                return saved
+
+        saved = self.processes.in_first(read_in_first)
+        if saved is None:
+            return None
+        with archive.parsing(path, kind):
+            return use(saved)
+
+    def write(self, path: Path, dump: Callable[[], archive.Archive]) -> None:
+        """Save what `dump` gives, in the one process that writes."""
+        if self.processes.writes:
+            archive.write(path, dump())
+
+    def _claim(self, trainer: Trainer, now: Fingerprint) -> None:
         if (self.path / archive.MANIFEST).exists():
             with archive.read(self.path, self.kind) as saved:
                 then = Fingerprint.from_record(_AS_IN_FORMAT_1 | saved.content, saved.tensors)
@@ -116,32 +127,23 @@ class TrainingDirectory(SweepDirectory):
 
     kind = "training run"
 
-    def __init__(self, path: str | os.PathLike[str], processes: DistributedContext) -> None:
-        super().__init__(path)
-        self._processes = processes
-
     def resume(self, trainer: Trainer, state: TrainState) -> None:
         """Bring `state`, which is at its start, to the epoch that is saved here, if any is."""
         intervention, executor = state.intervention, trainer.executor
         facts = {"edits": f"{intervention!r} {intervention._weights!r}", "seed": state.seed}
         facts = json.loads(json.dumps(facts | trainer.config.describe(executor.data)))
-        self.claim_in_turn(trainer, facts, self._processes, state)
-        saved = None
-        if self._processes.rank == 0 and (self.cell_path(0) / archive.MANIFEST).exists():
-            with archive.read(self.cell_path(0), _STATE) as contents:
-                saved = contents
-        saved = self._processes.gather(saved)[0]
-        if saved is not None:
-            _, changed_options = load_state(state, saved)
-            if changed_options:
-                self.refuse(changed_options)
+        self.claim(trainer, facts, state)
+        if changed := self.read(self.cell_path(0), _STATE, lambda x: load_state(state, x)[1]):
+            self.refuse(changed)
 
     def save(self, state: TrainState) -> None:
         """Keep `state` as it is now."""
-        if self._processes.rank == 0:
+
+        def dump() -> archive.Archive:
             tensors: dict[str, Tensor] = {}
-            content = dump_state(state, None, tensors)
-            archive.write(self.cell_path(0), archive.Archive(_STATE, content, tensors, None))
+            return archive.Archive(_STATE, dump_state(state, None, tensors), tensors, None)
+
+        self.write(self.cell_path(0), dump)
 
 
 def _fingerprint(trainer: Trainer, state: TrainState | None) -> Fingerprint:

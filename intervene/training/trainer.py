@@ -72,16 +72,18 @@ class Trainer:
         title: str = "training",
         after_epoch: Callable[[TrainState], object] = lambda state: None,
         pause_after: int | None = None,
+        after_round: Callable[[], object] = lambda: None,
     ) -> None:
         """Train each of `states` from where it is to its end, and leave it at its best epoch.
 
         Args:
             pause_after: An epoch at which to leave them as they are, for a later call to go on.
+            after_round: Is called once for each epoch, however many of `states` take part in it.
         """
         last = min(pause_after or self.config.epochs, self.config.epochs)
         self._score_only([state for state in states if not (state.optimizer or state.history)])
         states = [state for state in states if state.optimizer]
-        self.executor.fill_cache()  # before the progress bar appears
+        plan = self.executor.plan  # which fills the cache, before the progress bar appears
         if self.config.natural:
             self._keep_natural(states)
         with tqdm(
@@ -89,18 +91,19 @@ class Trainer:
             initial=sum(min(len(state.losses), last * self.steps) for state in states),
             desc=title,
             unit="step",
+            postfix=plan._needs if plan.memory else None,
             disable=not self.executor.config.progress,
         ) as bar:
-            while unfinished := [x for x in states if not x.is_done and len(x.history) < last]:
-                done = min(len(state.history) for state in unfinished)
-                hindmost = [state for state in unfinished if len(state.history) == done]
+            for done in range(last):
+                hindmost = [x for x in states if len(x.history) == done and not x.is_done]
                 for group in self._groups(hindmost):
                     for state in self._epoch(group, done + 1, bar.update):
                         after_epoch(state)
                         if state.is_done:  # patience may have saved some epochs
                             bar.update((last - len(state.history)) * self.steps)
-                if len(states) == 1:
+                if len(states) == 1 and hindmost:
                     bar.set_postfix(states[0].history[-1], refresh=False)
+                after_round()
         for state in states:
             if state.is_done:
                 state.finish()
@@ -125,6 +128,8 @@ class Trainer:
 
     def _groups(self, states: Sequence[TrainState]) -> Iterator[FitGroup]:
         """`states` in groups that fit in one pass."""
+        if not states:
+            return
         # A row holds fits at the same locations, and at most one for each seed.
         rows_by_place: dict[Hashable, dict[int, TrainState]] = {}
         for state in states:

@@ -28,6 +28,15 @@ class Sizes:
     test: int = 100
 
 
+def sites_of(task: Task, depth: int) -> list[iv.Site]:
+    """Every region in every layer. The last layer reaches the output from the last token alone."""
+    return [
+        iv.Site("block_output", layer=layer, token=f"{region}:last")
+        for region in task.regions
+        for layer in range(depth if region == task.regions[-1] else depth - 1)
+    ]
+
+
 class Experiment:
     """One task on one model. It has one sweep for the task's labels, and one for the control's."""
 
@@ -39,12 +48,7 @@ class Experiment:
         self.task = task
         self.seed = seed
         self.train, self.test = task.split(sizes.train, sizes.test)
-        # The last block's output reaches the prediction from the last token alone.
-        self.sites = [
-            iv.Site("block_output", layer=layer, token=f"{region}:last")
-            for region in task.regions
-            for layer in range(depth if region == task.regions[-1] else depth - 1)
-        ]
+        self.sites = sites_of(task, depth)
 
     def finish(self, labels: str) -> None:
         """Run the sweep of the "task" or of its "control", unless the folder has its result."""

@@ -70,7 +70,7 @@ def greater_than(files: Files) -> Task:
         return -later_years(logits, labels).mean()
 
     options = {"batch_size": 20, "epochs": 5, "loss": loss, "metric": later_years}
-    grid = {"tokens": range(-4, 0), "ranks": [1, 4]}
+    grid = {"tokens": range(-4, 0), "ranks": 4}
     return Task(model, examples[:200], examples[200:260], examples[260:410], options, grid)
 
 
@@ -116,7 +116,9 @@ def causalgym(files: Files, name: str) -> Task:
     tested = {example.base.inputs for example in test}
     validation = [x for x in held_out[gym.Sizes.test :] if x.base.inputs not in tested]
     regions = [region for region in task.regions if region not in task.differing_regions]
-    grid = {"tokens": [f"{region}:last" for region in regions]}
+    net: Any = model.net
+    sites = gym.sites_of(task, net.config.num_hidden_layers)
+    grid = {"sites": [site for site in sites if str(site.token).removesuffix(":last") in regions]}
     return Task(model, train, validation, test, gym.PROTOCOL, grid)
 
 

@@ -5,6 +5,7 @@ import subprocess
 import sys
 import warnings
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -37,6 +38,7 @@ def results(net, out, *, is_thorough):
     found = {}
     sites = [iv.Site(name, layer=0, head=-1, token=2) for name in ("query_output", "value_output")]
     sites += [iv.Site("head_output", layer=0, head=3), iv.Site("attention_output", layer=0)]
+    sites += [iv.Site("mlp_input", layer=0, token=[1, -1])]
     for site in sites:
         vector = torch.zeros((), requires_grad=True)
         edits = [iv.Swap(site, source), iv.Add(site, vector), iv.Noise(site, 0.1)]
@@ -45,6 +47,12 @@ def results(net, out, *, is_thorough):
     start = iv.Alignment({sites[2]: iv.Rotation(8, {"X": 2})})
     fit = iv.train_das(model, start, train, epochs=2, batch_size=6, **QUIET)
     found["fit"] = fit.losses, len(fit.plan.fallbacks), "reuse_prefix" in fit.plan.shortcuts
+    heads = iv.patch_heads(model, test, token=-2, **QUIET)
+    reft = iv.LoReFT(iv.Site("head_output", layer=0, token=-1), 32, 2, seed=0)
+    prompts = [iv.Example(example.base, {}, example.label) for example in train]
+    tuned = iv.train(model, reft, prompts, epochs=2, **QUIET)
+    written = model.generate(base, tuned.intervention, max_new_tokens=3, do_sample=False).tokens
+    found["others"] = heads.values, tuned.losses, written
     if is_thorough:
         options = {"epochs": 2, "ranks": 1, "metric": "probability", "out": out, **QUIET}
         for name in "located", "resumed":
@@ -63,11 +71,11 @@ def by_transformers(folder):
     return transformers.AutoModelForCausalLM.from_pretrained(folder, config=config, tp_plan="auto")
 
 
-def by_torch(folder):
+def by_torch(folder, mesh=None):
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.tensor import parallel
 
-    net, mesh = whole(folder), init_device_mesh("cpu", (2,))
+    net, mesh = whole(folder), mesh or init_device_mesh("cpu", (2,))
     plan = {f"self_attn.{name}_proj": parallel.ColwiseParallel() for name in "qkv"}
     plan |= {f"mlp.{name}_proj": parallel.ColwiseParallel() for name in ("gate", "up")}
     plan |= {name: parallel.RowwiseParallel() for name in ("self_attn.o_proj", "mlp.down_proj")}
@@ -102,7 +110,31 @@ def refusals(folder):
         with pytest.raises(iv.SiteError) as error:
             call()
         messages.append(str(error.value))
+    torch.manual_seed(torch.distributed.get_rank())
+    unseeded = iv.Alignment({iv.Site("block_output", layer=0): iv.Rotation(32, {"X": 2})})
+    base = pairs(1, 0)[0].base[None]
+    with pytest.raises(iv.InputError, match="other values in each process"):
+        model(base, unseeded.swaps({"X": base}))
+    with pytest.raises(iv.InputError, match="other values in each process"):
+        iv.evaluate(model, unseeded, pairs(2, 0), **QUIET)
     return messages
+
+
+def tokens_gathered(folder):
+    """The number of tokens in each message that carries neurons, for a swap at one token."""
+    from torch.distributed.tensor import DTensor
+
+    model, counts, gather = iv.IntervenableModel(by_torch(folder)), [], DTensor.full_tensor
+
+    def counted(tensor, **options):
+        if tensor.shape[-1] == SHAPE["intermediate_size"]:
+            counts.append(tensor.shape[:-1].numel())
+        return gather(tensor, **options)
+
+    base, source = torch.randint(4, 40, (2, 3, 6), generator=torch.Generator().manual_seed(0))
+    with mock.patch.object(DTensor, "full_tensor", counted):
+        model(base, iv.Swap(iv.Site("mlp_activation", layer=0, token=2), source))
+    return counts
 
 
 def work(folder):
@@ -114,6 +146,7 @@ def work(folder):
         torch.manual_seed(rank)
         found[name] = results(net, folder / "out" / name, is_thorough=family == "llama")
     found["refusals"] = refusals(folder / "llama")
+    found["tokens gathered"] = tokens_gathered(folder / "llama")
     torch.save(found, folder / f"{rank}.pt")
     torch.distributed.destroy_process_group()
 
@@ -145,6 +178,7 @@ def test_each_of_two_processes_gives_what_one_gives(folder):
     assert "only a part of this activation" in inner
     assert "only a part of this activation" in weights
     assert "use patch_heads" in edges
+    assert by_rank[0]["tokens gathered"] == [3, 3]  # one of each row, in the source and the base
 
 
 if __name__ == "__main__":

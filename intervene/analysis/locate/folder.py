@@ -4,6 +4,7 @@ import hashlib
 import json
 from collections.abc import Callable, Sequence
 from dataclasses import asdict
+from functools import partial
 from typing import cast
 
 from intervene.analysis.audit.report import Audit
@@ -31,49 +32,53 @@ class SearchFolder:
     def __init__(self, directory: SearchDirectory | None) -> None:
         self._directory = directory
 
-    @property
-    def _writes(self) -> bool:
-        return self._directory is not None and self._directory.writes
-
     def screen(self, screening: Screening, sites: Sequence[Site]) -> None:
         """Give `screening` its saved estimates, or else run it."""
-        path = self._directory and self._directory.path / _SCREEN
-        if path and (path / archive.MANIFEST).exists():
-            with archive.read(path, _SCREEN) as saved:
-                estimates = [Estimate(**record) for record in saved.content["estimates"]]
-                screening.estimates = dict(zip(sites, estimates, strict=True))
+        directory = self._directory
+        if directory is None:
+            screening.run()
             return
-        screening.run()
-        if path and self._writes:
+
+        def parse(saved: archive.Archive) -> dict[Site, Estimate]:
+            estimates = [Estimate(**record) for record in saved.content["estimates"]]
+            return dict(zip(sites, estimates, strict=True))
+
+        def dump() -> archive.Archive:
             content = {"estimates": [asdict(screening.estimates[site]) for site in sites]}
-            archive.write(path, archive.Archive(_SCREEN, content, {}, None))
+            return archive.Archive(_SCREEN, content, {}, None)
+
+        if estimates := directory.read(directory.path / _SCREEN, _SCREEN, parse):
+            screening.estimates = estimates
+        else:
+            screening.run()
+            directory.write(directory.path / _SCREEN, dump)
 
     def load(self, cell: Cell, trainer: Trainer) -> bool:
         """Bring `cell` to where it was saved, if it was."""
         if self._directory is None:
             return False
         path = self._directory.cell_path(_name_of(cell, trainer.config.natural))
-        if not (path / archive.MANIFEST).exists():
-            return False
-        with archive.read(path, "sweep cell") as saved:
-            if changed := cell.load(trainer, saved):
-                self._directory.refuse(changed)
-        return True
+        changed = self._directory.read(path, "sweep cell", partial(cell.load, trainer))
+        if changed:
+            self._directory.refuse(changed)
+        return changed is not None
 
     def save(self, cell: Cell) -> None:
         """Keep `cell` as it is now."""
-        if self._directory and self._writes:
+        if self._directory:
             name = _name_of(cell, cast(TrainState, cell.state).config.natural)
-            archive.write(self._directory.cell_path(name), cell.dump())
+            self._directory.write(self._directory.cell_path(name), cell.dump)
 
     def audit(self, name: str, compute: Callable[[], Audit]) -> Audit:
         """The audit that is saved under `name`, or else a new one."""
-        file = self._directory and self._directory.path / f"audit-{name}.json"
-        if file and file.exists():
-            return Audit.from_json(file)
-        result = compute()
-        if file and self._writes:
-            result.to_json(file)
+        if self._directory is None:
+            return compute()
+        file, processes = self._directory.path / f"audit-{name}.json", self._directory.processes
+        result = processes.in_first(lambda: Audit.from_json(file) if file.exists() else None)
+        if result is None:
+            result = compute()
+            if processes.writes:
+                result.to_json(file)
         return result
 
 

@@ -19,7 +19,7 @@ from intervene.analysis.locate.search import Search
 from intervene.analysis.locate.verdict import NATURAL, PLAIN, basis_of_claim, verdict
 from intervene.analysis.sweeps.result import Sweep, summarise
 from intervene.analysis.sweeps.rows import require_free_names
-from intervene.analysis.sweeps.run import variables_of
+from intervene.analysis.sweeps.run import claim, variables_of
 from intervene.architectures.grid import listed
 from intervene.architectures.network import Network, network_of
 from intervene.data.causal.data import Counterfactuals
@@ -140,35 +140,31 @@ def locate(
         splits = marked
 
     processes = find_processes(network, options.get("distributed", True))
-    is_first_process = processes.rank == 0
-    if not processes.shares_model:  # each then makes the whole search, and the first saves it
-        processes = DistributedContext()
     execution = replace(
         execution,
-        progress=execution.progress and is_first_process,
+        progress=execution.progress and processes.rank == 0,
         reads_bases=True,
         cuda_graphs=cuda_graphs,
     )
     out = options.get("out")
-    directory = (
-        SearchDirectory(out)
-        if out is not None and (is_first_process or processes.shares_model)
-        else None
-    )
+    directory = None if out is None else SearchDirectory(out, processes)
     folder = SearchFolder(directory)
     inputs = [candidates.embeddings_of(site) for site in sites if pairs and site.layer is not None]
     used = dict.fromkeys([*sites, *inputs])
     groups = [tuple(Location(site, name) for name in variables) for site in used]
-    with Executor.open(network, splits, groups, execution, config.scored) as executor:
+    with (
+        processes.together(),
+        Executor.open(network, splits, groups, execution, config.scored) as executor,
+    ):
         trainer = Trainer(executor, config)
         widths = {site: executor.widths[site] for site in sites}
         ranks_at = _ranks_with_room(widths, ranks, len(variables))
         columns = candidates.columns_of(network, list(ranks_at), _changing(pairs, executor))
-        if directory:
-            _claim(directory, trainer, list(ranks_at), ranks, seeds, processes)
-        screening = Screening(trainer, columns, ranks_at)
+        if directory or processes.size > 1:
+            claim(directory, trainer, _facts(trainer, list(ranks_at), ranks, seeds), processes)
+        screening = Screening(trainer, columns, ranks_at, processes)
         folder.screen(screening, list(ranks_at))
-        search = Search(trainer, screening, ranks_at, seeds, folder)
+        search = Search(trainer, screening, ranks_at, seeds, folder, processes)
         other_config = replace(config, natural=not config.natural)
         chosen, other = search.run(Trainer(executor, other_config))
 
@@ -177,7 +173,8 @@ def locate(
     sweep, place = summarise(search.cells, run), search.cells.index(chosen)
     fits = [sweep.fits[place], summarise([other], replace(run, config=other_config)).fit()]
     by_kind = dict(zip([NATURAL, PLAIN] if natural else [PLAIN, NATURAL], fits, strict=True))
-    audits, trusted = _audits(sweep, by_kind, splits["test"], refits, folder)
+    with processes.together():
+        audits, trusted = _audits(sweep, by_kind, splits["test"], refits, folder, processes)
     (site,), rank = chosen.sites, sweep.rows[place]["rank"]
     found = Located(
         **{field.name: getattr(sweep, field.name) for field in fields(sweep)},
@@ -203,7 +200,7 @@ def locate(
         trusted=trusted,
         _chosen=place,
     )
-    if directory and directory.writes:
+    if directory and processes.writes:
         found.to_csv(directory.path / "results.csv")
     return found
 
@@ -254,18 +251,13 @@ def _ranks_with_room(
     return {site: its_ranks for site, its_ranks in ranks_at.items() if its_ranks}
 
 
-def _claim(
-    directory: SearchDirectory,
-    trainer: Trainer,
-    sites: Sequence[Site],
-    ranks: Sequence[int],
-    seeds: Sequence[int],
-    processes: DistributedContext,
-) -> None:
+def _facts(
+    trainer: Trainer, sites: Sequence[Site], ranks: Sequence[int], seeds: Sequence[int]
+) -> dict[str, Any]:
+    """What tells this search from another."""
     records = json.dumps([site_to_record(site) for site in sites])
     facts = {"sites": hashlib.sha256(records.encode()).hexdigest(), "ranks": ranks, "seeds": seeds}
-    facts = json.loads(json.dumps(facts | trainer.config.describe(trainer.executor.data)))
-    directory.claim_in_turn(trainer, facts, processes)
+    return dict(json.loads(json.dumps(facts | trainer.config.describe(trainer.executor.data))))
 
 
 def _audits(
@@ -274,6 +266,7 @@ def _audits(
     test: Counterfactuals | list[Example],
     refits: Sequence[str],
     folder: SearchFolder,
+    processes: DistributedContext,
 ) -> tuple[dict[str, Audit], str]:
     """The audit of each fit, from one cache, and which of them the claim rests on."""
     run = cast(TrainingRun, fits[PLAIN]._run)
@@ -288,7 +281,8 @@ def _audits(
 
         def audit(kind: str, refits: Sequence[str]) -> Audit:
             audited = first.of_another(fits[kind].alignment, fits[kind]._run, refits)
-            return folder.audit("-".join([kind, *refits]), lambda: audit_of(audited))
+            result = folder.audit("-".join([kind, *refits]), lambda: audit_of(audited))
+            return processes.in_first(lambda: result)  # so that all reach the same verdict
 
         audits = {kind: audit(kind, []) for kind in (PLAIN, NATURAL)}
         trusted = basis_of_claim(audits)

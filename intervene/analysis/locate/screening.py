@@ -7,6 +7,7 @@ import numpy as np
 from intervene.analysis.locate.candidates import EMBEDDINGS, embeddings_of
 from intervene.analysis.locate.columns import Column
 from intervene.analysis.locate.screen import LEAST_CORRELATION, Estimate, correlation_of
+from intervene.execution.distributed import DistributedContext
 from intervene.execution.executor import Executor
 from intervene.interventions.alignment import Alignment
 from intervene.interventions.builtin import SourceOf, Swap
@@ -33,6 +34,7 @@ class Screening:
 
     Args:
         ranks: Those that each site has room for, the lowest first.
+        processes: All take the first one's estimates, and replicas share out the exact scores.
 
     Attributes:
         sample: The training examples behind the estimates.
@@ -43,7 +45,9 @@ class Screening:
         trainer: Trainer,
         columns: Mapping[Site, Column],
         ranks: Mapping[Site, Sequence[int]],
+        processes: DistributedContext,
     ) -> None:
+        self._processes = processes
         self._executor, self._loss = trainer.executor, trainer.loss
         self._columns, self._ranks = columns, ranks
         loss = trainer.config.scored[0]
@@ -71,6 +75,7 @@ class Screening:
             self.estimates[site] = self._estimate(site, spectrum)
             if has_room:
                 self._spectra[site] = spectrum
+        self.estimates = self._processes.in_first(lambda: self.estimates)
         promising, others = self._to_score()
         at_inputs = self._strongest_at_inputs()
         scored = [*promising, *others, *at_inputs]
@@ -224,10 +229,13 @@ class Screening:
         """How far each lowers the loss: `[interventions, scored examples]`."""
         device = executor.network.collator.device
         swaps = [intervention.to(device) for intervention in interventions]
-        loss = self._loss_of_each
-        (scores,) = executor.score([Intervention(), *swaps], self._scored, loss)
-        gains: np.ndarray = (loss.sign * (scores[1:] - scores[0])).double().numpy()
-        return gains
+        mine, loss = self._processes.share(range(len(swaps))), self._loss_of_each
+        (scores,) = executor.score(
+            [Intervention(), *(swaps[at] for at in mine)], self._scored, loss
+        )
+        gains = (loss.sign * (scores[1:] - scores[0])).double().numpy()
+        by_place = dict(self._processes.from_replicas(list(zip(mine, gains, strict=True))))
+        return np.stack([by_place[place] for place in range(len(swaps))])
 
 
 def _some(examples: Ints, count: int) -> Ints:

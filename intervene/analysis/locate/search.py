@@ -10,7 +10,9 @@ from intervene.analysis.locate.candidates import is_output
 from intervene.analysis.locate.folder import SearchFolder
 from intervene.analysis.locate.screening import Screening
 from intervene.analysis.sweeps.cell import Cell
+from intervene.analysis.sweeps.sharing import SharedCells
 from intervene.analysis.sweeps.training import score_cells
+from intervene.execution.distributed import DistributedContext
 from intervene.interventions.intervention import Intervention
 from intervene.methods import METHODS
 from intervene.methods.gradient import Gradient
@@ -52,7 +54,9 @@ class Search:
         ranks: Mapping[Site, Sequence[int]],
         seeds: Sequence[int],
         folder: SearchFolder,
+        processes: DistributedContext,
     ) -> None:
+        self._processes = processes
         self._trainer, self._screening, self._folder = trainer, screening, folder
         self._ranks, self._seeds = ranks, seeds
         self._executor = trainer.executor
@@ -119,12 +123,11 @@ class Search:
         self._begin([other], other_trainer)
         self._train([other], trainer=other_trainer)
         untested = [cell for cell in (*self.cells, other) if cell.scores is None]
-        if untested:
-            for cell in untested:
-                _state(cell).finish()
-            score_cells(untested, self._trainer)
-            for cell in untested:
-                self._folder.save(cell)
+        shared = SharedCells(untested, self._trainer, self._processes, self._folder.save)
+        for cell in shared.mine:
+            _state(cell).finish()
+        score_cells(shared.mine, self._trainer)
+        shared.publish()
         return chosen, other
 
     def _best_after_training(self) -> Cell:
@@ -222,12 +225,17 @@ class Search:
         """Bring each of `cells` to `epochs`, or to its end."""
         trainer = trainer or self._trainer
         self._begin(cells, trainer)
-        by_state = {_state(cell): cell for cell in cells if cell.scores is None}
-        if by_state:
-            title = f"training {len(by_state)} cell{'s' if len(by_state) > 1 else ''}"
-            trainer.train(list(by_state), title, lambda x: self._folder.save(by_state[x]), epochs)
-            if "validation" not in self._executor.data.splits:
-                trainer.score_as_kept([state for state in by_state if state.optimizer])
+        waiting = [cell for cell in dict.fromkeys(cells) if cell.scores is None]
+        if not waiting:
+            return
+        shared = SharedCells(waiting, trainer, self._processes, self._folder.save)
+        shared.train(
+            f"training {len(shared.mine)} cell{'s' if len(shared.mine) > 1 else ''}", epochs
+        )
+        if "validation" not in self._executor.data.splits:
+            trainer.score_as_kept([_state(cell) for cell in shared.mine if cell.method.trains])
+        if self._processes.size > 1:
+            shared.publish()
 
     def _standing(self, cell: Cell, epochs: int | None = None) -> Standing:
         """That of its best epoch among the first `epochs`, which a resumed search sees alike."""
@@ -268,7 +276,7 @@ class Search:
         metrics = trainer.metric, LossOfBatch(trainer.loss)
         scores = self._executor.score([Intervention()], self._choosers, *metrics, progress=False)
         score, loss = scores[:, 0].double().mean(1).tolist()
-        return Standing(trainer.metric.sign * score, -loss)
+        return self._processes.in_first(lambda: Standing(trainer.metric.sign * score, -loss))
 
 
 def _state(cell: Cell) -> TrainState:

@@ -101,11 +101,13 @@ class Cell:
 
     def load(self, trainer: Trainer, saved: archive.Archive) -> list[str]:
         """The inverse of `dump`. Gives the optimizer's options that have changed since."""
-        if self.method.trains:  # the saved weights replace those of any start of the same shape
-            alignment = self.build(METHODS["random"], trainer.executor)
-        else:
-            alignment = Alignment(saved_alignment.from_archive(saved))
-        self.scores, changed = load_state(self.begin(trainer, alignment), saved)
+        state = self.state
+        if state is None and self.method.trains:
+            # The saved weights replace those of any start of the same shape.
+            state = self.begin(trainer, self.build(METHODS["random"], trainer.executor))
+        elif state is None:
+            state = self.begin(trainer, Alignment(saved_alignment.from_archive(saved)))
+        self.scores, changed = load_state(state, saved)
         # A cell that does not record them had a control of the sizes that were asked for.
         asked_sizes = [self.sizes for _ in self.sites]
         if saved.content.get("control's sizes", asked_sizes) != self.found_sizes:

@@ -139,7 +139,7 @@ def sweep_das(
         cuda_graphs=cuda_graphs,
     )
     out = options.get("out")
-    directory = None if out is None else SweepDirectory(out)
+    directory = None if out is None else SweepDirectory(out, processes)
     records = [[site_to_record(site) for site in site_set] for site_set in site_sets]
     axes = {
         "sites": [record if len(record) > 1 else record[0] for record in records],
@@ -148,9 +148,11 @@ def sweep_das(
         "seeds": seeds,
     }
 
-    with Executor.open(
-        network, splits | {"test": test}, groups, execution, config.scored
-    ) as executor:
+    every_split = splits | {"test": test}
+    with (
+        processes.together(),
+        Executor.open(network, every_split, groups, execution, config.scored) as executor,
+    ):
         trainer = Trainer(executor, config)
         for site, sizes in itertools.product(executor.widths, all_sizes):
             if names != ["full"]:
@@ -161,20 +163,15 @@ def sweep_das(
             values = list(filter(None, (METHODS[name].facts(executor) for name in names)))
             if values:
                 facts["variables' values"] = hashlib.sha256(repr(values).encode()).hexdigest()
-            _claim(directory, trainer, facts, processes)
-        mine = {index: cells[index] for index in _share(len(cells), len(seeds), processes)}
+            claim(directory, trainer, facts, processes)
         # Methods that do not train are scored as they end up, so their competitors must be too.
         rescore = "validation" not in splits and not all(cell.method.trains for cell in cells)
-        finish_cells(mine, trainer, directory, rescore)
-        if processes.splits_work:
-            for done in processes.gather({index: cell.dump() for index, cell in mine.items()}):
-                for index, saved in done.items():
-                    cells[index].load(trainer, saved)
+        finish_cells(cells, trainer, processes, directory, rescore)
 
     result = summarise(cells, TrainingRun(splits, executor, None, 0, config))
     for flag in result.flags:
         warn(flag)
-    if directory and processes.rank == 0:
+    if directory and processes.writes:
         result.to_csv(directory.path / "results.csv")
     return result
 
@@ -190,7 +187,7 @@ def _check_values(executor: Executor, methods: Sequence[str]) -> None:
                 )
 
 
-def _claim(
+def claim(
     directory: SweepDirectory | None,
     trainer: Trainer,
     facts: dict[str, Any],
@@ -200,7 +197,7 @@ def _claim(
     if processes.size > 1:
         processes.require_same(facts | {"weights": of_weights(trainer.executor.network.net)})
     if directory:
-        directory.claim_in_turn(trainer, facts, processes)
+        directory.claim(trainer, facts)
 
 
 def _method_names(methods: str | Iterable[str]) -> list[str]:
@@ -245,12 +242,3 @@ def _require_room(site: Site, width: int, sizes: dict[str, int]) -> None:
             f" has {rank_of(sizes)}, but {site} has width {width}, which leaves no room to rotate "
             f"{subspaces} of that size. Use lower ranks.",
         )
-
-
-def _share(cells: int, seeds: int, processes: DistributedContext) -> list[int]:
-    """This process's cells. They go to ranks in snake order, as earlier layers cost more."""
-    if not processes.splits_work:
-        return list(range(cells))
-    unit = seeds if cells // seeds >= processes.size else 1
-    turns = [*range(processes.size), *reversed(range(processes.size))]
-    return [index for index in range(cells) if turns[index // unit % len(turns)] == processes.rank]

@@ -1,12 +1,16 @@
 """Training and testing the cells of a sweep."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
+from pathlib import Path
 from typing import cast
 
 import torch
 
 from intervene.analysis.sweeps.cell import Cell
+from intervene.analysis.sweeps.sharing import SharedCells
 from intervene.data.values import value_key
+from intervene.execution.distributed import DistributedContext
 from intervene.interventions.intervention import Intervention
 from intervene.methods import METHODS
 from intervene.saving import archive
@@ -16,45 +20,54 @@ from intervene.training.trainer import Trainer
 
 
 def finish_cells(
-    cells: dict[int, Cell], trainer: Trainer, directory: SweepDirectory | None, rescore: bool
+    cells: Sequence[Cell],
+    trainer: Trainer,
+    processes: DistributedContext,
+    directory: SweepDirectory | None,
+    rescore: bool,
 ) -> None:
     """Train each of `cells` from where `directory` has it, and test it.
 
     Args:
         rescore: Whether to score the trained cells again on the training examples.
     """
+    paths = {cell: directory.cell_path(at) for at, cell in enumerate(cells)} if directory else {}
+
+    def save(cell: Cell) -> None:
+        if directory:
+            directory.write(paths[cell], cell.dump)
+
+    if directory:
+        _load(paths, trainer, directory)
+    waiting = [cell for cell in cells if cell.scores is None]
+    if not waiting:
+        return
+    shared = SharedCells(waiting, trainer, processes, save)
+    # A replica with no cell still takes part in each exchange.
+    with trainer.executor.training([cell.locations for cell in shared.mine] or [()]):
+        begin_cells(shared.mine, trainer)
+        shared.train(f"training {len(shared.mine)} cells")
+        if rescore:
+            trained = [cast(TrainState, cell.state) for cell in shared.mine if cell.method.trains]
+            trainer.score_as_kept(trained)
+        score_cells(shared.mine, trainer)
+        shared.publish()
+
+
+def _load(paths: Mapping[Cell, Path], trainer: Trainer, directory: SweepDirectory) -> None:
     unchecked = []  # cells whose save does not say whether the task has only a few answers
-    for index, cell in cells.items():
-        if directory and (directory.cell_path(index) / archive.MANIFEST).exists():
-            with archive.read(directory.cell_path(index), "sweep cell") as saved:
-                if changed := cell.load(trainer, saved):
-                    directory.refuse(changed)
-                if "among answers" not in saved.content:
-                    unchecked.append(cell)
+
+    def load(cell: Cell, saved: archive.Archive) -> None:
+        if changed := cell.load(trainer, saved):
+            directory.refuse(changed)
+        if "among answers" not in saved.content:
+            unchecked.append(cell)
+
+    for cell, path in paths.items():
+        directory.read(path, "sweep cell", partial(load, cell))
     if unchecked and trainer.executor.leading(trainer.metrics, fill_cache=False) != trainer.metrics:
         for cell in unchecked:
             cell.scores = None
-    if waiting := {index: cell for index, cell in cells.items() if cell.scores is None}:
-        with trainer.executor.training([cell.locations for cell in waiting.values()]):
-            _train_and_test(waiting, trainer, directory, rescore)
-
-
-def _train_and_test(
-    cells: dict[int, Cell], trainer: Trainer, directory: SweepDirectory | None, rescore: bool
-) -> None:
-    begin_cells(cells.values(), trainer)
-    states = {cast(TrainState, cell.state): index for index, cell in cells.items()}
-
-    def save(state: TrainState) -> None:
-        if directory and directory.writes:
-            archive.write(directory.cell_path(states[state]), cells[states[state]].dump())
-
-    trainer.train(list(states), f"training {len(cells)} cells", save)
-    if rescore:
-        trainer.score_as_kept([state for state, at in states.items() if cells[at].method.trains])
-    score_cells(list(cells.values()), trainer)
-    for state in states:
-        save(state)
 
 
 def begin_cells(cells: Iterable[Cell], trainer: Trainer) -> None:
@@ -73,6 +86,8 @@ def begin_cells(cells: Iterable[Cell], trainer: Trainer) -> None:
 
 def score_cells(cells: Sequence[Cell], trainer: Trainer) -> None:
     """Score finished cells on the test examples, beside their controls."""
+    if not cells:
+        return
     executor = trainer.executor
     fitted = [cast(TrainState, cell.state).intervention for cell in cells]
     # Cells that found subspaces of the same sizes have the same random control.

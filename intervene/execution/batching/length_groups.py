@@ -7,7 +7,6 @@ import math
 from collections.abc import Iterable
 
 import numpy as np
-import torch
 
 from intervene.architectures.network import Network
 from intervene.data.dataset import EncodedDataset
@@ -35,12 +34,15 @@ def in_batches(groups: Iterable[Ints], size: int) -> list[Ints]:
     return batches
 
 
-def pass_cost(device: torch.device) -> int:
+def pass_cost(network: Network) -> int:
     """About how many more tokens cost as much as one more pass.
 
     A CPU then reads the weights again, and a GPU waits while the host launches the kernels.
+    Loading or gathering the weights costs more than either.
     """
-    return 96 if device.type == "cpu" else 2048
+    if network.fetches_weights:
+        return 16_384
+    return 96 if network.collator.device.type == "cpu" else 2048
 
 
 def bucket(length: int) -> int:

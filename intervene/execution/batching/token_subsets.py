@@ -77,5 +77,5 @@ def _subset_hooks(
 
     hooks = []
     for start, end in spans:
-        hooks += [Hook(start, gather), Hook(end, scatter)]
+        hooks += [Hook(start, gather, moves_tokens=True), Hook(end, scatter, moves_tokens=True)]
     return hooks

@@ -117,8 +117,9 @@ class _Filler:
         if not (self.token_rows and self.network.architecture.is_padding_invariant):
             yield from in_batches([rows], self.batch_size)
             return
-        most_tokens = _TOKENS_ON_CPU if self.device.type == "cpu" else _TOKENS_ELSEWHERE
-        for group in by_length(new_lengths, pass_cost(self.device)):
+        likes_few = self.device.type == "cpu" and not self.network.fetches_weights
+        most_tokens = _TOKENS_ON_CPU if likes_few else _TOKENS_ELSEWHERE
+        for group in by_length(new_lengths, pass_cost(self.network)):
             # A token of the shared prefix counts as an eighth of one that runs.
             tokens_per_row = int(new_lengths[group[0]]) + int(starts.max()) // 8
             size = min(max(1, most_tokens // tokens_per_row), BATCHES_AT_ONCE * self.batch_size)

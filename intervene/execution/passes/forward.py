@@ -28,7 +28,7 @@ from intervene.execution.storage.resume import BatchCopy
 from intervene.hooks.containers import logits_of
 from intervene.hooks.core import Hook, forward
 from intervene.hooks.monkeypatch import overridden
-from intervene.hooks.run import apply, run
+from intervene.hooks.run import edit_hook, run
 from intervene.inputs import Inputs
 from intervene.interventions.bases.basis import BoundBases, bind_all
 from intervene.interventions.intervention import Intervention
@@ -149,7 +149,7 @@ class CachedPass:
     def _stacked_forward(self, directions: Sequence[Tensor | None]) -> Tensor:
         """The pass as a function of `directions` and the uploaded indices, and of nothing else."""
         hooks = [
-            Hook(swap.point, partial(swap.apply, swap_directions))
+            Hook(swap.point, partial(swap.apply, swap_directions), tokens=swap.tokens)
             for swap, swap_directions in zip(self._swaps, directions, strict=True)
         ]
         return self._forward([[] for _ in self._edits_by_copy], hooks)
@@ -161,8 +161,7 @@ class CachedPass:
         for (edit, location, _, rows), subspace in zip(edits, subspaces, strict=True):
             point = self._cache.workload.points[edit.site]
             source = self._sources.get(location)
-            change = partial(apply, edit, subspace, source, point.view, layout, _unless_all(rows))
-            hooks.append(Hook(point, change))
+            hooks.append(edit_hook(point, edit, subspace, source, layout, _unless_all(rows)))
         return hooks
 
     def _forward(self, hooks_by_copy: Sequence[list[Hook]], on_all_copies: list[Hook]) -> Tensor:

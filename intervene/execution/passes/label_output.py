@@ -33,7 +33,7 @@ class LabelOutput:
         if self._trimmed_head is None:
             return []
         # The model still applies the head itself, so that a soft cap after the head still runs.
-        return [Hook(HookPoint(self._trimmed_head, "input"), self._trim)]
+        return [Hook(HookPoint(self._trimmed_head, "input"), self._trim, moves_tokens=True)]
 
     def select(self, logits: Tensor) -> Tensor:
         """`[copies, label tokens, ...]`, from the logits that the model has returned."""

@@ -27,6 +27,7 @@ from intervene.execution.batching.length_groups import (
     pass_cost,
     sees_padding,
 )
+from intervene.execution.memory import SHARED_TOKENS, bytes_per_token
 from intervene.execution.passes.cache import ActivationCache
 from intervene.execution.passes.float32_head import float32_head, float32_linear
 from intervene.execution.passes.forward import CachedPass, PlainPass
@@ -37,9 +38,6 @@ from intervene.interventions.intervention import Intervention
 from intervene.metrics.readouts import Readout
 from intervene.sites import Locations
 from intervene.utils.activations import Ints, on_device
-
-# A shared pass has at most this many tokens. More would take memory, and gain no speed.
-_SHARED_TOKENS = 2048
 
 
 @dataclass(frozen=True)
@@ -92,7 +90,7 @@ class Runner:
             places_by_length.setdefault(self._longest(locations), []).append(place)
         groups = []
         for length, places in self._merge_lengths(places_by_length, rows):
-            copies_per_pass = max(1, _SHARED_TOKENS // length // rows)
+            copies_per_pass = max(1, self._shared_tokens // length // rows)
             by_depth = sorted(places, key=lambda place: depths[place])
             parts = np.array_split(by_depth, math.ceil(len(places) / copies_per_pass))
             groups += [part.tolist() for part in parts]
@@ -102,7 +100,7 @@ class Runner:
         """About how many rows one pass can take with `intervention`."""
         if self.cache is None:
             return 0
-        return _SHARED_TOKENS // self._longest(self.planned(intervention.locations))
+        return self._shared_tokens // self._longest(self.planned(intervention.locations))
 
     def planned(self, locations: Locations) -> Locations:
         """The group of locations that the cache serves `locations` from. The latest costs least."""
@@ -217,10 +215,10 @@ class Runner:
         for length, places in sorted(places_by_length.items(), reverse=True):
             if merged:
                 longer, members = merged[-1]
-                has_room = (len(members) + len(places)) * rows * longer <= _SHARED_TOKENS
+                has_room = (len(members) + len(places)) * rows * longer <= self._shared_tokens
                 # On average, a copy goes through half of the blocks.
                 wasted_tokens = len(places) * rows * (longer - length) / 2
-                if has_room and wasted_tokens <= pass_cost(self._device):
+                if has_room and wasted_tokens <= self._pass_cost:
                     members.extend(places)
                     continue
             merged.append((length, places))
@@ -237,7 +235,7 @@ class Runner:
         lengths = data.lengths[data.bases[examples]] - starts
         # On average, half of the copies go through a block.
         copies_in_a_block = math.ceil(copies / 2)
-        return by_length(lengths * copies_in_a_block, pass_cost(self._device))
+        return by_length(lengths * copies_in_a_block, self._pass_cost)
 
     def _logits_of(self, results: Tensor) -> Tensor:
         head = self._head()
@@ -262,6 +260,20 @@ class Runner:
             lengths = self.data.lengths[self.data.bases] - starts
             self._longest_by_group[locations] = int(lengths.max())
         return self._longest_by_group[locations]
+
+    @cached_property
+    def _shared_tokens(self) -> int:
+        """The most in a shared pass. If every pass fetches the weights, the budget decides."""
+        if self.cache is None or not self.network.fetches_weights:
+            return SHARED_TOKENS
+        memory = self.cache.workload.memory
+        room = memory.limit(self._device) - memory.used.get(self._device, 0)
+        per_token = bytes_per_token(self.network).total() or math.inf
+        return max(SHARED_TOKENS, int(min(room, 1e15) / per_token))
+
+    @cached_property
+    def _pass_cost(self) -> int:
+        return pass_cost(self.network)
 
     @cached_property
     def _groups(self) -> dict[Locations, None]:

@@ -76,6 +76,10 @@ class StackedSwap:
         # A single tensor is not stacked or concatenated, because that would launch a kernel.
         return torch.stack(by_edit) if len(by_edit) > 1 else by_edit[0][None]
 
+    def tokens(self, activation: Tensor) -> Tensor:
+        """The places of the tokens that are swapped, counted over all rows."""
+        return self.places.on(activation.device).flatten() // self.part.count
+
     def apply(self, directions: Tensor | None, activation: Tensor) -> Tensor:
         """`activation` after the swaps."""
         shape, device = activation.shape, activation.device

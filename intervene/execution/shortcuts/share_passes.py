@@ -54,7 +54,8 @@ def _joined(inputs: Inputs, copies: Sequence[BatchCopy]) -> Iterator[tuple[Input
     hooks = [Hook(point, partial(shared_pass.join, cached)) for point, cached in joining.items()]
     for point, numbered_hooks in edits.items():
         edit = partial(shared_pass.edit, numbered_hooks)
-        hooks.append(Hook(replace(point, label="In a shared pass"), edit))
+        tokens = partial(shared_pass.tokens, numbered_hooks)
+        hooks.append(Hook(replace(point, label="In a shared pass"), edit, tokens=tokens))
 
     def repeated(value: Any) -> Any:
         return torch.cat([value] * len(copies)) if isinstance(value, Tensor) else value
@@ -97,6 +98,16 @@ class _SharedPass:
                 with error_context(hook.point.label):
                     parts[number] = hook.change(parts[number])
         return torch.cat(parts)
+
+    def tokens(self, numbered_hooks: list[tuple[int, Hook]], hidden: Tensor) -> Tensor:
+        """The places of those that `edit` reads or writes."""
+        parts, places = hidden.chunk(self._joined_count), []
+        per_copy = parts[0].shape[:-1].numel()
+        for number, hook in numbered_hooks:
+            every = torch.arange(per_copy, device=hidden.device)
+            in_copy = hook.tokens(parts[number]) if hook.tokens else every
+            places.append(number * per_copy + in_copy)
+        return torch.cat(places)
 
     def on_joined_rows(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Call a block with its arguments cut down to the copies that have joined."""

@@ -40,6 +40,8 @@ class TrimLogits(Shortcut):
 
         def hooks(info: PassInfo) -> list[Hook]:
             points = first_token_points(info.points) if info.gives_output else []
-            return [Hook(point, lambda hidden: hidden[:, :1]) for point in points]
+            return [
+                Hook(point, lambda hidden: hidden[:, :1], moves_tokens=True) for point in points
+            ]
 
         return [replace(plan, hooks=(*plan.hooks, hooks))]

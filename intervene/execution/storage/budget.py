@@ -67,7 +67,7 @@ class MemoryTracker:
         """The bytes allowed in `place`."""
         if place not in self._limits:
             limit = self._users_limit(place)
-            self._limits[place] = self._default(place) if limit is None else limit
+            self._limits[place] = free_bytes(place, self.folder) / 2 if limit is None else limit
         return self._limits[place]
 
     def has_room(self, place: torch.device | None, size: int) -> bool:
@@ -102,18 +102,25 @@ class MemoryTracker:
             return self._budget.disk
         return self._budget.host if place == HOST else self._budget.device
 
-    def _default(self, place: torch.device | None) -> float:
-        if place is not None and place.type == "cuda":
-            spare = torch.cuda.memory_reserved(place) - torch.cuda.memory_allocated(place)
-            return float(torch.cuda.mem_get_info(place)[0] + spare) / 2
-        free = shutil.disk_usage(self.folder).free if place is None else free_memory()
-        if place is not None and place.type == "mps":
-            free_on_gpu = torch.mps.recommended_max_memory() - torch.mps.current_allocated_memory()
-            free = min(free, free_on_gpu)
-        # With no launcher to say how many processes this machine has, it may have the whole group.
-        is_in_group = distributed.is_available() and distributed.is_initialized()
-        processes = distributed.get_world_size() if is_in_group else 1
-        return free / 2 / int(os.environ.get("LOCAL_WORLD_SIZE", processes))
+
+def free_bytes(place: torch.device | None, folder: Path = Path()) -> float:
+    """What this process can still take in `place`. `None` is the disk that has `folder`."""
+    if place is not None and place.type == "cuda":
+        spare = torch.cuda.memory_reserved(place) - torch.cuda.memory_allocated(place)
+        return float(torch.cuda.mem_get_info(place)[0] + spare)
+    free = shutil.disk_usage(folder).free if place is None else free_memory()
+    if place is not None and place.type == "mps":
+        free_on_gpu = torch.mps.recommended_max_memory() - torch.mps.current_allocated_memory()
+        free = min(free, free_on_gpu)
+    # With no launcher to say how many processes this machine has, it may have the whole group.
+    is_in_group = distributed.is_available() and distributed.is_initialized()
+    processes = distributed.get_world_size() if is_in_group else 1
+    return free / int(os.environ.get("LOCAL_WORLD_SIZE", processes))
+
+
+def in_units(size: float) -> str:
+    """A number of bytes, for people."""
+    return f"{size / 1e9:.1f} GB" if size >= 1e9 else f"{size / 1e6:.1f} MB"
 
 
 def _is_main_memory(place: torch.device | None) -> bool:

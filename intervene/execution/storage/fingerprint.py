@@ -7,7 +7,7 @@ new format version.
 import hashlib
 import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cache
 from importlib import metadata
 from typing import Any, Self
@@ -18,6 +18,7 @@ from torch import Tensor, nn
 
 from intervene.architectures.modifications import custom_classes, modifications
 from intervene.architectures.network import Network
+from intervene.architectures.offloading import all_weights, is_offloaded
 from intervene.architectures.sharding import whole_tensor
 from intervene.data.dataset import EncodedDataset
 from intervene.execution.storage.contents import Contents, are_close, contents_of
@@ -45,6 +46,7 @@ class Fingerprint:
             that nothing else can see, such as a patched function.
         contents: All that the user's functions, edits and modules hold and refer to.
         versions: Those of the libraries, which decide what entries there are.
+        in_format_2: The facts as that format has them, where it saw no offloaded weight.
     """
 
     facts: dict[str, Any]
@@ -52,6 +54,7 @@ class Fingerprint:
     outputs: dict[str, Tensor]
     contents: Contents
     versions: list[str]
+    in_format_2: dict[str, str] = field(default_factory=dict)
 
     @classmethod
     def take(
@@ -82,13 +85,17 @@ class Fingerprint:
         casts = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
         facts = {
             "weights": of_weights(net),
-            "weights' columns": _of_columns(net),
+            "weights' columns": _of_columns(all_weights(net)),
             "hooks and adapters": [change.description for change in modifications(net)],
             "custom modules": [kind.__name__ for kind in custom_classes(net)],
             "autocast": str(torch.get_autocast_dtype(device)) if casts else "off",
             "decoder's first tokens": list(network.collator.decoder_start),
         }
-        return cls(facts, settings, outputs, contents, _versions())
+        in_format_2 = {}
+        if is_offloaded(net):
+            in_format_2["weights"] = _of_rows(net.parameters())
+            in_format_2["weights' columns"] = _of_columns(net.parameters())
+        return cls(facts, settings, outputs, contents, _versions(), in_format_2)
 
     @classmethod
     def from_record(cls, record: Mapping[str, Any], outputs: dict[str, Tensor]) -> Self:
@@ -126,7 +133,7 @@ class Fingerprint:
     def _changed_facts(self, then: "Fingerprint") -> list[str]:
         names = []
         for name, value in self.facts.items():
-            if then.facts.get(name, value) == value:
+            if then.facts.get(name, value) in (value, self.in_format_2.get(name, value)):
                 continue
             if isinstance(value, int | float):
                 names.append(f"{name} (then {then.facts[name]}, now {value})")
@@ -267,9 +274,13 @@ def _of_examples(data: EncodedDataset, split: str) -> str:
 
 
 def of_weights(net: nn.Module) -> str:
-    """Each weight's shape and type, and sums of its bits, which are the same on any device."""
+    """Each weight's shape and type, and sums of its bits, which are the same wherever it is."""
+    return _of_rows(all_weights(net))
+
+
+def _of_rows(weights: Iterable[Tensor]) -> str:
     parts: list[object] = []
-    for weight in net.parameters():
+    for weight in weights:
         parts += [list(weight.shape), weight.dtype]
         row_sums = [block.sum(1) for block in _bits(weight)]
         if row_sums:
@@ -277,10 +288,10 @@ def of_weights(net: nn.Module) -> str:
     return _digest(parts)
 
 
-def _of_columns(net: nn.Module) -> str:
+def _of_columns(weights: Iterable[Tensor]) -> str:
     """The same along the other axis, which shows a row that was reordered or negated."""
     column_sums = []
-    for weight in net.parameters():
+    for weight in weights:
         column_sums.append(sum(block.sum(0, dtype=block.dtype) for block in _bits(weight)))
     return _digest(column_sums)
 

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from intervene.architectures.modifications import custom_classes, modifications
+from intervene.architectures.sharding import class_of
 from intervene.execution.storage.contents import attributes_of, closure_of, is_installed
 
 # These say how a model was loaded or is run, and change no result.
@@ -48,15 +49,15 @@ def settings_of(net: nn.Module) -> dict[str, str]:
 def code_and_state(net: nn.Module) -> dict[str, object]:
     """What `settings_of` sees only in part: hooks, functions, buffers and the user's modules."""
     parts: dict[str, list[Any]] = defaultdict(list)
-    parts["kinds of module"].append([type(module).__name__ for module in net.modules()])
+    parts["kinds of module"].append([class_of(module).__name__ for module in net.modules()])
     for module in net.modules():
-        is_users = not is_installed(type(module).__module__)
+        is_users = not is_installed(class_of(module).__module__)
         for name, value in attributes_of(module).items():
             is_function = callable(value) and not name.startswith("_")
             is_number = isinstance(value, Tensor) and value.is_floating_point()
             if (is_users or is_function or is_number) and name not in _IGNORED | _SEEN_ELSEWHERE:
-                parts[f"{type(module).__name__}.{name}"].append(value)
-    for kind in dict.fromkeys(type(module) for module in net.modules()):
+                parts[f"{class_of(module).__name__}.{name}"].append(value)
+    for kind in dict.fromkeys(class_of(module) for module in net.modules()):
         parts[kind.__name__].append(kind)
     for kind, function in custom_classes(net).items():
         parts[f"{kind.__name__}.forward"].append(function)
@@ -73,7 +74,7 @@ def _named_values(net: nn.Module) -> Iterator[tuple[str, Any]]:
         if hasattr(config, "model_type"):
             backend = {"_attn_implementation": config._attn_implementation}
             configs[id(config)] = vars(config) | backend
-        yield from _data_attributes(type(module).__name__, attributes, module._buffers)
+        yield from _data_attributes(class_of(module).__name__, attributes, module._buffers)
     for entries in configs.values():
         yield from _data_attributes("config", entries, {})
     added = [(change.description, change.function) for change in modifications(net)]
