@@ -76,6 +76,7 @@ nav:
       - how-to/steering.md
       - how-to/saving.md
       - how-to/scaling.md
+      - how-to/large-models.md
       - how-to/ace.md
       - how-to/credo.md
   - Concepts:

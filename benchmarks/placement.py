@@ -103,7 +103,7 @@ def _apart(name: str, placement: str) -> dict[str, Any]:
 def main(argv: list[str] | None = None) -> None:
     """Print the figures of one run."""
     parser = argparse.ArgumentParser(prog="python -m benchmarks.placement", description=__doc__)
-    parser.add_argument("--model", default="Qwen/Qwen2.5-0.5B")
+    parser.add_argument("--model", default="EleutherAI/pythia-410m")
     parser.add_argument("--as", dest="placement", help=argparse.SUPPRESS)
     args = parser.parse_args(argv)
     if args.placement:

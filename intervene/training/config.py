@@ -60,7 +60,7 @@ class TrainOptions(RunOptions, total=False):
             label stays and the rest on those whose label changes, however many there are of each.
         optimizer: Called as `optimizer(parameters, lr=lr)`. The default is Adam.
         out: A folder in which to save after every epoch. Repeat the call to resume.
-        distributed: Whether to share the work among the processes of `accelerate launch`, as by
+        distributed: Whether to share the work among the processes of `torchrun`, as by
             default. All of them must then make the same call, and all get the same result.
     """
 
