@@ -65,8 +65,10 @@ def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.locate", description=__doc__)
     parser.add_argument("--model", default=GPT2, help="with another, only the search is timed")
     parser.add_argument("--pairs", type=int, default=200, help="the number of training pairs")
+    parser.add_argument("--dtype", choices=["float32", "bfloat16"], default="float32")
+    parser.add_argument("--map", metavar="FILE", help="where to save the search's map")
     args = parser.parse_args(argv)
-    model = load(args.model)
+    model = load(args.model, dtype=args.dtype)
     train = ioi.make_examples(ioi.TRAIN_NAMES, args.pairs, args.pairs // 2, seed=0)
     test = ioi.make_examples(ioi.TEST_NAMES, args.pairs * 3 // 4, args.pairs // 2, seed=0)
     iv.evaluate(model, None, train[:4], progress=False)  # so that no time goes into first calls
@@ -74,6 +76,8 @@ def main(argv: list[str] | None = None) -> None:
     found, whole, screen = timed_search(model, train, test)
     print(f"{found}\n\nThe call took {whole:.0f} s and {peak_memory() / 1e9:.1f} GB.")
     print(f"Its screen took {screen:.0f} s.", flush=True)
+    if args.map:
+        found.plot().savefig(args.map, dpi=100)
     if args.model != GPT2:
         return
     fit = one_fit(model, train)

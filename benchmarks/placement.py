@@ -18,6 +18,7 @@ from typing import Any
 import psutil
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers.distributed.configuration_utils import DistributedConfig
 
 import intervene as iv
 from benchmarks import examples as data, jobs
@@ -31,7 +32,7 @@ _PAIRS, _BATCH, _EPOCHS, _PLAIN_STEPS = 40, 20, 10, 2
 def _load(name: str, placement: str, folder: str) -> iv.IntervenableModel:
     options: dict[str, Any] = {"dtype": "float32"}
     if placement == "shards":
-        options["tp_plan"] = "auto"
+        options["distributed_config"] = DistributedConfig(tp_plan="auto")
     elif placement == "offloaded":
         options |= {"device_map": "auto", "max_memory": {"cpu": 0}, "offload_folder": folder}
     net = AutoModelForCausalLM.from_pretrained(name, **options)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from intervene.architectures.network import Network
-from intervene.architectures.sharding import is_tensor_parallel
+from intervene.architectures.sharding import drawing_alike, is_tensor_parallel
 from intervene.errors import InputError, error_context
 from intervene.hooks.alike import require_alike
 from intervene.hooks.generation.context import editing, generate
@@ -152,7 +152,9 @@ class IntervenableModel:
         """
         listed = self._checked(edits)
         read = checked_reads(read)
-        output, generated = generate(self._network, prompt, listed, list(read.values()), options)
+        sites = list(read.values())
+        with drawing_alike(self._network.net):  # all shards must sample the same tokens
+            output, generated = generate(self._network, prompt, listed, sites, options)
         texts = None
         if self.tokenizer is not None:
             pairs = zip(generated.prompts, generated.new_tokens, strict=True)

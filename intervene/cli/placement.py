@@ -71,7 +71,7 @@ class Placement:
     def loading_options(self) -> dict[str, Any]:
         """Those for `from_pretrained`."""
         if self.kind == TENSOR:
-            return {"tp_plan": "auto"}
+            return tensor_parallel_options()
         if self.kind == FSDP:  # each block goes to the device once it is sharded
             return {"device_map": "cpu"}
         if self.kind != OFFLOAD:
@@ -97,6 +97,15 @@ class Placement:
     @cached_property
     def _offloaded(self) -> tempfile.TemporaryDirectory[str]:
         return tempfile.TemporaryDirectory(prefix="intervene-offloaded-")
+
+
+def tensor_parallel_options() -> dict[str, Any]:
+    """Those for `from_pretrained`. Older releases of transformers take the plan by itself."""
+    from transformers.distributed.configuration_utils import DistributedConfig
+
+    if hasattr(DistributedConfig, "tp_plan"):
+        return {"distributed_config": DistributedConfig(tp_plan="auto")}
+    return {"tp_plan": "auto"}
 
 
 def _checked_device(name: str | None) -> str:

@@ -136,17 +136,18 @@ def launched_processes() -> DistributedContext:
     return DistributedContext(rank, size, replica=rank, replicas=size)
 
 
-def with_agreed_budget(
+def agreed_config(
     network: Network, config: ExecutionConfig, shards: DistributedContext
 ) -> ExecutionConfig:
-    """`config`, with the least room that any process of a sharded model has in each place."""
+    """`config` for a shard: with the least room that any has, and progress in the first alone."""
     if shards.size == 1:
         return config
     budget = config.budget or Budget()
     tracker = MemoryTracker(budget)
     mine = [tracker.limit(place) for place in (network.collator.device, HOST, None)]
     device, host, disk = map(min, zip(*shards.gather(mine), strict=True))
-    return replace(config, budget=replace(budget, device=device, host=host, disk=disk))
+    budget = replace(budget, device=device, host=host, disk=disk)
+    return replace(config, budget=budget, progress=config.progress and shards.rank == 0)
 
 
 def _is_sharded(weight: Tensor) -> bool:

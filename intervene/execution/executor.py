@@ -32,7 +32,7 @@ from intervene.execution.answers.spacing import with_spaces
 from intervene.execution.batching.length_groups import groups_with_equal, in_batches
 from intervene.execution.config import BATCHES_AT_ONCE, ExecutionConfig
 from intervene.execution.cudnn import without_cudnn
-from intervene.execution.distributed import DistributedContext, find_processes, with_agreed_budget
+from intervene.execution.distributed import DistributedContext, agreed_config, find_processes
 from intervene.execution.passes.hooked_batch import HookedBatch
 from intervene.execution.passes.readouts import Outputs, metric_values, read_logits
 from intervene.execution.passes.runner import PreparedStep, Runner
@@ -149,7 +149,7 @@ class Executor:
             without_cudnn(net),
             drawing_alike(net),
         ):
-            config = with_agreed_budget(network, config, shards)
+            config = agreed_config(network, config, shards)
             splits = {name: encoding.rereadable(part, name) for name, part in splits.items()}
             splits = with_spaces(network, splits, config.batch_size)
             data = encoding.build(

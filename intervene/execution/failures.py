@@ -19,7 +19,7 @@ from intervene.errors import ProcessError
 _SECONDS_TO_ANSWER = 10.0
 _IS_WATCHED: ContextVar[bool] = ContextVar("intervene_is_watched", default=False)
 _ERRORS_SO_FAR: Counter[tuple[int, ...]] = Counter()  # for the ranks of each group
-_RESUME = "With out=, the same call goes on from its last save, with any number of processes."
+_RESUME = "A job that has out= goes on from its last save, with any number of processes."
 
 
 @contextlib.contextmanager
@@ -80,7 +80,10 @@ class _RollCall:
         silent = [str(rank) for rank in self._keys if rank not in answers]
         if not silent:
             return "The processes lost their connection, though all of them are alive."
-        return f"Process {' or '.join(silent)} was killed or cut off: it no longer answers."
+        return (
+            f"Process {' or '.join(silent)} was killed or cut off, or it ended without making this "
+            "call, which every process must make."
+        )
 
     def _answers(self) -> dict[int, str]:
         """Those that come in time. A process that only lost its connection gives an empty one."""

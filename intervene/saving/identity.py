@@ -81,16 +81,25 @@ def _sample_weights(net: nn.Module) -> dict[str, list[float]]:
         for name, weight in getattr(net, "base_model", net).named_parameters()
         if re.search(r"\.\d+\.", name)
         and weight.ndim == 2
-        # Quantised, sharded and offloaded weights do not hold their values as they are.
-        and type(weight) is nn.Parameter
+        # Quantised and offloaded weights do not hold their values as they are.
+        and (type(weight) is nn.Parameter or _is_first_shard(weight))
         and weight.is_floating_point()
         and weight.element_size() > 1
         and not weight.is_meta
     ]
     return {
-        name: weight.detach()[:1, :4].flatten().nan_to_num().tolist()
+        name: getattr(weight, "_local_tensor", weight)
+        .detach()[:1, :4]
+        .flatten()
+        .nan_to_num()
+        .tolist()
         for name, weight in matrices[:: max(1, len(matrices) // 8)]
     }
+
+
+def _is_first_shard(weight: Any) -> bool:
+    """Whether `weight` is sharded, and this process has its first rows and columns."""
+    return hasattr(weight, "device_mesh") and not any(weight.device_mesh.get_coordinate())
 
 
 def _agree(first: Mapping[str, list[float]], second: Mapping[str, list[float]]) -> bool:

@@ -41,9 +41,11 @@ class Task:
     grid: dict[str, Any] = field(default_factory=dict)
 
 
-def load(name: str, kind: Any = AutoModelForCausalLM) -> iv.IntervenableModel:
-    """A model of the Hub, in float32."""
-    net = kind.from_pretrained(name, dtype="float32")
+def load(
+    name: str, kind: Any = AutoModelForCausalLM, dtype: str = "float32"
+) -> iv.IntervenableModel:
+    """A model of the Hub."""
+    net = kind.from_pretrained(name, dtype=dtype)
     return iv.IntervenableModel(net, tokenizer=AutoTokenizer.from_pretrained(name))
 
 
@@ -101,7 +103,7 @@ def country(files: Files) -> Task:
         known = cities.known(model, parts[part], "accuracy")
         by_kind = [cities.examples(known, "country", x, count, 0) for x in ("cause", "isolate")]
         splits.append(by_kind[0] + by_kind[1])
-    grid = {"layers": range(2, 29, 2), "tokens": ["city:last"], "ranks": [32, 128]}
+    grid = {"layers": range(2, 29, 2), "tokens": ["city:last"], "ranks": 128}
     train, validation, test = splits
     return Task(model, train, validation, test, {"batch_size": 16, "epochs": 2}, grid)
 

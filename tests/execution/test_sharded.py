@@ -51,7 +51,7 @@ def results(net, out, *, is_thorough):
     reft = iv.LoReFT(iv.Site("head_output", layer=0, token=-1), 32, 2, seed=0)
     prompts = [iv.Example(example.base, {}, example.label) for example in train]
     tuned = iv.train(model, reft, prompts, epochs=2, **QUIET)
-    written = model.generate(base, tuned.intervention, max_new_tokens=3, do_sample=False).tokens
+    written = model.generate(base, tuned.intervention, max_new_tokens=6, do_sample=True).tokens
     found["others"] = heads.values, tuned.losses, written
     if is_thorough:
         options = {"epochs": 2, "ranks": 1, "metric": "probability", "out": out, **QUIET}
@@ -59,6 +59,7 @@ def results(net, out, *, is_thorough):
             located = iv.locate(model, train, test, **options)
             rows = located.screen.rows + located.rows + located.audits["natural"].rows
             found[name] = [row["value"] for row in rows]
+    found["sample of weights"] = model._identity.weights
     found["trainable"] = sum(weight.requires_grad for weight in net.parameters())
     return found
 
@@ -172,6 +173,8 @@ def test_each_of_two_processes_gives_what_one_gives(folder):
         net = whole(folder / family)
         torch.manual_seed(0)
         expected = results(net, None, is_thorough=family == "llama")
+        assert by_rank[0][name].pop("sample of weights") == expected.pop("sample of weights")
+        del by_rank[1][name]["sample of weights"]  # only the first process has that part
         for found in by_rank:
             assert_close(found[name], expected, atol=1e-3, rtol=1e-3, msg=lambda x, n=name: n + x)
     inner, weights, edges = by_rank[0]["refusals"]
