@@ -5,6 +5,7 @@ layers, and scaled. That leaves out its set-up and its tests. pyvene is timed as
 """
 
 import argparse
+import itertools
 from collections.abc import Sequence
 from typing import Any
 from unittest import mock
@@ -19,6 +20,18 @@ from recipes.locate.tasks import GPT2, load
 
 _OPTIONS: dict[str, Any] = {"batch_size": 20, "progress": False}
 _STEPS_OF_A_FIT = 100
+_TRAIN_NOUNS = "guard doctor farmer author pilot teacher dancer lawyer driver painter"
+_TEST_NOUNS = "singer surgeon officer student writer"
+
+
+def _number_pairs(nouns: str) -> list[iv.Example]:
+    """Those of the manual's page on `locate`: a singular and a plural subject, and their verbs."""
+    examples, verbs = [], [" is", " are"]
+    for noun, place in itertools.product(nouns.split(), ["car", "old house", "river", "gate"]):
+        one, many = f"The {noun} near the {place}", f"The {noun}s near the {place}"
+        examples.append(iv.Example(one, {"number": many}, " are", base_label=" is", choices=verbs))
+        examples.append(iv.Example(many, {"number": one}, " is", base_label=" are", choices=verbs))
+    return examples
 
 
 def timed_search(
@@ -65,12 +78,15 @@ def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.locate", description=__doc__)
     parser.add_argument("--model", default=GPT2, help="with another, only the search is timed")
     parser.add_argument("--pairs", type=int, default=200, help="the number of training pairs")
+    parser.add_argument("--number", action="store_true", help="find a subject's number instead")
     parser.add_argument("--dtype", choices=["float32", "bfloat16"], default="float32")
     parser.add_argument("--map", metavar="FILE", help="where to save the search's map")
     args = parser.parse_args(argv)
     model = load(args.model, dtype=args.dtype)
     train = ioi.make_examples(ioi.TRAIN_NAMES, args.pairs, args.pairs // 2, seed=0)
     test = ioi.make_examples(ioi.TEST_NAMES, args.pairs * 3 // 4, args.pairs // 2, seed=0)
+    if args.number:
+        train, test = _number_pairs(_TRAIN_NOUNS), _number_pairs(_TEST_NOUNS)
     iv.evaluate(model, None, train[:4], progress=False)  # so that no time goes into first calls
 
     found, whole, screen = timed_search(model, train, test)
@@ -78,7 +94,7 @@ def main(argv: list[str] | None = None) -> None:
     print(f"Its screen took {screen:.0f} s.", flush=True)
     if args.map:
         found.plot().savefig(args.map, dpi=100)
-    if args.model != GPT2:
+    if args.model != GPT2 or args.number:
         return
     fit = one_fit(model, train)
     print(f"A fit took {fit:.1f} s: the call is {whole / fit:.1f}, the screen {screen / fit:.1f}.")
