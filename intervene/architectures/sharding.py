@@ -35,6 +35,29 @@ def whole_tensor(tensor: Any) -> Tensor:
     return whole
 
 
+def combined_sums(weight: Any, sums: Tensor, kept_axes: range) -> Tensor:
+    """The sums of a whole weight over all axes but `kept_axes`, from those of this process's part.
+
+    All of its processes must ask. The weight itself is never gathered.
+    """
+    if not is_shard(weight):
+        return sums
+    from torch.distributed.tensor import DTensor, Partial
+
+    placements = []
+    for placement in weight.placements:
+        if hasattr(placement, "dim"):
+            axis = placement.dim % weight.ndim
+            is_kept = axis in kept_axes
+            placement = _along(placement, axis - kept_axes.start) if is_kept else Partial()
+        placements.append(placement)
+    like = torch.empty([weight.shape[axis] for axis in kept_axes], device="meta")
+    own = sums.long().view([weight.to_local().shape[axis] for axis in kept_axes])
+    form: dict[str, Any] = {"shape": like.shape, "stride": like.stride(), "run_check": False}
+    whole = DTensor.from_local(own, weight.device_mesh, placements, **form).full_tensor()
+    return whole.flatten().to(sums.dtype)
+
+
 def own_part(tensor: Any) -> Tensor:
     """What this process holds of `tensor`."""
     part: Tensor = tensor.to_local() if is_shard(tensor) else tensor
@@ -208,7 +231,7 @@ def _on_gathered(
     placements, copies = [], 1
     for dimension, placement in enumerate(weight.placements):
         is_cut = getattr(placement, "dim", None) in (axis, axis - 2)
-        placements.append(_along_first_axis(placement) if is_cut else Replicate())
+        placements.append(_along(placement, 0) if is_cut else Replicate())
         copies *= 1 if is_cut else mesh.size(dimension)
     every = torch.arange(width, device=part.device)
     columns = distribute_tensor(every, mesh, placements, src_data_rank=None).to_local()
@@ -230,7 +253,8 @@ def _on_gathered(
     return part.reshape(len(by_token), -1).index_copy(0, used, own).view_as(part)
 
 
-def _along_first_axis(placement: Any) -> Any:
+def _along(placement: Any, axis: int) -> Any:
+    """The same kind of division, along another axis."""
     if hasattr(placement, "split_factor"):
-        return type(placement)(0, split_factor=placement.split_factor)
-    return type(placement)(0)
+        return type(placement)(axis, split_factor=placement.split_factor)
+    return type(placement)(axis)

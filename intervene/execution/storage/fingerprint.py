@@ -19,7 +19,7 @@ from torch import Tensor, nn
 from intervene.architectures.modifications import custom_classes, modifications
 from intervene.architectures.network import Network
 from intervene.architectures.offloading import all_weights, is_offloaded
-from intervene.architectures.sharding import whole_tensor
+from intervene.architectures.sharding import combined_sums, own_part
 from intervene.data.dataset import EncodedDataset
 from intervene.execution.storage.contents import Contents, are_close, contents_of
 from intervene.execution.storage.model_settings import code_and_state, settings_of
@@ -284,7 +284,7 @@ def _of_rows(weights: Iterable[Tensor]) -> str:
         parts += [list(weight.shape), weight.dtype]
         row_sums = [block.sum(1) for block in _bits(weight)]
         if row_sums:
-            parts.append(torch.cat(row_sums))
+            parts.append(combined_sums(weight, torch.cat(row_sums), range(1)))
     return _digest(parts)
 
 
@@ -292,20 +292,19 @@ def _of_columns(weights: Iterable[Tensor]) -> str:
     """The same along the other axis, which shows a row that was reordered or negated."""
     column_sums = []
     for weight in weights:
-        column_sums.append(sum(block.sum(0, dtype=block.dtype) for block in _bits(weight)))
+        sums: Any = sum(block.sum(0, dtype=block.dtype) for block in _bits(weight))
+        column_sums.append(combined_sums(weight, sums, range(1, weight.ndim)))
     return _digest(column_sums)
 
 
 def _bits(weight: Tensor) -> Iterator[Tensor]:
-    """The rows of a weight as integers, in blocks."""
+    """The rows of this process's part of a weight as integers, in blocks."""
     if not weight.is_meta and weight.numel():
-        bits = (
-            whole_tensor(weight.data)
-            .flatten()
-            .view(_INTEGERS.get(weight.element_size(), torch.int8))
-        )
-        rows = bits.view(len(weight) if weight.ndim else 1, -1)
-        yield from rows.split(max(1, _SUMMED_AT_ONCE // rows.shape[1]))
+        part = own_part(weight.data)
+        bits = part.flatten().view(_INTEGERS.get(weight.element_size(), torch.int8))
+        count = len(part) if part.ndim else 1
+        rows = bits.view(count, len(bits) // count if count else part.shape[1:].numel())
+        yield from rows.split(max(1, _SUMMED_AT_ONCE // max(1, rows.shape[1])))
 
 
 def _digest(parts: Iterable[object]) -> str:

@@ -12,6 +12,8 @@ from intervene.interventions.bases.basis import Basis, Coordinates, Record, seed
 from intervene.interventions.bases.coordinates import Projection, no_autocast, project
 from intervene.utils.activations import at_least_float32
 
+_MOST_BY_CHOLESKY_ON_CPU = 128  # columns. With more, the products in float64 would slow a step
+
 
 class Rotation(Basis):
     """Trainable orthogonal subspaces, as in Distributed Alignment Search (DAS).
@@ -222,6 +224,10 @@ def q_factor(weight: Tensor) -> Tensor:
     with no_autocast(weight.device):
         if weight.shape[-1] == 1:
             q = weight / torch.linalg.vector_norm(weight, dim=-2, keepdim=True)
+        elif weight.device.type == "cpu" and weight.shape[-1] > _MOST_BY_CHOLESKY_ON_CPU:
+            q, r = torch.linalg.qr(weight)
+            diagonal = r.detach().diagonal(dim1=-2, dim2=-1).unsqueeze(-2)
+            q = q * (diagonal / diagonal.abs())
         else:
             q = _by_cholesky(weight)
     # A weight that is orthonormal up to rounding is returned as it is, so that a loaded matrix is
