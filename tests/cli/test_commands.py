@@ -175,7 +175,11 @@ def test_token_ids_give_what_their_text_does(command, model, tmp_path, capsys):
         ({"label": ""}, [], "'label' is empty in row 9"),
         ({"base": "cat " * 21}, [], "base in row 9 .* 21 tokens"),
         ({"source_who": "house cat"}, ["--tokens=who"], "row 9 .*'house cat' is not in"),
-        ({"base": "a cat"}, ["--tokens=all"], "base in row 9 .* has 2. .*--tokens -2..-1"),
+        (
+            {"base": "a cat"},
+            ["--tokens=all", "--layers=0"],
+            "base in row 9 .* has 2. .*--tokens -2..-1",
+        ),
         ({"base": "a cat"}, ["--tokens=3"], "out of range for the base in row 9"),
         ({"base": "a red cat", "base_who": "red cat"}, ["--tokens=who"], "use --across mean"),
         ({}, ["--tokens=lsat"], "The span 'lsat' needs one"),

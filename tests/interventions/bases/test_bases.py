@@ -120,3 +120,21 @@ def test_neurons():
 def test_bad_bases(make, message):
     with pytest.raises(iv.InputError, match=message):
         make()
+
+
+@pytest.mark.parametrize("rank", [3, 130])
+def test_a_rotation_is_the_gram_schmidt_of_its_weight_at_any_rank(rank):
+    random = torch.Generator().manual_seed(0)
+    rotation = iv.Rotation(200, {"X": rank}, seed=0)
+    rotation.weight.data, towards = torch.randn(2, 200, rank, generator=random)
+    weight, columns = rotation.weight.detach().double().requires_grad_(), []
+    for column in weight.T:
+        if columns:
+            earlier = torch.stack(columns)
+            column = column - earlier.T @ (earlier @ column)
+        columns.append(column / column.norm())
+    expected = torch.stack(columns, dim=1)
+    expected.backward(towards.double())
+    rotation.matrix.backward(towards)
+    torch.testing.assert_close(rotation.matrix, expected.float(), atol=1e-5, rtol=0)
+    torch.testing.assert_close(rotation.weight.grad, weight.grad.float(), atol=1e-4, rtol=0)
