@@ -18,6 +18,7 @@ from .analysis.evaluate import (
 from .analysis.locate.result import Located as Located
 from .analysis.locate.run import locate as locate
 from .analysis.locate.screen import Screen as Screen
+from .analysis.overlap import Overlap as Overlap, overlap as overlap
 from .analysis.patching.presets import patch_heads as patch_heads, patch_tokens as patch_tokens
 from .analysis.patching.result import PatchGrid as PatchGrid
 from .analysis.patching.run import patch as patch

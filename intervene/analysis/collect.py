@@ -61,7 +61,7 @@ def collect(
     read = checked_reads(read)
     if not read:
         raise InputError("read must name at least one site, as in {'h': site}.")
-    sites, splits = list(read.values()), {"inputs": without_labels(_unbatched(inputs))}
+    sites, splits = list(read.values()), {"inputs": without_labels(unbatched(inputs))}
     locations = tuple(Location(site) for site in sites)
     memory = MemoryTracker(config.budget or Budget())
     results: dict[str, Tensor] = {}
@@ -86,7 +86,8 @@ def collect(
     return results
 
 
-def _unbatched(inputs: Any) -> list[Any]:
+def unbatched(inputs: Any) -> list[Any]:
+    """Each of a list of inputs, or each row of a batch."""
     batch = Batch(inputs) if isinstance(inputs, list) else as_batch(inputs)
     items: Any = batch.inputs
     if isinstance(items, Mapping):

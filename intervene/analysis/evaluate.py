@@ -8,6 +8,7 @@ from typing import Any, Unpack
 import numpy as np
 from torch import Tensor
 
+from intervene.analysis.mean_ablation import with_fixed_means
 from intervene.architectures.network import network_of
 from intervene.data.encoding import checked_examples
 from intervene.data.examples import Example
@@ -16,6 +17,8 @@ from intervene.execution.config import ExecutionConfig, RunOptions, require_know
 from intervene.execution.executor import Executor
 from intervene.execution.planner import Plan
 from intervene.hooks.freezing import evaluating
+from intervene.interventions.builtin import Mean
+from intervene.interventions.edit import as_edits
 from intervene.interventions.intervention import Edits, Intervention, for_a_dataset
 from intervene.metrics import AMONG_ANSWERS, MetricLike, MetricsLike, as_metric, as_metrics
 from intervene.metrics.readouts import Generated
@@ -142,6 +145,12 @@ def evaluate(
     if alignment is None:
         test = [replace(example, sources={}) for example in checked_examples(test, "test")]
     else:
+        if not isinstance(alignment, Intervention):
+            alignment = Intervention(as_edits(alignment, "alignment"))
+        if any(isinstance(edit, Mean) for edit in alignment.edits):
+            test = checked_examples(test, "test")
+            bases, edits = [example.base for example in test], alignment._for_a_call()
+            (alignment,) = with_fixed_means(network_of(model), [edits], bases, config)
         interventions.append(for_a_dataset(alignment, "alignment"))
         interventions[-1]._require_compatible(model)
     metrics, groups = as_metrics(metric), [interventions[-1].locations]

@@ -233,7 +233,8 @@ class Mean(Edit):
     Args:
         site: Where to edit.
         reference: An input with any number of rows. The mean is over all its rows and selected
-            tokens. The default is the edited rows of the base.
+            tokens. The default is the edited rows of the base, or in `evaluate` and `patch` the
+            bases of all the examples.
         subspace: The coordinates to edit in, such as `basis[name]`. The default is the neurons.
         rows: The rows to edit: a boolean mask `[batch]` or a list of indices. The default is all.
     """

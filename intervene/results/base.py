@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from intervene.errors import InputError
 from intervene.results.flags import Flags, printed_flag, wrapped
-from intervene.results.scores import ExampleScores
+from intervene.results.scores import ExampleScores, Score
 from intervene.results.tables import Table
 from intervene.saving.csv_writer import write_csv
 
@@ -77,6 +77,28 @@ class AnalysisResult:
                 "broken down. Run the analysis on each group of examples."
             )
         return scores.by(key)
+
+    def minus(self, other: "AnalysisResult") -> Score:
+        """Compare with another result on the same examples, such as that of a control.
+
+        Each example is paired with itself. So the interval can exclude 0 where the two results'
+        own intervals overlap.
+
+        Args:
+            other: A result by the same metric, with the same bases in the same order.
+
+        Returns:
+            The mean of this one's scores less the other's, with its 95% interval.
+        """
+        own_scores = self._example_scores()
+        other_scores = other._example_scores() if isinstance(other, AnalysisResult) else None
+        if own_scores is None or other_scores is None:
+            lacking = self if own_scores is None else other
+            raise InputError(
+                f"This {type(lacking).__name__} has no single score for each example. Compare two "
+                "results of iv.evaluate."
+            )
+        return own_scores.minus(other_scores)
 
     def _summary(self) -> list[str]:
         """The paragraphs above the table."""

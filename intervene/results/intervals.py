@@ -64,6 +64,15 @@ class Clusters:
         input_sets = np.unique(self.input_sets[kept], return_inverse=True)[1]
         return Clusters(np.where(inputs < 0, -1, numbers), members, input_sets)
 
+    def joined(self, other: "Clusters") -> "Clusters":
+        """The clusters of the same bases, with the sources that either gives them."""
+        if len(other.inputs) == 1 or np.array_equal(self.inputs, other.inputs):
+            return self
+        if len(self.inputs) == 1:
+            return other
+        sources = np.where(other.inputs[1:] < 0, -1, other.inputs[1:] + self.inputs.max() + 1)
+        return Clusters.of(np.concatenate([self.inputs, sources]))
+
     def interval(self, scores: Tensor, *, is_share: bool) -> tuple[float, float]:
         """A 95% interval for the mean of `scores`, over new bases and new sources.
 

@@ -1,7 +1,9 @@
 """Mean scores with their intervals, for all of a result's examples or for groups of them."""
 
+import hashlib
+import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -12,9 +14,12 @@ from torch import Tensor
 from intervene.data.dataset import EncodedDataset
 from intervene.data.values import numbered
 from intervene.errors import InputError, suggest
+from intervene.inputs.tables import Table, TokenTable
 from intervene.metrics import MetricFacts
 from intervene.results.intervals import Clusters
 from intervene.utils.activations import Bools, Ints
+
+_SAMPLED_BASES = 64
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -70,15 +75,22 @@ class _Infos(Sequence[Mapping[str, Any]]):
 
 @dataclass(frozen=True)
 class Groups:
-    """What a result keeps of its examples: which share an input, and their `info`."""
+    """What a result keeps of its examples: which share an input, and their `info`.
+
+    Attributes:
+        sample_of_bases: A digest of some, which tells other examples or another order.
+    """
 
     clusters: Clusters
     infos: Sequence[Mapping[str, Any]]
+    sample_of_bases: str | None = None
 
     @staticmethod
     def of(data: EncodedDataset, examples: Ints) -> "Groups":
         """Those of some `examples` of `data`."""
-        return Groups(Clusters.in_dataset(data, examples), _Infos(data.infos, examples))
+        sampled = examples[:: max(1, len(examples) // _SAMPLED_BASES)]
+        digest = _digest(data.table, data.bases[sampled])
+        return Groups(Clusters.in_dataset(data, examples), _Infos(data.infos, examples), digest)
 
     def among(self, members: Ints) -> "Groups":
         """Those of the examples at these places, at a cost that depends only on their number."""
@@ -122,6 +134,30 @@ class ExampleScores:
     def by(self, key: str) -> dict[Any, Score]:
         """The mean for each value of `key` in the examples' `info`."""
         return {value: self.mean(members) for value, members in self.groups.members(key).items()}
+
+    def minus(self, other: "ExampleScores") -> Score:
+        """The mean difference from the scores that the same examples have in `other`."""
+        if self.metric.name != other.metric.name:
+            raise InputError(
+                f"One result is by {self.metric.name}, and one by {other.metric.name}."
+            )
+        digest = self.groups.sample_of_bases
+        is_same = digest is not None and digest == other.groups.sample_of_bases
+        if not is_same or len(self.values) != len(other.values):
+            raise InputError("A paired difference needs the same bases in the same order in both.")
+        groups = Groups(self.groups.clusters.joined(other.groups.clusters), self.groups.infos)
+        unbounded = replace(self.metric, bounds=(-math.inf, math.inf))
+        return ExampleScores(self.values - other.values, unbounded, groups).mean()
+
+
+def _digest(table: Table, rows: Ints) -> str:
+    if isinstance(table, TokenTable):
+        prompts = [table.rows[row] for row in rows]
+        parts = [prompt.fields["input_ids"][: prompt.length] for prompt in prompts]
+    else:
+        flat = [column[rows.tolist()].reshape(len(rows), -1) for column in table.columns.values()]
+        parts = [values[:, :: max(1, values.shape[1] // 32)].tolist() for values in flat]
+    return hashlib.sha256(repr(parts).encode()).hexdigest()
 
 
 def is_binary(scores: Tensor) -> bool:

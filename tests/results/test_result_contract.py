@@ -21,10 +21,11 @@ EFFECTS = {
     "sequence_ace": lambda **_: iv.sequence_ace(lambda x: x.sum(1), ROWS.view(10, 2, 2)),
 }
 PARTS = {"screen": lambda **_: result_of("locate").screen}
+PARTS["overlap"] = lambda **_: iv.overlap(*(iv.Rotation(8, {"X": 2}, seed=n) for n in (0, 1)))
 # The three that are left out give tensors, examples and an intervention.
 NAMES = (ANALYSES | EFFECTS | PARTS).keys() - {"collect", "keep_correct", "steer"}
 WITHOUT_EXAMPLES = {"Circuit.curve", "explain", "patch_edges", "train", "train_das", "train_iit"}
-WITHOUT_EXAMPLES |= {"screen"}
+WITHOUT_EXAMPLES |= {"screen", "overlap"}
 every_result = pytest.mark.parametrize("name", sorted(NAMES))
 
 

@@ -6,9 +6,11 @@ from typing import Any, Unpack
 
 import numpy as np
 
+from intervene.analysis.patching.edits import EditAt
+from intervene.analysis.patching.layout import GridLayout
 from intervene.analysis.patching.pairs import as_pairs
 from intervene.analysis.patching.result import PatchGrid
-from intervene.analysis.patching.run import GridLayout, patch_grid
+from intervene.analysis.patching.run import patch_grid
 from intervene.analysis.site_lists import listed_heads
 from intervene.architectures.grid import label_of, layers_of_one, listed
 from intervene.architectures.network import Network, network_of
@@ -31,6 +33,7 @@ def patch_tokens(
     tokens: Any = None,
     across: Across = "each",
     stack: str | None = None,
+    edit: EditAt | None = None,
     metric: MetricsLike | None = None,
     method: str = "exact",
     check: int | None = None,
@@ -52,6 +55,7 @@ def patch_tokens(
             inputs must have one length.
         across: That of every site.
         stack: Which list of blocks, if the model has several: `"encoder"` or `"decoder"`.
+        edit: As for `patch`.
         metric: As for `patch`.
         method: As for `patch`.
         check: As for `patch`.
@@ -64,7 +68,10 @@ def patch_tokens(
     """
     config = ExecutionConfig.of(patch_tokens, options, batch_size)
     network = network_of(model)
-    examples, variable = as_pairs(examples)
+    variable = None
+    if edit is None:
+        examples, variable = as_pairs(examples)
+    examples = encoding.checked_examples(examples, "examples")
     patched_layers = layers_of_one(network.architecture, component, layers, stack)
     if tokens is None:
         first = Site(component, layer=patched_layers[0], stack=stack)
@@ -81,6 +88,7 @@ def patch_tokens(
         model,
         examples,
         GridLayout(cells, "token", names),
+        edit=edit,
         metric=metric,
         method=method,
         check=check,
@@ -99,6 +107,7 @@ def patch_heads(
     token: Any = None,
     across: Across = "each",
     stack: str | None = None,
+    edit: EditAt | None = None,
     metric: MetricsLike | None = None,
     method: str = "exact",
     check: int | None = None,
@@ -120,6 +129,7 @@ def patch_heads(
         token: The tokens to patch in every cell. The default is all.
         across: That of every site.
         stack: Which list of blocks, if the model has several: `"encoder"` or `"decoder"`.
+        edit: As for `patch`.
         metric: As for `patch`.
         method: As for `patch`.
         check: As for `patch`.
@@ -141,6 +151,7 @@ def patch_heads(
         model,
         examples,
         GridLayout(cells, "head", names),
+        edit=edit,
         metric=metric,
         method=method,
         check=check,
@@ -153,19 +164,24 @@ def _position_names(network: Network, examples: Sequence[Example], location: Loc
     """A name for each position, provided that every input has the same positions."""
     site, variable = location
     averaged = Location(replace(site, across="mean"), variable)  # this allows unequal lengths
+    if variable is None:
+        examples = [replace(example, sources={}) for example in examples]
     data = encoding.build(network, [averaged], {"examples": examples})
     table = data.table
     if not isinstance(table, TokenTable) or network.architecture.locate(site).view.stream != "main":
         raise InputError("This component's tokens are not those of a text. Give tokens=.")
     counts = np.array([row.length for row in table.rows])
-    in_bases, in_sources = counts[data.bases], counts[data.sources[str(variable)]]
+    in_bases = counts[data.bases]
+    in_sources = in_bases if variable is None else counts[data.sources[variable]]
     length = in_bases[0]
     unequal = np.flatnonzero((in_bases != length) | (in_sources != length))
     if len(unequal):
         example = unequal[0]
+        found = f"{in_bases[example]} and {in_sources[example]} in its base and source"
+        if variable is None:
+            found = str(in_bases[example])
         raise InputError(
-            f"examples[0].base has {length} tokens, but examples[{example}] has "
-            f"{in_bases[example]} and {in_sources[example]} in its base and source, so "
+            f"examples[0].base has {length} tokens, but examples[{example}] has {found}, so "
             "positions do not line up. Use inputs of one length, or give tokens= as span "
             "names or as positions from the end, such as [-3, -2, -1]."
         )

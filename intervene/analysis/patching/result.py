@@ -74,7 +74,7 @@ class PatchGrid(AnalysisResult):
     counted: Tensor | None
     _facts: MetricFacts
     _groups: Groups
-    _unpatched: Tensor  # the scores with no patch: `[2, examples]`, for bases and sources
+    _unpatched: Tensor  # the scores with no patch: a row for the bases, and any for the sources
 
     @cached_property
     def base(self) -> float:
@@ -83,7 +83,9 @@ class PatchGrid(AnalysisResult):
 
     @cached_property
     def source(self) -> float:
-        """The metric's mean on the sources, with no patch."""
+        """The metric's mean on the sources, with no patch. It is NaN in a grid of `edit=`."""
+        if not self._swaps_sources:
+            return math.nan
         return self._of_counted(self._unpatched[1]).double().mean().item()
 
     @property
@@ -132,6 +134,8 @@ class PatchGrid(AnalysisResult):
                 "change_low": change.interval[0],
                 "change_high": change.interval[1],
             }
+            if not self._swaps_sources:
+                del row["recovered"], row["source"]
             if self.axis == "site":
                 row["site"] = name_of(cell)
             rows.append(row)
@@ -167,6 +171,15 @@ class PatchGrid(AnalysisResult):
         return scores if self.counted is None else scores[..., self.counted]
 
     @property
+    def _swaps_sources(self) -> bool:
+        return len(self._unpatched) > 1
+
+    def _unpatched_in_words(self, digits: int) -> str:
+        if not self._swaps_sources:
+            return f"{self.base:.{digits}g} with no edit"
+        return f"{self.base:.{digits}g} on the bases and {self.source:.{digits}g} on the sources"
+
+    @property
     def _cells(self) -> list[Cell]:
         return [cell for row in self.sites for cell in row]
 
@@ -193,8 +206,7 @@ class PatchGrid(AnalysisResult):
         """
         figure, ax = self._bars(ax) if self.axis == "site" else self._heatmap(ax)
         ax.set_title(
-            f"{self._title}\n{self._facts.in_words}: {self.base:.3g} on the bases, "
-            f"{self.source:.3g} on the sources",
+            f"{self._title}\n{self._facts.in_words}: {self._unpatched_in_words(3)}",
             size=10,
             parse_math=False,
         )
@@ -231,10 +243,13 @@ class PatchGrid(AnalysisResult):
         if self.axis == "site":
             shape = "1 cell" if layers == 1 else f"{layers} cells"
         (largest,) = self._largest(1)
+        kind = "Patching" if self.method == "exact" else "Attribution"
+        examples = pairs_in_words(self.count, total - self.count)
+        if not self._swaps_sources:
+            kind, examples = "Editing", examples.replace("pair", "example")
         summary = [
-            f"{'Patching' if self.method == 'exact' else 'Attribution'} of {shape} on "
-            f"{pairs_in_words(self.count, total - self.count)}. The {self._facts.in_words} is",
-            f"  {self.base:.4g} on the bases and {self.source:.4g} on the sources. It moves most, "
+            f"{kind} of {shape} on {examples}. The {self._facts.in_words} is",
+            f"  {self._unpatched_in_words(4)}. It moves most, "
             f"to {self.values.flatten()[largest]:.4g}, at",
             f"  {name_of(self._cells[largest])}",
         ]
@@ -244,7 +259,8 @@ class PatchGrid(AnalysisResult):
     def _table(self) -> Table:
         place = ["site"] if self.axis == "site" else ["layer", self.axis]
         rows = [self.rows[index] for index in self._largest(_PRINTED)]
-        return Table.of(rows, [*place, "value", "low", "high", "change", "recovered"])
+        last = ["recovered"] if self._swaps_sources else ["change_low", "change_high"]
+        return Table.of(rows, [*place, "value", "low", "high", "change", *last])
 
     def _notes(self) -> list[str]:
         return super()._notes() + ([str(self.agreement)] if self.agreement else [])

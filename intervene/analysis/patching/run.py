@@ -2,13 +2,15 @@
 
 from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Unpack
 
 import torch
 from torch import Tensor
 
 from intervene.analysis.patching.attribution import attribute
+from intervene.analysis.patching.edits import EditAt, edit_grid
+from intervene.analysis.patching.layout import GridLayout
 from intervene.analysis.patching.pairs import (
     as_pairs,
     counted_pairs,
@@ -17,7 +19,7 @@ from intervene.analysis.patching.pairs import (
     nothing_to_restore,
     require_method,
 )
-from intervene.analysis.patching.result import Cell, PatchGrid, name_of, sites_of
+from intervene.analysis.patching.result import Cell, PatchGrid, sites_of
 from intervene.analysis.site_lists import listed_site_sets
 from intervene.architectures.network import Network, network_of
 from intervene.data.differences import needs_differences, with_differences
@@ -51,6 +53,7 @@ def patch(
     examples: Iterable[Example],
     sites: Iterable[Site | Sequence[Site]],
     *,
+    edit: EditAt | None = None,
     metric: MetricsLike | None = None,
     method: str = "exact",
     check: int | None = None,
@@ -70,6 +73,9 @@ def patch(
             the pairs in which those two are equal.
         sites: The cells to patch. An entry that is a list of sites is one cell, in which they are
             all patched at once.
+        edit: Makes the edit, or a list of them, for a site: `iv.Zero`, `iv.Mean`, or a function
+            such as `lambda site: iv.Noise(site, seed=0)`. The examples then need no source. The
+            default swaps in the source.
         metric: A metric or a list of them, as for `evaluate`. The default is `"logit_difference"`
             if every example has a `base_label`, and else `"probability"`.
         method: `"exact"` runs each patch. `"attribution"` estimates all of them from the gradient
@@ -99,6 +105,7 @@ def patch(
         model,
         examples,
         GridLayout(cells, "site", ["site"]),
+        edit=edit,
         metric=metric,
         method=method,
         check=check,
@@ -107,34 +114,12 @@ def patch(
     )
 
 
-@dataclass(frozen=True)
-class GridLayout:
-    """The rows of cells to patch, with what the columns are and the name of each."""
-
-    rows: Sequence[Sequence[Cell]]
-    axis: str
-    columns: Sequence[str]
-
-    @property
-    def cells(self) -> list[Cell]:
-        """All of them, row after row."""
-        return [cell for row in self.rows for cell in row]
-
-    def title_of(self, index: int) -> str:
-        """What a message calls one of `cells`."""
-        row, column = divmod(index, len(self.columns))
-        cell = self.rows[row][column]
-        if self.axis == "site":
-            return name_of(cell)
-        layer, name = sites_of(cell)[0].layer, f"{self.axis} {self.columns[column]}"
-        return name if layer is None else f"layer {layer}, {name}"
-
-
 def patch_grid(
     model: IntervenableModel,
     examples: Iterable[Example],
     layout: GridLayout,
     *,
+    edit: EditAt | None,
     metric: MetricsLike | None,
     method: str,
     check: int | None,
@@ -143,6 +128,10 @@ def patch_grid(
 ) -> PatchGrid:
     """Patch each cell of `layout`. `patch` describes the other arguments."""
     require_method(method, ("exact", "attribution"))
+    if edit is not None:
+        if method != "exact":
+            raise InputError("Attribution estimates swaps alone. With edit=, use method='exact'.")
+        return edit_grid(network_of(model), examples, layout, edit, metric, config)
     examples, variable = as_pairs(examples)
     metrics, is_exact = metrics_for_pairs(metric, examples), method == "exact"
     checked_count = examples_to_check(check, seed, is_exact=is_exact)

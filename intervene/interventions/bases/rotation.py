@@ -101,6 +101,30 @@ class Rotation(Basis):
         return rotation
 
     @classmethod
+    def from_vectors(cls, vectors: Mapping[str, Tensor]) -> Self:
+        """Make a rotation from directions of any length, such as a steering vector or a probe's.
+
+        Args:
+            vectors: For each variable, one direction `[width]` or several `[count, width]`.
+
+        Returns:
+            A trainable rotation. Each variable's directions are made orthogonal to all before
+            them, so the first keeps its span exactly.
+        """
+        if not isinstance(vectors, Mapping) or not vectors:
+            raise InputError("vectors must map each variable to a direction, as in {'X': vector}.")
+        rows = {name: torch.atleast_2d(torch.as_tensor(x).detach()) for name, x in vectors.items()}
+        shapes = [list(part.shape) for part in rows.values()]
+        if any(len(shape) != 2 or shape[1] != shapes[0][1] for shape in shapes):
+            raise InputError(f"vectors must be [width] or [count, width] of one width: {shapes}.")
+        given = torch.cat([part.cpu().double() for part in rows.values()])
+        columns, lengths = torch.linalg.qr((given / given.norm(dim=1, keepdim=True)).T)
+        if len(given) > len(columns) or not (lengths.diagonal().abs() > 1e-4).all():
+            raise InputError("One of vectors is zero, not finite, or in the span of the others.")
+        sizes = {name: len(part) for name, part in rows.items()}
+        return cls.from_matrix((columns * lengths.diagonal().sign()).float(), sizes)
+
+    @classmethod
     def from_pca(cls, activations: Tensor, subspaces: Mapping[str, int]) -> Self:
         """Make a rotation from the principal components of activations.
 

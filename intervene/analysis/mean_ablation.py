@@ -1,0 +1,75 @@
+"""Mean ablation on a dataset: each mean is taken once, over all of its reference."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from intervene.analysis.collect import unbatched
+from intervene.architectures.network import Network
+from intervene.errors import InputError, error_context
+from intervene.execution.config import ExecutionConfig
+from intervene.execution.executor import Executor, without_labels
+from intervene.hooks.selection import joined
+from intervene.interventions.builtin import Mean, Set
+from intervene.interventions.edit import Edit
+from intervene.sites import Location
+from intervene.utils.activations import Activations
+
+
+def with_fixed_means(
+    network: Network,
+    edits_by_cell: Sequence[Sequence[Edit]],
+    bases: list[Any],
+    config: ExecutionConfig,
+) -> list[list[Edit]]:
+    """The edits, with a `Set` in place of each `Mean`. Its default reference is `bases`."""
+    by_reference: dict[int, list[Mean]] = {}
+    for edits in edits_by_cell:
+        for edit in edits:
+            if isinstance(edit, Mean) and edit.rows is None:
+                by_reference.setdefault(id(edit.reference), []).append(edit)
+    fixed: dict[Edit, Edit] = {}
+    for means in by_reference.values():
+        reference = bases if means[0].reference is None else means[0].reference
+        with error_context(f"The reference for the mean at {means[0].site}"):
+            inputs = unbatched([reference] if isinstance(reference, str) else reference)
+            values = _means(network, means, inputs, config)
+        for mean, value in zip(means, values, strict=True):
+            edit = Set(mean.site, value, subspace=mean.subspace)
+            fixed[mean] = edit._with(_strength=mean._strength, _made_for=mean._made_for)
+    return [[fixed.get(edit, edit) for edit in edits] for edits in edits_by_cell]
+
+
+def _means(
+    network: Network, edits: Sequence[Mean], inputs: list[Any], config: ExecutionConfig
+) -> list[Tensor]:
+    """The mean features of each edit's site, from one run of each distinct input."""
+    sites = [edit.site for edit in edits]
+    locations = tuple(dict.fromkeys(Location(site) for site in sites))
+    splits = {"reference": without_labels(inputs)}
+    totals: dict[int, Tensor] = {}
+    counts = np.zeros(len(edits))
+    with Executor.open(network, splits, [locations], replace(config, replay=False)) as executor:
+        uses = np.bincount(executor.data.bases)
+        rows_by_length = np.argsort(-executor.data.lengths, kind="stable")
+        for rows, by_site in executor.read(sites, rows_by_length, title="taking means"):
+            for at, (edit, activations) in enumerate(zip(edits, by_site, strict=True)):
+                features = _features(edit, activations)
+                by_row = features.zero_filled().sum(1, dtype=torch.float32).cpu().double()
+                totals[at] = totals.get(at, 0) + torch.from_numpy(uses[rows]).double() @ by_row
+                counts[at] += uses[rows] @ features.counts
+    return [(totals[at] / max(1, count)).float() for at, count in enumerate(counts.tolist())]
+
+
+def _features(edit: Mean, activations: Activations) -> Activations:
+    if activations.keys is not None:
+        raise InputError("attention weights have no mean over inputs of any length.")
+    if edit.site.across == "concat":
+        activations = joined(activations, edit.site.pad_to)
+    if edit.subspace is not None:
+        activations = activations.with_values(edit.subspace.encode(activations.values))
+    return activations.averaged() if edit.site.across == "mean" else activations
