@@ -92,7 +92,7 @@ class Trainer:
             desc=title,
             unit="step",
             postfix=plan._needs if plan.memory else None,
-            disable=not self.executor.config.progress,
+            disable=not (self.executor.config.progress and states),
         ) as bar:
             for done in range(last):
                 hindmost = [x for x in states if len(x.history) == done and not x.is_done]
