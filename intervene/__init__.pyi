@@ -18,6 +18,7 @@ from .analysis.evaluate import (
 from .analysis.locate.result import Located as Located
 from .analysis.locate.run import locate as locate
 from .analysis.locate.screen import Screen as Screen
+from .analysis.logit_lens import LogitLens as LogitLens, logit_lens as logit_lens
 from .analysis.overlap import Overlap as Overlap, overlap as overlap
 from .analysis.patching.presets import patch_heads as patch_heads, patch_tokens as patch_tokens
 from .analysis.patching.result import PatchGrid as PatchGrid
@@ -49,6 +50,7 @@ from .effects.site_ace import site_ace as site_ace
 from .errors import (
     InputError as InputError,
     InterveneError as InterveneError,
+    JudgeError as JudgeError,
     ModelMismatchError as ModelMismatchError,
     ProcessError as ProcessError,
     SiteError as SiteError,
@@ -75,6 +77,7 @@ from .interventions.bases import (
 from .interventions.builtin import (
     Add as Add,
     Apply as Apply,
+    InfoOf as InfoOf,
     Mean as Mean,
     Noise as Noise,
     Set as Set,
@@ -84,6 +87,7 @@ from .interventions.builtin import (
 )
 from .interventions.edit import Edit as Edit
 from .interventions.intervention import Intervention as Intervention
+from .interventions.knockout import Knockout as Knockout
 from .interventions.learned import (
     DiReFT as DiReFT,
     LoReFT as LoReFT,
@@ -98,6 +102,7 @@ from .methods.localist import (
 )
 from .methods.train import train as train
 from .metrics import Metric as Metric
+from .metrics.judge import Judge as Judge
 from .model import (
     Generation as Generation,
     IntervenableModel as IntervenableModel,
@@ -108,6 +113,6 @@ from .results.scores import Score as Score
 from .sites import Site as Site
 from .training.plots import plot_angles as plot_angles, plot_training as plot_training
 from .training.result import Fit as Fit
-from .utils.indexing import Ends as Ends
+from .utils.indexing import Ends as Ends, New as New
 
 __version__: str

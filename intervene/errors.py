@@ -41,6 +41,10 @@ class InputError(InterveneError):
     """An input, span, example, label or option cannot be used."""
 
 
+class JudgeError(InterveneError):
+    """A judge has raised, or has given no number. The message says where the texts are kept."""
+
+
 class StorageError(InterveneError):
     """A save is missing, truncated, altered or too new, or a value cannot be saved."""
 

@@ -70,6 +70,8 @@ class IntervenableModel:
     Args:
         net: The model. It is neither copied nor changed.
         tokenizer: A Hugging Face tokenizer. It is needed only for text inputs and text labels.
+        chat_options: Keywords for its chat template, such as `{"enable_thinking": False}`. They
+            apply to every conversation.
 
     Example:
         Read a hidden layer, and then swap in one of its neurons from another input.
@@ -83,12 +85,18 @@ class IntervenableModel:
         tensor([[1., 4.]])
     """
 
-    def __init__(self, net: nn.Module, *, tokenizer: Any = None) -> None:
+    def __init__(
+        self,
+        net: nn.Module,
+        *,
+        tokenizer: Any = None,
+        chat_options: Mapping[str, Any] | None = None,
+    ) -> None:
         if not isinstance(net, nn.Module):
             raise InputError(f"net must be a loaded torch.nn.Module, not {type(net).__name__}.")
         if tokenizer is not None and not callable(tokenizer):
             raise InputError(f"tokenizer must be a loaded one, not {type(tokenizer).__name__}.")
-        self._network = Network(net, tokenizer)
+        self._network = Network(net, tokenizer, chat_options)
 
     @property
     def net(self) -> nn.Module:
@@ -145,7 +153,8 @@ class IntervenableModel:
             prompt: Any input that a call takes. Text is padded on the left.
             edits: An edit, several, or an `iv.Intervention`. Those at one site apply in list order.
             read: Sites to read, by name. Reads see edited values.
-            options: Keywords for `generate`, such as `max_new_tokens` and `num_beams`.
+            options: Keywords for `generate`, such as `max_new_tokens` and `num_beams`, or for the
+                chat template, such as `enable_thinking`.
 
         Returns:
             The output of `generate`, with the new tokens, their text and the reads.

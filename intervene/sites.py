@@ -4,7 +4,16 @@ from dataclasses import KW_ONLY, asdict, dataclass, fields
 from typing import Any, Literal, NamedTuple
 
 from intervene.errors import SiteError, suggest
-from intervene.utils.indexing import Ends, Selector, Token, hashable, normalise, whole_number
+from intervene.utils.indexing import (
+    Ends,
+    New,
+    Selector,
+    Token,
+    as_token,
+    hashable,
+    normalise,
+    whole_number,
+)
 
 Across = Literal["each", "concat", "mean"]
 Side = Literal["input", "output"]
@@ -21,8 +30,8 @@ class Site:
         component: A name such as `"block_output"` or `"logits"`. `IntervenableModel.sites` lists
             them.
         layer: Counts from 0; negative layers count from the end.
-        token: An int, a slice, a list, an `iv.Ends`, the name of a span, or `None` for all.
-            `"name:first"` and `"name:last"` are one end of a span. Tokens count over each
+        token: An int, a slice, a list, an `iv.Ends`, an `iv.New`, the name of a span, or `None` for
+            all. `"name:first"` and `"name:last"` are one end of a span. Tokens count over each
             row's unpadded tokens.
         head: An int, a slice or a list of attention heads, or `None` for all, side by side.
         dims: An int, a slice or a list of dimensions, or `None` for all. A basis sees only these.
@@ -69,8 +78,7 @@ class Site:
             object.__setattr__(self, "pad_to", count)
         if self.layer is not None:
             object.__setattr__(self, "layer", whole_number(self.layer, "layer", error=SiteError))
-        if self.token is not None and not isinstance(self.token, str | Ends):
-            object.__setattr__(self, "token", normalise(self.token, "token"))
+        object.__setattr__(self, "token", as_token(self.token, "token"))
         for name in ("head", "dims"):
             if getattr(self, name) is not None:
                 object.__setattr__(self, name, normalise(getattr(self, name), name))
@@ -164,8 +172,22 @@ class Location(NamedTuple):
     site: Site
     variable: str | None = None
 
+    @property
+    def source_site(self) -> Site:
+        """Where the source is read."""
+        return self.site
 
-Locations = tuple[Location, ...]
+
+class CrossLocation(NamedTuple):
+    """A `Location` whose source is read at another site."""
+
+    site: Site
+    variable: str
+    source_site: Site
+
+
+AnyLocation = Location | CrossLocation
+Locations = tuple[AnyLocation, ...]
 
 
 def require_site(value: object, what: str) -> Site:
@@ -180,28 +202,32 @@ def require_site(value: object, what: str) -> Site:
 
 def site_to_record(site: Site) -> dict[str, Any]:
     """A site as JSON data."""
-    record = {field.name: getattr(site, field.name) for field in fields(site)}
-    for name, value in record.items():
-        if isinstance(value, slice):
-            record[name] = {"start": value.start, "stop": value.stop, "step": value.step}
-        elif isinstance(value, Ends):
-            record[name] = asdict(value)
+    record = {field.name: selector_to_record(getattr(site, field.name)) for field in fields(site)}
     if isinstance(site, ModuleSite):
         del record["layer"], record["head"], record["stack"]
         record["path"] = record.pop("component")
     return record
 
 
-def _selector_from_record(record: dict[str, Any]) -> Ends | slice:
-    if "first" in record:
-        return Ends(**record)
-    return slice(record.get("start"), record.get("stop"), record.get("step"))
-
-
 def site_from_record(record: dict[str, Any]) -> Site:
     """The inverse of `site_to_record`."""
-    options = dict(record)
-    for name, value in record.items():
-        if isinstance(value, dict):
-            options[name] = _selector_from_record(value)
+    options = {name: selector_from_record(value) for name, value in record.items()}
     return Site.module(**options) if "path" in options else Site(**options)
+
+
+def selector_to_record(value: Any) -> Any:
+    """A choice of tokens, heads or dimensions as JSON data. Any other value stays as it is."""
+    if isinstance(value, slice):
+        return {"start": value.start, "stop": value.stop, "step": value.step}
+    return asdict(value) if isinstance(value, Ends | New) else value
+
+
+def selector_from_record(record: Any) -> Any:
+    """The inverse of `selector_to_record`."""
+    if not isinstance(record, dict):
+        return record
+    if "first" in record:
+        return Ends(**record)
+    if "after" in record:
+        return New(**record)
+    return slice(record.get("start"), record.get("stop"), record.get("step"))

@@ -2,7 +2,7 @@
 
 import math
 import tempfile
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any, Unpack
 
@@ -10,17 +10,20 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from intervene.analysis.mean_ablation import for_examples
 from intervene.architectures.network import network_of
-from intervene.data.examples import Example
+from intervene.data.unbatched import as_examples
 from intervene.errors import InputError
 from intervene.execution.config import ExecutionConfig, RunOptions
-from intervene.execution.executor import Executor, without_labels
+from intervene.execution.executor import Executor
 from intervene.execution.storage.budget import HOST, Budget, MemoryTracker, OverBudget
-from intervene.inputs.batch import Batch, as_batch, as_entry, spans_by_row
+from intervene.hooks.freezing import evaluating
 from intervene.inputs.layout import positions
 from intervene.inputs.tables import TokenTable
+from intervene.interventions.intervention import Edits, Intervention
 from intervene.model import IntervenableModel, as_read, checked_reads
 from intervene.sites import Location, Site
+from intervene.utils.activations import Activations, Ints
 
 _BYTES_AT_ONCE = 2**24
 
@@ -30,6 +33,7 @@ def collect(
     inputs: Any,
     read: Mapping[str, Site],
     *,
+    edits: Edits | None = None,
     batch_size: int = 32,
     **options: Unpack[RunOptions],
 ) -> dict[str, Tensor]:
@@ -40,8 +44,9 @@ def collect(
 
     Args:
         model: The wrapped model.
-        inputs: A list of unbatched inputs, as in an `Example`, or one batch of any size.
+        inputs: A list of unbatched inputs, a list of `iv.Example`, or one batch of any size.
         read: The sites to read, by name.
+        edits: Edits or an intervention to run under, as for `evaluate`. Reads see edited values.
         batch_size: The number of inputs in one pass.
         **options: The run options: `replay`, `cache`, `budget` and `progress`.
 
@@ -61,20 +66,28 @@ def collect(
     read = checked_reads(read)
     if not read:
         raise InputError("read must name at least one site, as in {'h': site}.")
-    sites, splits = list(read.values()), {"inputs": without_labels(unbatched(inputs))}
-    locations = tuple(Location(site) for site in sites)
+    sites, network = list(read.values()), network_of(model)
+    blank: dict[str, Any] = {"label": 0, "base_label": None, "choices": None}
+    examples = [replace(example, **blank) for example in as_examples(inputs)]
+    intervention = (
+        Intervention() if edits is None else for_examples(model, edits, "edits", examples, config)
+    )
+    groups = [tuple(Location(site) for site in sites), intervention.locations]
+    swaps = any(location.variable for location in intervention.locations)
     memory = MemoryTracker(config.budget or Budget())
     results: dict[str, Tensor] = {}
-    with Executor.open(network_of(model), splits, [locations], config) as executor:
+    splits = {"inputs": examples}
+    with (
+        Executor.open(network, splits, groups, config, with_sources=swaps) as executor,
+        evaluating(intervention),
+    ):
         data = executor.data
-        longest_first = np.argsort(-data.lengths, kind="stable")
-        by_row = np.argsort(data.bases, kind="stable")
-        owners = np.split(by_row, np.bincount(data.bases).cumsum())
-        for rows, activations in executor.read(sites, longest_first, title="collecting"):
-            places = torch.from_numpy(np.concatenate([owners[row] for row in rows]))
-            repeats = torch.tensor([len(owners[row]) for row in rows])
+        batches = _unedited(executor, sites)
+        if intervention.locations:
+            batches = executor.read_edited(sites, intervention, "collecting")
+        for places, activations in batches:
             for (name, site), at_site in zip(read.items(), activations, strict=True):
-                values = as_read(site, at_site)[0].cpu().repeat_interleave(repeats, 0)
+                values = as_read(site, at_site)[0].cpu()
                 if name not in results:
                     shape = [len(data), *values.shape[1:]]
                     if values.ndim == 3 and site.across == "each":
@@ -82,26 +95,26 @@ def collect(
                     results[name] = _zeros(shape, values.dtype, memory, name)
                 if values.shape[-1] != results[name].shape[-1]:
                     raise InputError(f"The width at {site} differs between inputs. Set pad_to=.")
-                results[name][places, : values.shape[1]] = values
+                results[name][torch.from_numpy(places), : values.shape[1]] = values
     return results
 
 
-def unbatched(inputs: Any) -> list[Any]:
-    """Each of a list of inputs, or each row of a batch."""
-    batch = Batch(inputs) if isinstance(inputs, list) else as_batch(inputs)
-    items: Any = batch.inputs
-    if isinstance(items, Mapping):
-        items = [dict(zip(items, row, strict=True)) for row in zip(*items.values(), strict=True)]
-    rows = [] if isinstance(items, str) or not isinstance(items, Iterable) else list(items)
-    if not rows:
-        raise InputError("inputs must be a non-empty list of inputs. For one text, pass [text].")
-    if isinstance(rows[0], Example):
-        raise InputError("inputs holds examples. Pass [example.base for example in examples].")
-    if not batch.spans:
-        return rows
-    spans = spans_by_row(batch.spans, len(rows))
-    by_row = [{name: as_entry(span) for name, span in row.items()} for row in spans]
-    return [Batch(item, spans=row_spans) for item, row_spans in zip(rows, by_row, strict=True)]
+def _unedited(executor: Executor, sites: list[Site]) -> Iterator[tuple[Ints, list[Activations]]]:
+    """Yields some examples and their activations. Each distinct input runs once."""
+    data = executor.data
+    longest_first = np.argsort(-data.lengths, kind="stable")
+    by_row = np.argsort(data.bases, kind="stable")
+    owners = np.split(by_row, np.bincount(data.bases).cumsum())
+    for rows, by_site in executor.read(sites, longest_first, title="collecting"):
+        repeated = np.repeat(np.arange(len(rows)), [len(owners[row]) for row in rows])
+        examples = np.concatenate([owners[row] for row in rows])
+        yield (
+            examples,
+            [
+                replace(read, values=read.values[repeated], counts=read.counts[repeated])
+                for read in by_site
+            ],
+        )
 
 
 def _most_tokens(executor: Executor, site: Site) -> int:

@@ -8,19 +8,18 @@ from typing import Any, Unpack
 import numpy as np
 from torch import Tensor
 
-from intervene.analysis.mean_ablation import with_fixed_means
+from intervene.analysis.mean_ablation import for_examples
 from intervene.architectures.network import network_of
-from intervene.data.encoding import checked_examples
+from intervene.data.encoding import checked_examples, rereadable
 from intervene.data.examples import Example
 from intervene.errors import InputError
 from intervene.execution.config import ExecutionConfig, RunOptions, require_known
 from intervene.execution.executor import Executor
 from intervene.execution.planner import Plan
 from intervene.hooks.freezing import evaluating
-from intervene.interventions.builtin import Mean
-from intervene.interventions.edit import as_edits
-from intervene.interventions.intervention import Edits, Intervention, for_a_dataset
+from intervene.interventions.intervention import Edits, Intervention
 from intervene.metrics import AMONG_ANSWERS, MetricLike, MetricsLike, as_metric, as_metrics
+from intervene.metrics.predictions import TopAnswer, predictions_of
 from intervene.metrics.readouts import Generated
 from intervene.model import IntervenableModel
 from intervene.results.base import AnalysisResult
@@ -42,6 +41,10 @@ class Evaluation(AnalysisResult, Score):
         metric: The name of the metric that all of these are for: the first, if there were several.
         metrics: An evaluation like this one for each metric, by its name. Where the examples share
             a few answers and the model mostly gives none, it also has `accuracy_among_answers`.
+        texts: With a metric of generated text, what the model wrote after each base.
+        unedited_texts: What it wrote with no intervention.
+        predictions: With a metric of the logits, each example's likeliest choice. With no choices,
+            it is the top class or next token: as text if the label is text, and else its number.
     """
 
     by_variable: dict[str, Score]
@@ -49,6 +52,9 @@ class Evaluation(AnalysisResult, Score):
     no_intervention: Score
     plan: Plan
     metrics: dict[str, "Evaluation"] = field(default_factory=dict)
+    texts: list[str] | None = None
+    unedited_texts: list[str] | None = None
+    predictions: list[Any] | None = None
     _scores: ExampleScores
     _is_edited: bool
 
@@ -123,8 +129,8 @@ def evaluate(
         test: The examples to score.
         batch_size: The number of examples in one step.
         metric: What to score: a name such as `"accuracy"` (the default) or `"log_odds"`, an
-            `iv.Metric`, a function from `(logits, labels)` to one score for each label, or a list
-            of those, which all come from one pass.
+            `iv.Judge`, an `iv.Metric`, a function from `(logits, labels)` to one score for each
+            label, or a list of those, which all come from one pass.
         **options: The run options: `replay`, `cache`, `budget` and `progress`.
 
     Returns:
@@ -142,25 +148,26 @@ def evaluate(
     """
     config = ExecutionConfig.of(evaluate, options, batch_size)
     interventions = [Intervention()]
-    if alignment is None:
-        test = [replace(example, sources={}) for example in checked_examples(test, "test")]
-    else:
-        if not isinstance(alignment, Intervention):
-            alignment = Intervention(as_edits(alignment, "alignment"))
-        if any(isinstance(edit, Mean) for edit in alignment.edits):
-            test = checked_examples(test, "test")
-            bases, edits = [example.base for example in test], alignment._for_a_call()
-            (alignment,) = with_fixed_means(network_of(model), [edits], bases, config)
-        interventions.append(for_a_dataset(alignment, "alignment"))
-        interventions[-1]._require_compatible(model)
+    test = rereadable(test, "test")
+    if alignment is not None:
+        interventions.append(for_examples(model, alignment, "alignment", test, config))
     metrics, groups = as_metrics(metric), [interventions[-1].locations]
-    if all(isinstance(metric.readout, Generated) for metric in metrics):
-        config.replay = False  # generation runs each base in full, and would not read the cache
-    with Executor.open(network_of(model), {"test": test}, groups, config, metrics) as executor:
+    network, swaps = network_of(model), alignment is not None
+    with Executor.open(
+        network, {"test": test}, groups, config, metrics, with_sources=swaps
+    ) as executor:
         data, examples = executor.data, executor.data.splits["test"]
         scored_metrics = executor.leading(metrics)
+        reads_logits = not all(isinstance(metric.readout, Generated) for metric in metrics)
+        added = [TopAnswer()] if reads_logits and data.labels.are_classes else []
         with evaluating(interventions[-1]):
-            by_metric = score_examples(executor, interventions, examples, scored_metrics)
+            by_metric = score_examples(executor, interventions, examples, scored_metrics + added)
+    predictions = None
+    if added:
+        top = by_metric.pop(TopAnswer.name)[-1].values
+        predictions = predictions_of(network, executor.splits["test"], top)
+    # A metric of the logits shows the texts of the first one that has any.
+    writers = [metric for metric in metrics if isinstance(metric.readout, Generated)]
 
     changes = data.changes[examples]
     swapped = {name: rows[examples] >= 0 for name, rows in data.sources.items()}
@@ -169,14 +176,21 @@ def evaluate(
         unedited, edited = by_intervention[0], by_intervention[-1]
         # A graded metric cannot say whether the unedited model gives the label.
         tells_misses = unedited.is_share and unedited.metric.higher_is_better
+        tells_misses &= not any(x.name == name and x.readout.reads_examples for x in metrics)
         is_missed = (unedited.values == 0).numpy() & tells_misses
         is_changed = np.where(changes < 0, is_missed, changes == 1)
+        writer = next(
+            (metric for metric in writers if metric.name == name), [*writers, *metrics][0]
+        )
         results[name] = Evaluation(
             **vars(edited.mean()),
             by_variable={name: edited.mean(mask) for name, mask in swapped.items() if mask.any()},
             changed=edited.mean(is_changed) if is_changed.any() else None,
             no_intervention=unedited.mean(),
             plan=executor.plan,
+            texts=executor.texts(writer, interventions[-1], examples),
+            unedited_texts=executor.texts(writer, interventions[0], examples),
+            predictions=predictions,
             _scores=edited,
             _is_edited=alignment is not None,
         )

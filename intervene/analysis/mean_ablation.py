@@ -1,6 +1,6 @@
 """Mean ablation on a dataset: each mean is taken once, over all of its reference."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -8,16 +8,37 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from intervene.analysis.collect import unbatched
-from intervene.architectures.network import Network
+from intervene.architectures.network import Network, network_of
+from intervene.data.examples import Example
+from intervene.data.unbatched import as_examples
 from intervene.errors import InputError, error_context
 from intervene.execution.config import ExecutionConfig
 from intervene.execution.executor import Executor, without_labels
 from intervene.hooks.selection import joined
 from intervene.interventions.builtin import Mean, Set
-from intervene.interventions.edit import Edit
+from intervene.interventions.edit import Edit, as_edits
+from intervene.interventions.intervention import Edits, Intervention, for_a_dataset
+from intervene.model import IntervenableModel
 from intervene.sites import Location
 from intervene.utils.activations import Activations
+
+
+def for_examples(
+    model: IntervenableModel,
+    edits: Edits,
+    argument: str,
+    examples: Iterable[Example],
+    config: ExecutionConfig,
+) -> Intervention:
+    """What the user's `argument` means on `examples`, once it is checked and any mean is taken."""
+    given = edits if isinstance(edits, Intervention) else Intervention(as_edits(edits, argument))
+    if any(isinstance(edit, Mean) for edit in given.edits):
+        bases = [example.base for example in examples]
+        (fixed,) = with_fixed_means(network_of(model), [given._for_a_call()], bases, config)
+        given = Intervention(fixed)
+    intervention = for_a_dataset(given, argument)
+    intervention._require_compatible(model)
+    return intervention
 
 
 def with_fixed_means(
@@ -36,7 +57,8 @@ def with_fixed_means(
     for means in by_reference.values():
         reference = bases if means[0].reference is None else means[0].reference
         with error_context(f"The reference for the mean at {means[0].site}"):
-            inputs = unbatched([reference] if isinstance(reference, str) else reference)
+            examples = as_examples([reference] if isinstance(reference, str) else reference)
+            inputs = [example.base for example in examples]
             values = _means(network, means, inputs, config)
         for mean, value in zip(means, values, strict=True):
             edit = Set(mean.site, value, subspace=mean.subspace)

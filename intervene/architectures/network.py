@@ -1,5 +1,6 @@
 """A model bundled with its architecture and its collator, for internal use."""
 
+from collections.abc import Mapping
 from typing import Any, Protocol
 
 from torch import nn
@@ -9,6 +10,7 @@ from intervene.architectures.offloading import is_offloaded
 from intervene.architectures.padding import Padding, is_harmless
 from intervene.architectures.sharding import is_fsdp, require_no_pipeline
 from intervene.inputs.collate import Collator
+from intervene.inputs.conversations import checked_options
 from intervene.saving.identity import Identity, identity_of
 
 
@@ -20,7 +22,9 @@ class Network:
         net: The same module without torch.compile or DDP wrappers.
     """
 
-    def __init__(self, net: nn.Module, tokenizer: Any) -> None:
+    def __init__(
+        self, net: nn.Module, tokenizer: Any, chat_options: Mapping[str, Any] | None = None
+    ) -> None:
         require_no_pipeline(net)
         architecture = Architecture(net)
         self.architecture = architecture
@@ -33,6 +37,7 @@ class Network:
             context=architecture.context,
             continues_text=architecture.continues_text,
             decoder_start=architecture.decoder_start,
+            chat_options=checked_options(tokenizer, chat_options),
         )
         self._is_harmless: dict[tuple[Padding, bool], bool] = {}
 

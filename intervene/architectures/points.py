@@ -7,8 +7,9 @@ from torch import nn
 
 from intervene.inputs.layout import Stream
 
-# Attention weights are neither the input nor the output of a module, but arise inside one.
-HookSide = Literal["input", "output", "weights"]
+# Attention weights are neither the input nor the output of a module, but arise inside one. So
+# does their mask, which is true for each pair of a query and a key that is knocked out.
+HookSide = Literal["input", "output", "weights", "mask"]
 
 
 @dataclass(frozen=True)

@@ -180,7 +180,7 @@ def on_whole(
 
 def require_gatherable(parent: nn.Module, module: nn.Module, side: str) -> None:
     """Raise if a process holds only a part of this activation, and no weight says which part."""
-    if side == "weights":
+    if side in ("weights", "mask"):
         is_inside = any(map(_divides_input, module.children()))
     else:
         has_own_shard = is_shard(getattr(module, "weight", None))

@@ -1,6 +1,7 @@
 """The commands and their flags."""
 
 import argparse
+import json
 import math
 import re
 import shlex
@@ -22,6 +23,8 @@ _LIST_FLAGS = (
     "--metric",
     "--methods",
     "--by",
+    "--strengths",
+    "--look-for",
 )
 _NAMED_POSITIONS = {"first": 0, "last": -1}
 _LIST_HELP = "Lists look like 1,4 or 6-10 or -3..-1."
@@ -39,6 +42,10 @@ _ABOUT = {
     "component, and trains a few cells. With --layers or --methods, it sweeps: it trains them all.",
     "patch": "Activation patching copies one whole activation from each row's source prompt into "
     "its base prompt, and measures how far the answer moves towards the row's label.",
+    "steer": "The vector is the mean difference between the activations on the positive prompts "
+    "and on the negative ones. It is added to held-out negative prompts at several layers and "
+    "strengths, beside a random direction. The best of those that do little damage is "
+    "tested and saved.",
 }
 
 
@@ -86,6 +93,7 @@ def parser() -> argparse.ArgumentParser:
         command("das", "find where a variable is, audit the finding, and write a report")
     )
     _add_patch_flags(command("patch", "patch each layer's tokens or heads, and write a heatmap"))
+    _add_steer_flags(command("steer", "make a steering vector from contrasting prompts"))
     add = command("show", "describe a save or a run").add_argument
     add("folder", metavar="DIR", help="a save, the folder of a run, or an id on the Hub")
     add("--revision", help="a branch, tag or commit on the Hub")
@@ -184,6 +192,69 @@ def _add_patch_flags(command: argparse.ArgumentParser) -> None:
     _add_run_flags(command)
 
 
+def _add_steer_flags(command: argparse.ArgumentParser) -> None:
+    add = command.add_argument_group("examples").add_argument
+    add(
+        "--pairs",
+        type=Path,
+        required=True,
+        metavar="FILE",
+        help="a table of prompts that bring out a behaviour, beside like ones that do not",
+    )
+    for kind in ("positive", "negative"):
+        add(f"--{kind}-column", default=kind, metavar="NAME", help=f"default: {kind}")
+    add(
+        "--neutral",
+        type=Path,
+        metavar="FILE",
+        help="a table whose column text measures the damage (default: eight plain sentences)",
+    )
+    _add_file_flags(add)
+    add("--chat", action="store_true", help="give each prompt as a user's turn in a conversation")
+    add(
+        "--chat-options",
+        type=_json_object,
+        metavar="JSON",
+        help="""for the chat template, as in '{"enable_thinking": false}'""",
+    )
+    add = command.add_argument_group("where to intervene", _LIST_HELP).add_argument
+    add("--layers", type=_layers, help="all, or numbers from 0 (default: five in the middle half)")
+    add(
+        "--strengths",
+        type=_strengths,
+        default=[0.5, 1.0, 2.0],
+        help="what the vector is multiplied by (default: 0.5,1,2)",
+    )
+    add = command.add_argument_group("what to measure").add_argument
+    add(
+        "--look-for",
+        type=_names,
+        metavar="WORDS",
+        help="the effect is the share of texts that contain any of these, in any case (default: "
+        "how likely the model becomes to write what it writes after the positive prompt)",
+    )
+    add(
+        "--max-damage",
+        type=_positive,
+        default=0.5,
+        metavar="NATS",
+        help="the most KL divergence for each token of neutral text (default: 0.5)",
+    )
+    add("--max-new-tokens", type=_count, default=32, metavar="N", help="in a text (default: 32)")
+    add("--seed", type=_seed, default=0, help="for the split and the random direction (default: 0)")
+    add("--batch-size", type=_count, default=20, metavar="N", help="rows per batch (default: 20)")
+    _add_run_flags(command)
+
+
+def _add_file_flags(add: Callable[..., object]) -> None:
+    add(
+        "--encoding",
+        metavar="NAME",
+        help="of text files, as in shift-jis (default: UTF-8, UTF-16 or else Windows-1252)",
+    )
+    add("--sheet", metavar="NAME", help="the sheet to read, if a workbook has several")
+
+
 def _add_column_flags(add: Callable[..., object]) -> None:
     add("--base-column", metavar="NAME", help="the column of base prompts (default: base)")
     add(
@@ -229,12 +300,7 @@ def _add_column_flags(add: Callable[..., object]) -> None:
         metavar="WHICH",
         help="where a span's text occurs several times: first, last, or a number from 1",
     )
-    add(
-        "--encoding",
-        metavar="NAME",
-        help="of text files, as in shift-jis (default: UTF-8, UTF-16 or else Windows-1252)",
-    )
-    add("--sheet", metavar="NAME", help="the sheet to read, if a workbook has several")
+    _add_file_flags(add)
     add(
         "--by",
         type=_names,
@@ -352,6 +418,24 @@ def _count(text: str) -> int:
     if not (text.isascii() and text.isdigit() and int(text)):
         raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above 0")
     return int(text)
+
+
+def _seed(text: str) -> int:
+    return 0 if text == "0" else _count(text)
+
+
+def _strengths(text: str) -> list[float]:
+    def entry(part: str) -> list[float]:
+        return [-_positive(part[1:]) if part.startswith("-") else _positive(part)]
+
+    return _list(text, entry)
+
+
+def _json_object(text: str) -> dict[str, Any]:
+    try:
+        return dict(json.loads(text).items())
+    except (ValueError, AttributeError):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a JSON object") from None
 
 
 def _positive(text: str) -> float:

@@ -138,20 +138,13 @@ class Experiment:
 
     def provenance(self) -> Provenance:
         """What a reader needs to repeat the run."""
-        net: Any = self.model.net
-        settings = self.settings | {
-            "model's commit": self.checkpoint.commit,
-            "device": self.placement.device,
-            "placement": self.placement.kind,
-            "dtype": str(net.dtype).removeprefix("torch."),
-        }
+        settings = dict(self.settings)
         for flag, file in self.files.items():
             examples = self.pairs[flag].examples
             settings[flag] = f"{file}: {len(examples)} rows, digest {_digest(examples)[:16]}"
-        versions = {"intervene": __version__, "Python": platform.python_version()}
-        for package in ("torch", "transformers", "numpy"):
-            versions[package] = importlib.metadata.version(package)
-        return Provenance(self.args.typed, settings, versions, self.notes)
+        return provenance_of(
+            self.args, settings, self.model, self.checkpoint, self.placement, self.notes
+        )
 
     def column_tokens(self, examples: Sequence[Example]) -> TokenColumns:
         """The text at each of `tokens`, for the columns of a heatmap."""
@@ -267,6 +260,28 @@ class Experiment:
                 f"--tokens -{min(5, *prompt_with_length)}..-1, or name spans."
             )
         return range(length)
+
+
+def provenance_of(
+    args: argparse.Namespace,
+    settings: Mapping[str, Any],
+    model: IntervenableModel,
+    checkpoint: Checkpoint,
+    placement: Placement,
+    notes: Sequence[str],
+) -> Provenance:
+    """A command's `settings`, with the model, the machine and the versions."""
+    net: Any = model.net
+    of_model = {
+        "model's commit": checkpoint.commit,
+        "device": placement.device,
+        "placement": placement.kind,
+        "dtype": str(net.dtype).removeprefix("torch."),
+    }
+    versions = {"intervene": __version__, "Python": platform.python_version()}
+    for package in ("torch", "transformers", "numpy"):
+        versions[package] = importlib.metadata.version(package)
+    return Provenance(args.typed, {**settings, **of_model}, versions, notes)
 
 
 def _span_names(tokens: Iterable[int | str]) -> list[str]:

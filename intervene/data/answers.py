@@ -53,6 +53,7 @@ class Answers:
         has_choices: Whether any label is an `AnyOf`, or is judged among choices.
         lists_choices: Whether any is judged among choices.
         base_label_forms: For each example whose `base_label` has several forms, those forms.
+        choice_places: For each example with choices, the place among them of each answer.
     """
 
     labels: list[list[Any]] = field(default_factory=list)
@@ -65,6 +66,7 @@ class Answers:
     has_choices: bool = False
     lists_choices: bool = False
     base_label_forms: dict[int, Forms] = field(default_factory=dict)
+    choice_places: dict[int, list[int]] = field(default_factory=dict)
 
     def extras_of(self, examples: Ints) -> tuple[Ints, Ints]:
         """The extra examples of `examples`, and for each the place of its parent among them."""
@@ -137,7 +139,10 @@ def encode_answers(
             for part, forms in (("label", label), ("base_label", base_label)):
                 if forms:
                     _require_among(forms, choices, name(index, part), getattr(example, part))
-            compared += [choice for choice in choices if not _overlap(label, choice)]
+            others = [place for place, choice in enumerate(choices) if not _overlap(label, choice)]
+            compared += [choices[place] for place in others]
+            of_label = next(place for place in range(len(choices)) if place not in others)
+            answers.choice_places[index] = [of_label, of_label, *others]
         _add_candidates(answers, compared, len(examples), needs_runs=not at_masks)
     for parent, extras in enumerate(answers.extras):
         # The candidates are sorted longest first, so this keeps the longest of each run.

@@ -1,7 +1,7 @@
 """Examples as arrays of indices into a table of distinct inputs."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from typing import Any
@@ -11,12 +11,13 @@ import torch
 from torch import Tensor
 
 from intervene.data.answers import LABEL, Answers, Forms
+from intervene.data.examples import Example
 from intervene.data.labels import Labels
 from intervene.errors import InputError
 from intervene.inputs.row_keys import RowKey, row_keys
 from intervene.inputs.tables import Table, TokenTable
 from intervene.inputs.tokens import TokenRow
-from intervene.sites import Location, Locations
+from intervene.sites import AnyLocation, Locations
 from intervene.utils.activations import Ints
 
 
@@ -39,6 +40,7 @@ class EncodedDataset:
             arrays then also have an entry for each of its extra examples.
         mask_tokens: For a masked language model, the position that predicts each target.
         base_label_forms: As in `Answers`.
+        examples: All of them as the user gave them, if a metric reads that.
     """
 
     splits: dict[str, Ints]
@@ -49,12 +51,13 @@ class EncodedDataset:
     base_labels: Labels
     changes: Ints
     ends: Ints
-    first_tokens: dict[Location, Ints] = field(default_factory=dict)
+    first_tokens: dict[AnyLocation, Ints] = field(default_factory=dict)
     origins: dict[int, str] = field(default_factory=dict)
     infos: Mapping[int, Mapping[str, Any]] = field(default_factory=dict)
     answers: Answers | None = None
     mask_tokens: Labels | None = None
     base_label_forms: Mapping[int, Forms] = field(default_factory=dict)
+    examples: Sequence[Example] = ()
 
     def __len__(self) -> int:
         return len(self.bases)

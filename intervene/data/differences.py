@@ -7,7 +7,6 @@ from typing import Any
 from intervene.architectures.network import Network
 from intervene.data.examples import Example
 from intervene.inputs.batch import Batch, as_batch
-from intervene.inputs.conversations import rendered
 from intervene.inputs.tables import token_rows
 from intervene.inputs.tokens import TokenRow
 from intervene.sites import Site
@@ -35,7 +34,7 @@ def tokenised(
             item = as_batch(inputs)
             names.append(f"an input of {example.origin or f'{part}[{index}]'}")
             if isinstance(item.inputs, list):
-                text = rendered(network.collator.tokenizer, item.inputs, names[-1])
+                text = network.collator.with_text(item.inputs, names[-1])
                 item = Batch(text, spans=item.spans)
             items.append(item)
     rows = token_rows(network.collator, items, names.__getitem__)

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -18,7 +19,6 @@ from intervene.data.examples import AnyOf, Example
 from intervene.data.labels import Labels
 from intervene.errors import Argument, InputError, SiteError, error_context, suggest
 from intervene.inputs.batch import Batch, as_batch
-from intervene.inputs.conversations import rendered
 from intervene.inputs.layout import positions
 from intervene.inputs.tables import (
     Table,
@@ -30,14 +30,14 @@ from intervene.inputs.tables import (
     token_table,
 )
 from intervene.inputs.tokens import TokenRow
-from intervene.sites import Location, ModuleSite, Site
+from intervene.sites import AnyLocation, ModuleSite, Site
 from intervene.utils.activations import Ints
-from intervene.utils.indexing import hashable
+from intervene.utils.indexing import New, hashable
 
 
 def build(
     network: Network,
-    locations: Sequence[Location],
+    locations: Sequence[AnyLocation],
     parts: Mapping[str, Iterable[Example]],
     unplaced: Sequence[str] = (),
     *,
@@ -53,12 +53,12 @@ def build(
         keeps_all_tokens: Whether a masked language model gives the logits of all tokens, provided
             that no label is text. Otherwise it is scored at the masks.
     """
-    placed_variables = [variable for _, variable in locations if variable is not None]
+    placed_variables = [at.variable for at in locations if at.variable is not None]
     variables = tuple(dict.fromkeys([*placed_variables, *unplaced]))
     from_arrays = _from_arrays(network, variables, parts)
     if from_arrays is not None:
         return from_arrays
-    if needs_differences(site for site, _ in locations):
+    if needs_differences(site for at in locations for site in (at.site, at.source_site)):
         parts = {
             name: with_differences(network, checked_examples(part, name), name)
             for name, part in parts.items()
@@ -161,24 +161,32 @@ def _are_token_pairs(answers: Answers) -> bool:
 
 
 def _locate_tokens(
-    network: Network, data: EncodedDataset, table: TokenTable, locations: Sequence[Location]
+    network: Network, data: EncodedDataset, table: TokenTable, locations: Sequence[AnyLocation]
 ) -> None:
     """Check the tokens that each location selects, and fill `data.first_tokens`."""
     # Sites that differ only in their layer select the same tokens, and share an entry.
     known: dict[Hashable, Ints] = {}
-    for site, variable in dict.fromkeys(locations):
+    for location in dict.fromkeys(locations):
+        site, variable, source_site = location.site, location.variable, location.source_site
+        if isinstance(site.token, New):
+            continue
         view = network.architecture.locate(site).view
-        # Only a run can count another stream's tokens, or tell whether a path has any.
-        may_lack_tokens = isinstance(site, ModuleSite) and site.token is None
-        can_count = view.stream == "main" and not may_lack_tokens
+        can_count = all(_has_input_tokens(network, end) for end in {site, source_site})
         keys = (view.keys == "main", hashable(site.dims) if view.keys else None)
-        key = (variable, can_count, hashable(site.token), site.across, site.pad_to, keys)
+        tokens = hashable(site.token), hashable(source_site.token)
+        key = (variable, can_count, tokens, site.across, site.pad_to, keys)
         if key not in known:
             with error_context(site):
                 if view.keys == "main" and variable is not None:
                     _require_equal_keys(data, table, site, variable)
-                known[key] = _first_tokens(data, table, site if can_count else None, variable)
-        data.first_tokens[Location(site, variable)] = known[key]
+                known[key] = _first_tokens(data, table, location, can_count)
+        data.first_tokens[location] = known[key]
+
+
+def _has_input_tokens(network: Network, site: Site) -> bool:
+    """Only a run can count another stream's tokens, or tell whether a path has any."""
+    may_lack_tokens = isinstance(site, ModuleSite) and site.token is None
+    return network.architecture.locate(site).view.stream == "main" and not may_lack_tokens
 
 
 def _mask_tokens(
@@ -209,7 +217,7 @@ def with_text(network: Network, item: Batch, who: str = "the conversation") -> B
     """`item`, with a conversation written out as text."""
     if not isinstance(item.inputs, list):
         return item
-    return Batch(rendered(network.collator.tokenizer, item.inputs, who), spans=item.spans)
+    return Batch(network.collator.with_text(item.inputs, who), spans=item.spans)
 
 
 def _from_arrays(
@@ -301,6 +309,17 @@ def rereadable(examples: Iterable[Example], name: str) -> Counterfactuals | list
     return checked_examples(examples, name)
 
 
+def with_labels_optional(parts: Mapping[str, Iterable[Example]]) -> Mapping[str, Iterable[Example]]:
+    """`parts`, for a metric that reads no encoded label. Unless all have answers, none has."""
+    labels = [example.label for part in parts.values() for example in part]
+    if all(
+        isinstance(label, int | AnyOf) or (isinstance(label, str) and label) for label in labels
+    ):
+        return parts
+    blank: dict[str, Any] = {"label": 0.0, "base_label": None, "choices": None}
+    return {name: [replace(example, **blank) for example in part] for name, part in parts.items()}
+
+
 def _gather(parts: Mapping[str, Iterable[Example]]) -> tuple[list[Example], dict[str, Ints]]:
     examples: list[Example] = []
     splits = {}
@@ -326,20 +345,21 @@ def _require_equal_keys(data: EncodedDataset, table: TokenTable, site: Site, var
 
 
 def _first_tokens(
-    data: EncodedDataset, table: TokenTable, site: Site | None, variable: str | None
+    data: EncodedDataset, table: TokenTable, location: AnyLocation, can_count: bool
 ) -> Ints:
-    """Check the tokens that each example edits at `site`, and give an entry of `first_tokens`."""
+    """Check the tokens that each example edits, and give an entry of `first_tokens`."""
+    site, variable = location.site, location.variable
     sources = data.bases if variable is None else data.sources[variable]
     examples = (sources >= 0).nonzero()[0]
     firsts = np.stack([data.ends] * 2)
-    if site is None:
+    if not can_count:
         firsts[:, examples] = 0
         return firsts
     for i in examples.tolist():
         base, source = table.rows[data.bases[i]], table.rows[sources[i]]
         base_name, source_name = data.name(i, "base"), data.name(i, variable=variable)
         in_base = positions(site.token, base.length, base.spans, base_name)
-        in_source = positions(site.token, source.length, source.spans, source_name)
+        in_source = positions(location.source_site.token, source.length, source.spans, source_name)
         if site.pad_to is not None:
             for name, count in ((base_name, len(in_base)), (source_name, len(in_source))):
                 if count > site.pad_to:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from intervene.data.dataset import EncodedDataset
+from intervene.errors import InputError, suggest
 from intervene.inputs.row_keys import RowKey
 from intervene.utils.activations import Bools, Ints, on_device
 
@@ -59,6 +60,29 @@ class ExampleBatch:
     def info(self) -> list[Mapping[str, Any]]:
         """The `info` of each example."""
         return [self.data.infos.get(index, {}) for index in self.indices.tolist()]
+
+    def values_of(self, key: str) -> Tensor:
+        """The entry `key` of each example's `info`, as one tensor `[examples, ...]`."""
+        data, values = self.data, list[Tensor]()
+        parents = data.answers.parents if data.answers else []
+        first_extra = len(data) - len(parents)
+        for index in self.indices.tolist():
+            example = index if index < first_extra else parents[index - first_extra]
+            info, name = data.infos.get(example, {}), data.name(example)
+            if key not in info:
+                raise InputError(f"{name} has no {key!r} in its info. {suggest(key, info)}")
+            try:
+                values.append(torch.as_tensor(info[key]).to(self.device, torch.float32))
+            except (TypeError, ValueError, RuntimeError):
+                raise InputError(
+                    f"The {key!r} of {name} must be a number or a tensor, not {info[key]!r:.60}."
+                ) from None
+            if values[-1].shape != values[0].shape:
+                raise InputError(
+                    f"The {key!r} of {name} has shape {list(values[-1].shape)}, and that of "
+                    f"another example {list(values[0].shape)}. Give all of them one shape."
+                )
+        return torch.stack(values)
 
     def row_keys(self) -> list[RowKey]:
         """What each example's seeded random numbers depend on."""

@@ -1,6 +1,6 @@
 """One interchange intervention and its expected result."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import Any
 
@@ -44,7 +44,7 @@ class Example:
             if there is none, as in `iv.Example(prompt, label=answer)`.
         label: The causal model's output after the swap: a class index, a token id, a class name,
             answer text, or an `AnyOf` of those. For `squared_error` or a custom metric, it may be
-            any number or tensor.
+            any number or tensor. An `iv.Judge` needs none.
         base_label: The causal model's output with no swap. It tells `evaluate` whether the swap
             changes the label.
         choices: The answers that accuracy chooses among, in place of the whole vocabulary. Beside a
@@ -80,6 +80,11 @@ class Example:
         is_list = isinstance(choices, list | tuple | range) and len(choices) > 1
         if choices is not None and not is_list:
             raise InputError(f"choices must list two answers or more, not {choices!r:.60}.")
+
+
+def without_sources(examples: Iterable[Example]) -> list[Example]:
+    """The examples, for a run that swaps nothing."""
+    return [replace(example, sources={}) for example in examples]
 
 
 def forms_of(answer: Any) -> tuple[Any, ...]:

@@ -1,16 +1,18 @@
-"""Reading the unedited model's activations, for the distinct inputs of a dataset."""
+"""Reading the model's activations on a dataset."""
 
 from collections.abc import Iterator, Sequence
 
 import numpy as np
-from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from tqdm.auto import tqdm
 
 from intervene.execution.batching.length_groups import groups_with_equal, in_batches
+from intervene.execution.passes.forward import PlainPass
 from intervene.execution.runners import Runners
 from intervene.hooks.core import forward
 from intervene.hooks.run import Capture, run
+from intervene.interventions.bases.basis import BoundBases
+from intervene.interventions.intervention import Intervention
 from intervene.sites import Site
 from intervene.utils.activations import Activations, Ints
 
@@ -41,24 +43,45 @@ class ActivationReader:
             forward(self._network.net, inputs, hooks, stop_early=True)
             yield batch, [capture.activations for capture in captures]
 
+    def edited(
+        self, sites: Sequence[Site], intervention: Intervention, title: str
+    ) -> Iterator[tuple[Ints, list[Activations]]]:
+        """Run every example under `intervention`. Yields some of them, and their values."""
+        data, plain, config = self._data, self._runners.plain, self._runners.config
+        lengths = [-data.lengths[rows] for rows in (data.bases, *data.sources.values())]
+        groups = [np.argsort(lengths[0], kind="stable")]
+        if plain.sees_padding:
+            groups = groups_with_equal(*lengths)
+        bound = BoundBases()
+        batches = in_batches(groups, config.batch_size)
+        for examples in tqdm(batches, desc=title, leave=False, disable=not config.progress):
+            one_pass = PlainPass(self._network, plain.batch(examples), intervention)
+            yield examples, one_pass.read(sites, bound)
+
     def selected(self, site: Site, rows: Ints) -> Activations:
         """The activations of `rows` at the tokens that `site` selects."""
         cache = self._runners.tuned.cache
         if cache and cache.holds(site, rows):
             return cache.source(site, rows)
-        values_by_row: dict[int, Tensor] = {}
-        counts_by_row: dict[int, int] = {}
-        for batch, (read,) in self.batches([site], np.unique(rows)):
-            values_by_row.update(zip(batch.tolist(), read.values, strict=True))
-            counts_by_row.update(zip(batch.tolist(), read.counts.tolist(), strict=True))
-        values = pad_sequence([values_by_row[row] for row in rows.tolist()], batch_first=True)
-        counts = np.array([counts_by_row[row] for row in rows.tolist()])
-        return Activations(values, counts, read.has_tokens)
+        return self.run([site], rows)[0]
+
+    def run(self, sites: Sequence[Site], rows: Ints) -> list[Activations]:
+        """The same for each of `sites`, from one run of each distinct row."""
+        places: dict[int, tuple[list[Activations], int]] = {}
+        for batch, reads in self.batches(sites, np.unique(rows)):
+            places |= {row: (reads, place) for place, row in enumerate(batch.tolist())}
+        by_site = []
+        for number in range(len(sites)):
+            found = [(places[row][0][number], places[row][1]) for row in rows.tolist()]
+            values = pad_sequence([read.values[place] for read, place in found], batch_first=True)
+            counts = np.array([read.counts[place] for read, place in found])
+            by_site.append(Activations(values, counts, found[0][0].has_tokens))
+        return by_site
 
     def widths(self) -> dict[Site, int]:
         """The width that a basis meets at each site, as one example shows it."""
         data = self._data
-        sites = list(dict.fromkeys(site for group in self._runners.groups for site, _ in group))
+        sites = list(dict.fromkeys(at.site for group in self._runners.groups for at in group))
         # Take an example that swaps something, because another may lack the sites' tokens.
         example = 0
         if data.sources:

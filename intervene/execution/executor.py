@@ -23,7 +23,7 @@ from intervene.architectures.network import Network
 from intervene.architectures.sharding import drawing_alike, from_shards
 from intervene.data import dataset, encoding
 from intervene.data.example_batch import ExampleBatch
-from intervene.data.examples import Example
+from intervene.data.examples import Example, without_sources
 from intervene.errors import InputError
 from intervene.execution import memory
 from intervene.execution.activation_reader import ActivationReader
@@ -33,6 +33,8 @@ from intervene.execution.batching.length_groups import groups_with_equal, in_bat
 from intervene.execution.config import BATCHES_AT_ONCE, ExecutionConfig
 from intervene.execution.cudnn import without_cudnn
 from intervene.execution.distributed import DistributedContext, agreed_config, find_processes
+from intervene.execution.generation.texts import Texts
+from intervene.execution.generation.writer import Writer
 from intervene.execution.passes.hooked_batch import HookedBatch
 from intervene.execution.passes.readouts import Outputs, metric_values, read_logits
 from intervene.execution.passes.runner import PreparedStep, Runner
@@ -48,7 +50,7 @@ from intervene.hooks.selection import joined
 from intervene.interventions.bases.basis import BoundBases
 from intervene.interventions.intervention import Intervention
 from intervene.metrics import AMONG_ANSWERS, METRICS, Metric
-from intervene.metrics.readouts import Readout, WithUnedited
+from intervene.metrics.readouts import Generated, Readout, WithUnedited
 from intervene.sites import Locations, Site
 from intervene.utils.activations import Activations, Ints
 
@@ -94,8 +96,11 @@ class Executor:
         self._runners = Runners(
             network, data, groups, config, together=together, processes=processes
         )
-        self._readouts = ReadoutRuns(self._runners, references or {}, is_frozen=is_frozen)
         self._reader = ActivationReader(self._runners)
+        self._texts = Texts(network, Writer(self._runners, self._reader, is_frozen=is_frozen))
+        self._readouts = ReadoutRuns(
+            self._runners, self._texts, references or {}, is_frozen=is_frozen
+        )
         # While the cache of a fit is kept, this is the model as it was when it filled that cache.
         self._snapshot: ModelSnapshot | None = None
         self._memory: dict[str, int] = {}
@@ -113,6 +118,7 @@ class Executor:
         together: bool | None = None,
         freeze: bool = True,
         cache_activations: bool = True,
+        with_sources: bool = True,
         references: Mapping[str, str] | None = None,
         processes: DistributedContext | None = None,
     ) -> Iterator[Self]:
@@ -130,13 +136,15 @@ class Executor:
             freeze: Whether the model's weights take no gradients.
             cache_activations: `False` is for an analysis that runs only hooks of its own. The
                 examples are then checked against `groups`, but nothing is cached for those.
+            with_sources: `False` leaves out the examples' sources, which no edit then reads.
             references: Maps a split to another of the same length. A metric that compares with
                 the unedited model then compares each example with its counterpart there.
             processes: Those that divide each batch among them.
         """
         locations = list(dict.fromkeys(itertools.chain(*groups)))
-        for site, _ in locations:
-            network.architecture.locate(site)
+        for location in locations:
+            network.architecture.locate(location.site)
+            network.architecture.locate(location.source_site)
         scores_base_labels = any(metric.readout.scores_base_labels for metric in metrics)
         has_users_function = any(hasattr(metric, "function") for metric in metrics)
         mode = frozen if freeze else evaluating
@@ -151,6 +159,13 @@ class Executor:
         ):
             config = agreed_config(network, config, shards)
             splits = {name: encoding.rereadable(part, name) for name, part in splits.items()}
+            given: list[Example] = []
+            if any(metric.readout.reads_examples for metric in metrics):
+                given = list(itertools.chain(*splits.values()))
+            if given and all(metric.readout.reads_examples for metric in metrics):
+                splits = encoding.with_labels_optional(splits)
+            if not with_sources:
+                splits = {name: without_sources(part) for name, part in splits.items()}
             splits = with_spaces(network, splits, config.batch_size)
             data = encoding.build(
                 network,
@@ -161,9 +176,9 @@ class Executor:
             )
             if not cache_activations:
                 groups = [()]
-            yield cls(
+            executor = cls(
                 network,
-                data,
+                replace(data, examples=given) if given else data,
                 groups,
                 config,
                 splits=splits,
@@ -172,6 +187,17 @@ class Executor:
                 references=references,
                 processes=processes,
             )
+            if metrics and all(isinstance(metric.readout, Generated) for metric in metrics):
+                executor._runners.use_no_cache()  # generation has shortcuts of its own
+            yield executor
+
+    @staticmethod
+    def with_spaces(
+        network: Network, examples: list[Example], config: ExecutionConfig
+    ) -> list[Example]:
+        """`examples` with the spaces that `open` would put before their answers."""
+        with torch.no_grad(), frozen(network.net), without_cudnn(network.net):
+            return list(with_spaces(network, {"": examples}, config.batch_size)[""])
 
     @property
     def config(self) -> ExecutionConfig:
@@ -181,7 +207,10 @@ class Executor:
     @property
     def plan(self) -> Plan:
         """The shortcuts in use."""
-        return replace(self._runners.plan, memory=self._memory)
+        plan, writer = self._runners.plan, self._texts.writer
+        shortcuts = tuple(dict.fromkeys([*plan.shortcuts, *writer.shortcuts]))
+        fallbacks = writer.fallbacks | plan.fallbacks
+        return replace(plan, shortcuts=shortcuts, fallbacks=fallbacks, memory=self._memory)
 
     def with_data(
         self,
@@ -306,6 +335,9 @@ class Executor:
                 logits = self._remembered_logits(batch, together, readouts)
                 if logits is not None:
                     outputs = [read_logits(readouts, logits, batch)]
+                elif all(isinstance(readout, Generated) for readout in readouts):
+                    step = PreparedStep(batch, batch, together, passes=[], order=None)
+                    outputs = self.forward(step, readouts)
                 else:
                     outputs = self.forward(self.prepare(batch, together), readouts, bound)
             for place, output in zip(group, outputs, strict=True):
@@ -325,11 +357,18 @@ class Executor:
         for place, batch, outputs in results:
             by_metric = [values.float() for values in metric_values(metrics, outputs, batch)]
             batch_scores[place].append(torch.stack(by_metric))
+        self._texts.warn_of_unreached()
         by_intervention = [torch.cat(batches, dim=1) for batches in batch_scores]
         scores = torch.stack(by_intervention, dim=1).cpu()
         # Unlike machines round differently, and the shards must make the same choices from these.
         scores = from_shards(self.network.net, scores)[0]
         return self.data.require_finite(scores, examples)
+
+    def texts(self, metric: Metric, intervention: Intervention, examples: Ints) -> list[str] | None:
+        """What the model wrote when `examples` were last scored so, if `metric` reads text."""
+        if not isinstance(metric.readout, Generated):
+            return None
+        return self._texts.latest(metric.readout, intervention, examples)
 
     def score_patches(
         self, patches: Sequence[Intervention], examples: Ints, unedited: Tensor, *metrics: Metric
@@ -412,6 +451,13 @@ class Executor:
     ) -> Iterator[tuple[Ints, list[Activations]]]:
         """Run `rows` of the table as far as the last of `sites`. Yields rows and values."""
         return self._reader.batches(sites, rows, title)
+
+    def read_edited(
+        self, sites: Sequence[Site], intervention: Intervention, title: str
+    ) -> Iterator[tuple[Ints, list[Activations]]]:
+        """The same for every example, under `intervention`. Yields examples and values."""
+        require_alike(self.network.net, intervention.edits)
+        return self._reader.edited(sites, intervention, title)
 
     def paired_activations(self, site: Site, variable: str) -> list[Activations]:
         """Those of the bases and of the sources of the training examples that swap `variable`."""

@@ -111,7 +111,7 @@ def require_room(step: ByDevice, batch_size: int, cached: ByDevice) -> None:
 def _first_layer_after(network: Network, group: Locations) -> Iterable[int]:
     """For each site, the first block that lies wholly after it. A site in no block has none."""
     blocks = network.architecture.blocks
-    for site, _ in group:
+    for site in (location.site for location in group):
         if site.component == "embedding_output":
             yield 0
         else:

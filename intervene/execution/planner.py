@@ -139,7 +139,8 @@ class _Planner:
         self.plain = plain
         self.config = config
         network, data = plain.network, plain.data
-        points = {site: network.architecture.locate(site) for group in groups for site, _ in group}
+        sites = [site for group in groups for at in group for site in (at.site, at.source_site)]
+        points = {site: network.architecture.locate(site) for site in dict.fromkeys(sites)}
         needs = CacheRequirements.of(data, groups, examples, config.reads_bases)
         self.workload = Workload(
             network, data, groups, together, points, needs, cuda_graphs=config.cuda_graphs
@@ -288,7 +289,9 @@ class _Planner:
         starts = np.stack([data.starts(group, np.arange(len(data))) for group in self.check.groups])
         edited: list[Hashable] = []
         if workload.network.architecture.is_causal:
-            edited += [frozenset(site for site, _ in group) for group in workload.groups]
+            edited += [
+                frozenset((at.site, at.source_site) for at in group) for group in workload.groups
+            ]
         else:
             # Every token runs in such a model, so it does not matter which are edited.
             edited += [workload.points_of(group) for group in workload.groups]

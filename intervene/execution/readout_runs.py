@@ -14,14 +14,12 @@ import torch
 from torch import Tensor
 
 from intervene.data.example_batch import ExampleBatch
-from intervene.execution.activation_reader import ActivationReader
 from intervene.execution.answers import few_answers
-from intervene.execution.passes.generation import generate_texts
+from intervene.execution.generation.texts import Texts
 from intervene.execution.passes.readouts import Outputs, add_unedited, inner_readouts
 from intervene.execution.passes.runner import PreparedStep
 from intervene.execution.passes.unedited import UneditedOutputs
 from intervene.execution.runners import Runners
-from intervene.hooks.monkeypatch import overridden
 from intervene.interventions.bases.basis import BoundBases
 from intervene.interventions.intervention import Intervention
 from intervene.metrics.readouts import AmongAnswers, Generated, LabelScores, Readout
@@ -35,9 +33,12 @@ class ReadoutRuns:
         is_frozen: Whether the model stays as it is, so that its unedited outputs can be remembered.
     """
 
-    def __init__(self, runners: Runners, references: Mapping[str, str], *, is_frozen: bool) -> None:
+    def __init__(
+        self, runners: Runners, texts: Texts, references: Mapping[str, str], *, is_frozen: bool
+    ) -> None:
         data = runners.data
         self._runners = runners
+        self._texts = texts
         self._unedited = UneditedOutputs(len(data), is_frozen=is_frozen)
         self._runners_with_choices: Runners | None = None
         # For each example, this is the one whose unedited output a metric compares it with.
@@ -65,8 +66,8 @@ class ReadoutRuns:
         if from_logits:
             outputs = self._runners.forward(step, from_logits, bound)
         for intervention, output in zip(step.interventions, outputs, strict=True):
-            for readout in generated:
-                output[readout] = self._generate(readout, step.batch, intervention)
+            if generated:
+                output |= self._texts.readouts(generated, step.batch, intervention)
             if runs_choices:
                 output[AmongAnswers()] = self._among_answers(step.batch, intervention, bound)
         add_unedited(outputs, readouts, partial(self._without_edits, step, outputs))
@@ -75,16 +76,6 @@ class ReadoutRuns:
     def drop_cache(self) -> None:
         """Free the cache from which the answers run as choices."""
         self._runners_with_choices = None
-
-    def _generate(
-        self, readout: Generated, batch: ExampleBatch, intervention: Intervention
-    ) -> Tensor:
-        runners = self._runners
-        new_tokens = readout.new_tokens(batch)
-        read_sources = ActivationReader(runners).selected
-        with overridden(runners.plain.float32_head):
-            texts = generate_texts(runners.network, batch, intervention, new_tokens, read_sources)
-        return readout.from_texts(texts, batch)
 
     def _among_answers(
         self, batch: ExampleBatch, intervention: Intervention, bound: BoundBases | None

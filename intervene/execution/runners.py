@@ -88,6 +88,11 @@ class Runners:
         runner = Runner(self.network, self.data, cache, batch_size=self.config.batch_size)
         self._chosen = runner, original.plan
 
+    def use_no_cache(self) -> None:
+        """Take the plain runner for every step."""
+        plan = Plan(shortcuts=(), fallbacks={}, inputs=len(self.data.table), cache_bytes=0)
+        self._chosen = self.plain, plan
+
     def drop_cache(self) -> None:
         """Free the cache. It is filled again if a later step needs it."""
         self._chosen = None

@@ -13,7 +13,7 @@ from intervene.execution.shortcuts.workload import CacheRequirements, Workload
 from intervene.inputs.tables import TokenTable
 from intervene.interventions.builtin import Apply, SourceOf, Swap
 from intervene.interventions.intervention import Intervention, PerExample
-from intervene.sites import Locations
+from intervene.sites import AnyLocation, Locations, Site
 from intervene.utils.activations import Activations, Ints
 from intervene.utils.tolerance import mismatch
 
@@ -44,10 +44,16 @@ def _distort(features: Tensor) -> Tensor:
     return (features + features.roll(1, -1) + 1) / 2
 
 
+def _if_other(location: AnyLocation) -> Site | None:
+    return None if location.source_site == location.site else location.source_site
+
+
 def _scrambling(locations: Locations) -> Intervention:
     return Intervention(
-        _Distort(site, _distort) if variable is None else _Scramble(site, SourceOf(variable))
-        for site, variable in locations
+        _Distort(at.site, _distort)
+        if at.variable is None
+        else _Scramble(at.site, SourceOf(at.variable), source_site=_if_other(at))
+        for at in locations
     )
 
 

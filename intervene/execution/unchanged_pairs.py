@@ -8,7 +8,7 @@ from intervene.data.dataset import EncodedDataset
 from intervene.inputs.layout import positions
 from intervene.inputs.tables import TokenTable
 from intervene.interventions.intervention import Intervention
-from intervene.sites import Location
+from intervene.sites import AnyLocation
 from intervene.utils.activations import Bools, Ints
 
 
@@ -18,21 +18,22 @@ def unchanged_pairs(data: EncodedDataset, patches: Sequence[Intervention], examp
     by_tokens = {}
     for patch in patches:
         for location in patch.locations:
-            by_tokens[repr(location.site.token), location.site.across] = location
+            site = location.site
+            by_tokens[repr(site.token), site.across, site == location.source_site] = location
     is_unchanged = np.ones(len(examples), dtype=bool)
     for location in by_tokens.values():
         is_unchanged &= _agree_up_to(data, location, examples)
     return is_unchanged
 
 
-def _agree_up_to(data: EncodedDataset, location: Location, examples: Ints) -> Bools:
+def _agree_up_to(data: EncodedDataset, location: AnyLocation, examples: Ints) -> Bools:
     """Whether each example's base and source are the same text, up to the site's last token.
 
     A causal model then computes the same activations for both, and a swap there does nothing.
     """
-    site, variable = location
+    site, variable = location.site, location.variable
     is_unchanged = np.zeros(len(examples), dtype=bool)
-    if not isinstance(data.table, TokenTable) or variable is None:
+    if not isinstance(data.table, TokenTable) or variable is None or location.source_site != site:
         return is_unchanged
     for place, example in enumerate(examples):
         base = data.table.rows[data.bases[example]]

@@ -16,7 +16,7 @@ from intervene.architectures.offloading import reloading_weights
 from intervene.architectures.rope import reset_rope
 from intervene.architectures.wrappers import core_of, unparallel
 from intervene.errors import SiteError, error_context
-from intervene.hooks.attention import attention_weights_hook
+from intervene.hooks.attention import attention_hook
 from intervene.hooks.containers import Change, change_input, change_logits, change_output
 from intervene.hooks.integrations import checkpointing
 from intervene.hooks.integrations.compilation import uncompiled
@@ -107,7 +107,9 @@ class HookedPass:
                     handle = host.register_forward_hook(partial(self.after, module), prepend=True)
                 else:
                     change = partial(self._visit, module, side)
-                    handle = attention_weights_hook(module, change, self._is_active)
+                    handle = attention_hook(
+                        self.hooks_at[module, side][0].point, change, self._is_active
+                    )
                 stack.enter_context(handle)
             yield
 
@@ -258,7 +260,7 @@ def never_fired(point: HookPoint, calls: int = 0) -> SiteError:
     """The error for a point that a pass did not reach."""
     if calls:
         return SiteError(f"{point.label}: the module was called only {calls} times.")
-    if point.side == "weights":
+    if point.side in ("weights", "mask"):
         return SiteError(
             f"{point.label}: this attention backend never forms its weights. Load the model with "
             "attn_implementation='eager' or 'sdpa'."

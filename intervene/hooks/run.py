@@ -13,6 +13,7 @@ from intervene.architectures import HookPoint, TensorSpec
 from intervene.architectures.network import Network
 from intervene.errors import InputError, SiteError, error_context
 from intervene.hooks.core import Hook, forward
+from intervene.hooks.knockout import knock_out, point_of
 from intervene.hooks.padding import forward_unpadded
 from intervene.hooks.selection import SiteSelection, copy_selected, joined, select
 from intervene.inputs import Inputs, Layout
@@ -22,6 +23,7 @@ from intervene.interventions.bases.basis import bind_all
 from intervene.interventions.bases.coordinates import Projection
 from intervene.interventions.builtin import Apply, Mean, SourceOf, Swap
 from intervene.interventions.edit import Edit
+from intervene.interventions.knockout import Knockout
 from intervene.sites import Site
 from intervene.utils.activations import Activations, Bools, at_least_float32
 
@@ -61,6 +63,7 @@ def run(
     first: Sequence[Hook] = (),
     last: Sequence[Hook] = (),
     as_given: bool = False,
+    stop_early: bool = False,
 ) -> tuple[Any, list[Activations]]:
     """The model's output on `base` under `edits`, and the activations at each of `reads`.
 
@@ -71,14 +74,15 @@ def run(
         last: More hooks, which run after the edits and reads.
         as_given: Whether the base is a user's own batch. It then runs through any torch.compile or
             DDP wrapper, and each row gives what it gives alone, however it is padded.
+        stop_early: Whether to end after the last hook, with no output.
     """
     captures = [Capture(site, network.architecture.locate(site), base.layout) for site in reads]
     changes, guards = edit_hooks(network, base.layout, edits)
     hooks = [*first, *changes, *(capture.hook for capture in captures), *guards, *last]
     if as_given:
-        output = forward_unpadded(network, network.given, base, hooks, stop_early=False)
+        output = forward_unpadded(network, network.given, base, hooks, stop_early=stop_early)
     else:
-        output = forward(network.net, base, hooks)
+        output = forward(network.net, base, hooks, stop_early=stop_early)
     return output, [capture.activations for capture in captures]
 
 
@@ -116,12 +120,13 @@ def edit_hook(
     rows: Bools | None,
 ) -> Hook:
     """The hook that applies `edit`, as `apply` does."""
+    point = point_of(edit, point)
 
     def tokens(activation: Tensor) -> Tensor:
         return _selection_of(edit, point.view, layout, rows, activation).places()
 
     change = partial(apply, edit, subspace, source, point.view, layout, rows)
-    return Hook(point, change, mixes_rows(edit), tokens)
+    return Hook(point, change, mixes_rows(edit), None if point.side == "mask" else tokens)
 
 
 def mixes_rows(edit: Edit | None) -> bool:
@@ -206,6 +211,8 @@ def apply(
     activation: Tensor,
 ) -> Tensor:
     """`activation` after `edit`, which acts in `subspace` and has the source values `source`."""
+    if isinstance(edit, Knockout):
+        return knock_out(edit, view, layout, rows, activation)
     if not activation.is_floating_point():
         raise SiteError(
             f"the activation is {activation.dtype}, and only floating-point ones can be edited."

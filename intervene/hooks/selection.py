@@ -147,16 +147,17 @@ class _WeightsSelection(SiteSelection):
         self._original_shape = weights.shape
         self._weights = weights.reshape(layout.size, count, *weights.shape[-2:])
         keys = layout.of(view.keys or view.stream)
-        if keys.problem or keys.length not in (None, weights.shape[-1]):
+        cached = keys.cached_among(weights.shape[-1])
+        if keys.problem or keys.length not in (None, weights.shape[-1] - cached):
             raise SiteError(
                 f"the {weights.shape[-1]} keys of these weights are not the input's tokens."
             )
         try:
-            columns, self._key_counts = keys.select(site.dims, weights.shape[-1], None)
+            columns, self._key_counts = keys.select(site.dims, weights.shape[-1] - cached, None)
         except SiteError as error:
             raise SiteError(f"dims selects the keys, and {error}") from None
         self._heads = on_device(np.array(view.columns or range(count)), weights.device)
-        self._keys = on_device(columns, weights.device)[:, None, None]
+        self._keys = on_device(cached + columns, weights.device)[:, None, None]
         is_real_key = length_mask(self._key_counts, columns.shape[1])
         self._is_real_key = on_device(is_real_key, weights.device)[:, None, None]
         self._head_weights = self._weights.index_select(1, self._heads)

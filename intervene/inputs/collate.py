@@ -23,7 +23,7 @@ from intervene.inputs.arguments import (
     with_changes,
 )
 from intervene.inputs.batch import as_batch, is_search, spans_by_row
-from intervene.inputs.conversations import rendered
+from intervene.inputs.conversations import Chat, rendered, template_reads
 from intervene.inputs.layout import Inputs, Layout, Spans, is_packed, layout_of, with_prompts
 from intervene.inputs.text import is_text, tokenise
 from intervene.inputs.tokens import TokenRow, pad
@@ -41,6 +41,7 @@ class Collator:
         context: The longest row that the model was made for. It may run on longer ones.
         continues_text: Whether the model predicts what follows its input.
         decoder_start: The tokens that an encoder-decoder's decoder starts from, for a text input.
+        chat_options: Keywords for the tokenizer's chat template.
     """
 
     net: nn.Module
@@ -49,6 +50,7 @@ class Collator:
     context: int | None
     continues_text: bool
     decoder_start: tuple[int, ...]
+    chat_options: Mapping[str, Any]
 
     def __getstate__(self) -> dict[str, Any]:
         # A signature's parameters cannot be pickled. A copy looks them up again.
@@ -90,8 +92,13 @@ class Collator:
         if isinstance(inputs, Inputs):
             return inputs
         batch = as_batch(inputs)
-        value = rendered(self.tokenizer, batch.inputs)
-        extra = extra or {}
+        extra, chat_options = dict(extra or {}), dict(self.chat_options)
+        if generating:
+            for name in filter(self._is_chat_option, list(extra)):
+                chat_options[name] = extra.pop(name)
+        value = rendered(self.tokenizer, chat_options, batch.inputs)
+        if chat_options != self.chat_options and not _is_chat(value):
+            raise InputError(f"{', '.join(chat_options)} is for conversations, and not for text.")
         texts = [value] if is_text(value) else value
         if isinstance(texts, list) and texts and all(map(is_text, texts)):
             spans = spans_by_row(batch.spans, len(texts))
@@ -129,6 +136,16 @@ class Collator:
         if named.get("position_ids") is None:  # with them, a row may pack several texts
             self.warn_past_context(prepared.layout.longest)
         return prepared
+
+    def with_text(self, value: Any, who: str = "the conversation") -> Any:
+        """`value`, with any conversation written out by the chat template."""
+        return rendered(self.tokenizer, self.chat_options, value, who)
+
+    def _is_chat_option(self, name: str) -> bool:
+        """Whether a keyword of `generate` is meant for the chat template."""
+        config = getattr(self.net, "generation_config", None)
+        is_the_models = name in self.parameters or hasattr(config, name) or name == "tokenizer"
+        return not is_the_models and template_reads(self.tokenizer, name)
 
     def from_tensors(
         self,
@@ -320,6 +337,10 @@ class Collator:
         ids = [*self._declared_pad_ids(), getattr(self.tokenizer, "eos_token_id", None)]
         size = self.vocabulary_size or math.inf
         return next((token for token in ids if isinstance(token, int) and token < size), 0)
+
+
+def _is_chat(value: Any) -> bool:
+    return isinstance(value[0] if isinstance(value, list) else value, Chat)
 
 
 def _row_name(row: int) -> str:

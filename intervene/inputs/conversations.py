@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from intervene.errors import InputError
+from intervene.errors import Argument, InputError
 from intervene.inputs.batch import Batch, Characters
 from intervene.inputs.template import Template
 
@@ -14,6 +14,7 @@ from intervene.inputs.template import Template
 _CHAT_DATE = datetime.datetime(2024, 7, 26)
 # Unicode keeps these two for a program's own use, so no text has them. They enclose a span's name.
 _MARK = re.compile("\ufdd0(.*?)\ufdd1")
+_SET_BY_US = ("messages", "add_generation_prompt")
 
 
 class Chat(str):
@@ -22,21 +23,44 @@ class Chat(str):
     spans: Mapping[str, Characters]
 
 
-def rendered(tokenizer: Any, value: Any, who: str = "the conversation") -> Any:
+def template_reads(tokenizer: Any, option: str) -> bool:
+    """Whether the tokenizer's chat template has a variable of that name."""
+    templates = getattr(tokenizer, "chat_template", None) or ""
+    texts = templates.values() if isinstance(templates, Mapping) else [templates]
+    code = " ".join(part for text in texts for part in re.findall(r"\{[{%].*?[%}]\}", text, re.S))
+    return option not in _SET_BY_US and option in re.findall(r"\w+", code)
+
+
+def checked_options(tokenizer: Any, options: Mapping[str, Any] | None) -> dict[str, Any]:
+    """A user's `chat_options`. A template would ignore in silence any that it does not read."""
+    if not isinstance(options, Mapping | None):
+        raise InputError(f"chat_options must be a dict, not {options!r:.60}.")
+    for name in options or {}:
+        if not template_reads(tokenizer, name):
+            raise InputError(
+                Argument("chat_options"),
+                f" has {name!r}, which is not an option of this tokenizer's chat template.",
+            )
+    return dict(options or {})
+
+
+def rendered(
+    tokenizer: Any, options: Mapping[str, Any], value: Any, who: str = "the conversation"
+) -> Any:
     """`value`, with a conversation, or each of a list of them, written out by the chat template."""
     if not isinstance(value, list) or not value:
         return value
     if not all(isinstance(turn, Mapping) and "role" in turn for turn in value):
-        return [rendered(tokenizer, item, f"row {row}") for row, item in enumerate(value)]
+        return [rendered(tokenizer, options, item, f"row {row}") for row, item in enumerate(value)]
     if not getattr(tokenizer, "chat_template", None):
         raise InputError("A conversation needs a tokenizer that has a chat template.")
     plain = _with_texts(value, lambda filled: filled.inputs, who)
     marked = _with_texts(value, _marked, who)
-    chat = Chat(_written_out(tokenizer, plain, who))
+    chat = Chat(_written_out(tokenizer, options, plain, who))
     chat.spans = {}
     if marked != plain:
         # A chat template may trim, move or repeat a turn, so the spans go through it as marks.
-        text, chat.spans = _without_marks(_written_out(tokenizer, marked, who))
+        text, chat.spans = _without_marks(_written_out(tokenizer, options, marked, who))
         if text != chat:
             raise InputError(
                 f"The chat template rewrites the slots of the template in {who}, so they cannot be "
@@ -45,7 +69,7 @@ def rendered(tokenizer: Any, value: Any, who: str = "the conversation") -> Any:
     return chat
 
 
-def _written_out(tokenizer: Any, turns: list[Any], who: str) -> str:
+def _written_out(tokenizer: Any, options: Mapping[str, Any], turns: list[Any], who: str) -> str:
     answering = turns[-1]["role"] == "assistant"
     try:
         text: str = tokenizer.apply_chat_template(
@@ -53,7 +77,8 @@ def _written_out(tokenizer: Any, turns: list[Any], who: str) -> str:
             tokenize=False,
             add_generation_prompt=not answering,
             continue_final_message=answering,
-            chat_template=_with_fixed_date(tokenizer.get_chat_template()),
+            chat_template=_with_fixed_date(tokenizer.get_chat_template(tools=options.get("tools"))),
+            **options,
         )
     except Exception as error:  # a template is a program, and may raise anything
         roles = [turn["role"] for turn in turns]

@@ -11,7 +11,7 @@ from intervene.errors import SiteError, suggest
 from intervene.inputs.arguments import TOKEN_INPUTS, has_token_inputs
 from intervene.inputs.row_keys import RowKey, row_keys
 from intervene.utils.activations import Bools, Ints
-from intervene.utils.indexing import Ends, Selector, Token, from_start, resolve
+from intervene.utils.indexing import Ends, New, Selector, Token, from_start, resolve
 
 Spans = Mapping[str, Selector]
 # Which sequence lies along an activation's token axis: the input's ("main"), the decoder's, or one
@@ -27,6 +27,12 @@ def positions(
     If only the first `prompt` tokens are the prompt, negative positions count from its end.
     """
     what = "token"
+    if isinstance(token, New):
+        raise SiteError(
+            f"iv.{token} selects generated tokens, and nothing is generated here. Use generate, or "
+            "on a dataset an iv.Judge as the only kind of metric. To edit the tokens of a given "
+            "answer too, use token=slice(-1, None)."
+        )
     if isinstance(token, str):
         span, _, end = token.rpartition(":")
         if token not in spans and span and end in ("first", "last"):
@@ -113,6 +119,11 @@ class Layout:
     def is_padded(self) -> bool:
         """Whether any column is not a token."""
         return any(len(row) != self.length for row in self.columns or ())
+
+    def cached_among(self, keys: int) -> int:
+        """How many of the `keys` of an attention come from a cache, before this batch's columns."""
+        has_cache = any(row and row[0] < 0 for row in self.columns or ())
+        return keys - (self.length or 0) if has_cache else 0
 
     def mask(self) -> Bools:
         """`[size, length]`: which columns are among `columns`."""

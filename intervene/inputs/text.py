@@ -104,6 +104,13 @@ def continuation(tokenizer: Any, prompt: Sequence[int], new: Sequence[int]) -> s
     return str(tokenizer.decode(new, skip_special_tokens=True))  # the prompt ends mid-character
 
 
+def token_text(tokenizer: Any, token: int) -> str:
+    """The text of one token, with any leading space, which it could lose if decoded alone."""
+    anchor = tokenizer.encode("a", add_special_tokens=False)
+    before, whole = tokenizer.decode(anchor), tokenizer.decode([*anchor, token])
+    return str(whole[len(before) :] if whole.startswith(before) else tokenizer.decode([token]))
+
+
 def _tokens_of_span(entry: Any, text: Text, encoded: Any, row: int) -> tuple[int, ...]:
     """The token indices in `text` that a substring, a pattern or a pair of those covers."""
     if not getattr(encoded, "encodings", None):

@@ -41,6 +41,22 @@ class SourceOf:
             raise InputError(f"A variable is named by a string, not {self.variable!r:.60}.")
 
 
+@dataclass(frozen=True)
+class InfoOf:
+    """As the value of a `Set` or the vector of an `Add` on a dataset: each example's own.
+
+    Args:
+        key: A key of the examples' `info`. Each holds a number, or a tensor `[size]` or `[tokens,
+            size]`, of one shape.
+    """
+
+    key: str
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.key, str):
+            raise InputError(f"A key of info is a string, not {self.key!r:.60}.")
+
+
 @dataclass(frozen=True, eq=False)
 class Swap(Edit):
     """Replace the features with those that the model computes on another input.
@@ -97,8 +113,8 @@ class Swap(Edit):
     def _depends_on_batch(self) -> str | None:
         if not isinstance(self.source, SourceOf):
             return "has a source for one batch, and not iv.SourceOf(variable)"
-        if self.source_site or self.source_edits:
-            return "has a source_site or source_edits"
+        if self.source_edits:
+            return "has source_edits"
         return super()._depends_on_batch()
 
     def _source(self) -> tuple[Any, Site]:
@@ -148,12 +164,13 @@ class Set(Edit):
     Args:
         site: Where to edit.
         value: A number, or a tensor `[size]`, `[batch, size]` or `[batch, tokens, size]`. The batch
-            and token axes may have length 1. Gradients flow to it.
+            and token axes may have length 1. Gradients flow to it. On a dataset, `iv.InfoOf(key)`
+            gives each example its own.
         subspace: The coordinates to edit in, such as `basis[name]`. The default is the neurons.
         rows: The rows to edit: a boolean mask `[batch]` or a list of indices. The default is all.
     """
 
-    value: Tensor | float
+    value: Tensor | float | InfoOf
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -168,6 +185,14 @@ class Set(Edit):
     def _for_part(self, token_indices: Ints) -> Self:
         return self._with(value=_at_tokens(self.value, token_indices, "value"))
 
+    def _for_examples(self, values_of: Callable[[str], Tensor]) -> Self:
+        key = self._info_key
+        return self if key is None else self._with(value=_by_row(values_of(key)))
+
+    @property
+    def _info_key(self) -> str | None:
+        return self.value.key if isinstance(self.value, InfoOf) else None
+
 
 @dataclass(frozen=True, eq=False)
 class Add(Edit):
@@ -176,7 +201,8 @@ class Add(Edit):
     Args:
         site: Where to edit.
         vector: A number, or a tensor `[size]`, `[batch, size]` or `[batch, tokens, size]`. The
-            batch and token axes may have length 1. Gradients flow to it.
+            batch and token axes may have length 1. Gradients flow to it. On a dataset,
+            `iv.InfoOf(key)` gives each example its own.
         subspace: The coordinates to edit in, such as `basis[name]`. The default is the neurons.
         rows: The rows to edit: a boolean mask `[batch]` or a list of indices. The default is all.
         scale: A number, or a tensor with no axes, that multiplies `vector`.
@@ -189,7 +215,7 @@ class Add(Edit):
                 [ 3., -1.]])
     """
 
-    vector: Tensor | float
+    vector: Tensor | float | InfoOf
     _: KW_ONLY
     scale: float = 1.0
 
@@ -210,6 +236,14 @@ class Add(Edit):
 
     def _for_part(self, token_indices: Ints) -> Self:
         return self._with(vector=_at_tokens(self.vector, token_indices, "vector"))
+
+    def _for_examples(self, values_of: Callable[[str], Tensor]) -> Self:
+        key = self._info_key
+        return self if key is None else self._with(vector=_by_row(values_of(key)))
+
+    @property
+    def _info_key(self) -> str | None:
+        return self.vector.key if isinstance(self.vector, InfoOf) else None
 
 
 @dataclass(frozen=True, eq=False)
@@ -358,14 +392,25 @@ Edit._SAVABLE.update(
 )
 
 
-def _varies_by_row(value: Tensor | float) -> str | None:
+@dataclass(frozen=True)
+class _NumberByRow:
+    """One number for each row, `[batch]`, which fills all of that row's features."""
+
+    numbers: Tensor
+
+
+def _by_row(values: Tensor) -> Tensor | _NumberByRow:
+    return _NumberByRow(values) if values.ndim == 1 else values
+
+
+def _varies_by_row(value: object) -> str | None:
     """The reason for `_depends_on_batch` if `value` has an entry for each row."""
     has_rows = isinstance(value, Tensor) and value.ndim > 1 and len(value) > 1
     return "has a value for each row" if has_rows else None
 
 
-def _as_tensor(value: Any, name: str) -> Tensor:
-    if isinstance(value, Tensor):
+def _as_tensor(value: Any, name: str) -> Tensor | InfoOf:
+    if isinstance(value, Tensor | InfoOf):
         return value  # not a copy, so that a parameter trains
     try:
         return torch.tensor(value, dtype=torch.float64)
@@ -383,7 +428,7 @@ def _as_scalar(value: Any, name: str) -> Any:
     return float(value)
 
 
-def _at_tokens(value: Tensor | float, token_indices: Ints, name: str) -> Tensor | float:
+def _at_tokens(value: object, token_indices: Ints, name: str) -> object:
     """Select `token_indices` `[batch, tokens]` from `value`, if it has an entry for each token."""
     if not isinstance(value, Tensor) or value.ndim != 3 or value.shape[1] == 1:
         return value
@@ -415,10 +460,17 @@ def _if_finite(edit: Edit, value: Tensor, current: Activations, name: str) -> Te
     return value.to(current.values.device)
 
 
-def _with_three_axes(value: Tensor | float, current: Activations, name: str) -> Tensor:
+def _with_three_axes(given: Any, current: Activations, name: str) -> Tensor:
     """A user's value as `[batch or 1, tokens or 1, size]`. A first axis is always the batch."""
     target = current.values
-    value = torch.as_tensor(value).to(at_least_float32(target[:0]).dtype)
+    if isinstance(given, InfoOf):
+        raise InputError(
+            f"{name} is {given.key!r} from an example's info, and a call has no examples. Use "
+            "iv.evaluate, or give a tensor with a row for each input."
+        )
+    if isinstance(given, _NumberByRow):
+        given = given.numbers[:, None].expand(-1, target.shape[2])
+    value = torch.as_tensor(given).to(at_least_float32(target[:0]).dtype)
     if value.ndim == 0:
         return value.expand(1, 1, target.shape[2])
     shape = list(value.shape)

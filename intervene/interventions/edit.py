@@ -28,8 +28,8 @@ class Edit(Pretrained):
     """The base class of edits. An edit replaces features of the activations at one site.
 
     Pass edits to a model's call, as in `model(base, [iv.Zero(site)])`. Those at one site apply in
-    list order. Use a subclass: `Swap`, `Set`, `Add`, `Zero`, `Mean`, `Noise`, `Apply`, `LoReFT`,
-    `DiReFT` or `SteeringVector`.
+    list order. Use a subclass: `Swap`, `Set`, `Add`, `Zero`, `Mean`, `Noise`, `Apply`,
+    `Knockout`, `LoReFT`, `DiReFT` or `SteeringVector`.
 
     For an edit of your own, write a subclass with a `forward`. Those of its attributes that are a
     `torch.nn.Parameter` or a `torch.nn.Module` are its parameters in an `Intervention`.
@@ -175,6 +175,11 @@ class Edit(Pretrained):
 
     def _as_saved_edit(self) -> SavedEdit:
         """All that is saved of it. It raises if it needs code or an input."""
+        if self._info_key is not None:
+            raise StorageError(
+                f"This {type(self).__name__} cannot be saved, because it reads the examples' info. "
+                "Save its basis in an iv.Alignment, and make the edit again in code."
+            )
         for kind, (edit_class, names) in self._SAVABLE.items():
             if edit_class is type(self) and not self._holds_inputs:
                 values = self._saved_values(names)
@@ -261,6 +266,15 @@ class Edit(Pretrained):
     def _for_rows(self, keys: Callable[[], Sequence[RowKey]]) -> Self:
         """This edit for one batch. `keys` gives what each row's random numbers depend on."""
         return self
+
+    def _for_examples(self, values_of: Callable[[str], Tensor]) -> Self:
+        """This edit for some examples. `values_of` gives an entry of each one's `info`."""
+        return self
+
+    @property
+    def _info_key(self) -> str | None:
+        """The key of the examples' `info` that it reads, if any."""
+        return None
 
     def _for_part(self, token_indices: Ints) -> Self:
         """This edit for one forward pass of `generate`: the prompt, or one new token.

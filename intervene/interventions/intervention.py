@@ -17,7 +17,7 @@ from intervene.interventions.edit import Edit, as_edits
 from intervene.interventions.formats import pyreft
 from intervene.saving.identity import Identity, identity_of
 from intervene.saving.pretrained import Pretrained
-from intervene.sites import Location, Locations, Site
+from intervene.sites import AnyLocation, CrossLocation, Location, Locations, Site, require_site
 from intervene.utils.activations import Ints
 
 
@@ -49,8 +49,7 @@ class Intervention(Pretrained, nn.Module):
         self._distinct_bases = [basis for basis in bases if basis is not None]
         self._bases = nn.ModuleList(self._distinct_bases)
         self._weights = _weights_of(self._edits)
-        locations = (Location(edit.site, variable_of(edit)) for edit in self._edits)
-        self._locations = tuple(dict.fromkeys(locations))
+        self._locations: Locations = tuple(dict.fromkeys(map(location_of, self._edits)))
         by_id = {id(edit._made_for): edit._made_for for edit in self._edits if edit._made_for}
         models = list(by_id.values())
         self._made_for: Identity | None = models[0] if models else None
@@ -265,7 +264,7 @@ class PerExample(Intervention):
             for place, intervention in enumerate(interventions)
             if intervention is not None
         }
-        locations: list[Location] = []
+        locations: list[AnyLocation] = []
         for intervention in self._chosen.values():
             locations += intervention.locations
         self._locations = tuple(dict.fromkeys(locations))
@@ -280,12 +279,20 @@ class PerExample(Intervention):
         return edits
 
 
-def swaps(subspaces: Mapping[Location, Coordinates | None]) -> Intervention:
+def swaps(subspaces: Mapping[Any, Coordinates | None]) -> Intervention:
     """Swaps from each example's sources, in the given subspaces. `None` is the whole site."""
     return Intervention(
         Swap(site, SourceOf(str(variable)), subspace=subspace)
         for (site, variable), subspace in subspaces.items()
     )
+
+
+def location_of(edit: Edit) -> AnyLocation:
+    """Where `edit` acts, and what it reads of an example."""
+    variable, source_site = variable_of(edit), getattr(edit, "source_site", None)
+    if variable is None or source_site in (None, edit.site):
+        return Location(edit.site, variable)
+    return CrossLocation(edit.site, variable, require_site(source_site, "source_site"))
 
 
 def variable_of(edit: Edit) -> str | None:

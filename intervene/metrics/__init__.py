@@ -7,7 +7,12 @@ from intervene.metrics import builtin
 from intervene.metrics.base import Metric
 from intervene.metrics.exact_match import ExactMatch
 from intervene.metrics.facts import MetricFacts
-from intervene.metrics.functions import LogitsFunction, LossFunction, MetricFunction
+from intervene.metrics.functions import (
+    LogitsFunction,
+    LossFunction,
+    MetricFunction,
+    takes_arguments,
+)
 
 METRICS: dict[str, Metric] = {
     metric.name: metric
@@ -37,6 +42,12 @@ def as_metric(metric: MetricLike | None, argument: str = "metric") -> Metric:
         return metric
     is_metric_class = isinstance(metric, type) and issubclass(metric, Metric)
     if callable(metric) and not is_metric_class:
+        if not takes_arguments(metric, 2):
+            raise InputError(
+                Argument(argument),
+                " must take (logits, labels). For a function of the generated text, use "
+                "iv.Judge(lambda text, example: ...).",
+            )
         return LossFunction(metric) if argument == "loss" else MetricFunction(metric)
     if not isinstance(metric, str) or metric not in METRICS:
         raise InputError(

@@ -12,19 +12,19 @@ from torch import Tensor
 from intervene.data.example_batch import ExampleBatch
 from intervene.errors import InputError
 from intervene.metrics.base import Metric
-from intervene.metrics.readouts import Generated
+from intervene.metrics.readouts import Generated, Writing
 
 _SPARE_TOKENS = 3  # the model may spell an answer in more tokens, and the next one ends its word
 
 
 @dataclass(frozen=True)
 class _StartsWithLabel(Generated):
-    def new_tokens(self, batch: ExampleBatch) -> int:
+    def writing(self, batch: ExampleBatch) -> Writing:
         data = batch.data
         if not data.labels.are_classes:
             raise InputError("exact_match needs labels that are text or token ids.")
         longest = data.answers.longest_label if data.answers else int(data.labels.counts.max())
-        return longest + _SPARE_TOKENS
+        return Writing(longest + _SPARE_TOKENS)
 
     def from_texts(self, texts: list[str], batch: ExampleBatch) -> Tensor:
         data = batch.data

@@ -1,5 +1,6 @@
 """A user's `(logits, labels)` functions, as metrics."""
 
+import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -63,6 +64,17 @@ class LossOfBatch(Metric):
 
     def __call__(self, output: Tensor, batch: ExampleBatch) -> Tensor:
         return self._inner.loss(output, batch).expand(len(batch))
+
+
+def takes_arguments(function: Callable[..., object], count: int) -> bool:
+    """Whether `function` may be called with that many arguments, as far as can be told."""
+    try:
+        inspect.signature(function).bind(*range(count))
+    except TypeError:
+        return False
+    except ValueError:  # a built-in function may have no signature
+        pass
+    return True
 
 
 def _described(value: object) -> str:

@@ -1,6 +1,9 @@
 """What a metric needs of the model's output. Less than all of the logits is often faster."""
 
+import os
+from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 import torch
@@ -22,8 +25,10 @@ class Readout:
     Attributes:
         by_token: Whether the result has a row for each label token, and not for each example.
         scores_base_labels: Whether it needs the probability of each `base_label`.
+        reads_examples: Whether it reads the examples as the user gave them, and not their labels.
     """
 
+    reads_examples = False
     by_token = False
     scores_base_labels = False
 
@@ -81,7 +86,7 @@ class LabelScores(Readout):
 
     def fuses_with(self, head: nn.Linear, batch: ExampleBatch) -> bool:
         answers = batch.data.answers
-        return _is_cpu_float32(head) and not (answers and answers.has_choices)
+        return is_cpu_float32(head) and not (answers and answers.has_choices)
 
     def from_hidden(self, head: nn.Linear, hidden: Tensor, batch: ExampleBatch) -> Tensor:
         _require_classes(batch, (len(hidden), len(head.weight)), self.argument)
@@ -131,7 +136,7 @@ class LabelPair(Readout):
         answers = batch.data.answers
         if answers and answers.pairs is None:
             return False
-        return _is_cpu_float32(head) or not self.normalised
+        return is_cpu_float32(head) or not self.normalised
 
     def from_hidden(self, head: nn.Linear, hidden: Tensor, batch: ExampleBatch) -> Tensor:
         pairs = self._pairs(batch, len(head.weight)).to(hidden.device)
@@ -244,14 +249,29 @@ class WithUnedited(Readout):
             object.__setattr__(self, name, getattr(self.inner, name))
 
 
+@dataclass(frozen=True)
+class Writing:
+    """How to generate: the most new tokens, other keywords of `generate`, and a seed to sample."""
+
+    new_tokens: int
+    options: Mapping[str, Any] = field(default_factory=dict)
+    seed: int = 0
+
+
 class Generated(Readout):
-    """A result that the executor gets by greedy generation, and not from the logits."""
+    """A result that the executor gets from generated text, and not from the logits.
+
+    Attributes:
+        out: A file that keeps the texts.
+    """
+
+    out: str | os.PathLike[str] | None = None
 
     def from_logits(self, logits: Tensor, batch: ExampleBatch) -> Tensor:
         raise InputError("A metric of generated text needs a model that can generate.")
 
-    def new_tokens(self, batch: ExampleBatch) -> int:
-        """How many tokens to generate."""
+    def writing(self, batch: ExampleBatch) -> Writing:
+        """How to generate."""
         raise NotImplementedError
 
     def from_texts(self, texts: list[str], batch: ExampleBatch) -> Tensor:
@@ -259,7 +279,8 @@ class Generated(Readout):
         raise NotImplementedError
 
 
-def _is_cpu_float32(head: nn.Linear) -> bool:
+def is_cpu_float32(head: nn.Linear) -> bool:
+    """Whether the fused kernels can read `head`."""
     return (head.weight.device.type, head.weight.dtype) == ("cpu", torch.float32)
 
 

@@ -17,6 +17,7 @@ from intervene.metrics import AMONG_ANSWERS, METRICS, facts_by_name
 from intervene.model import IntervenableModel
 from intervene.report import breakdown, cases, heatmaps, pictures
 from intervene.report.results import Results, cells_table, fits_table, heading_of, place_of
+from intervene.report.steering import Steered
 from intervene.report.tokens import TokenColumns
 from intervene.results.tables import Table
 
@@ -104,6 +105,11 @@ def patch_page(
             for (group, metric), grid in by_group.items()
         ],
     )
+
+
+def steering_page(steered: Steered, provenance: Provenance) -> str:
+    """The report of a steering vector."""
+    return _render("steering.html", provenance, steered.effect.plan, steered=steered)
 
 
 def _render(name: str, provenance: Provenance, plan: Plan, **values: Any) -> str:

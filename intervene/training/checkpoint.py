@@ -153,6 +153,9 @@ def _fingerprint(trainer: Trainer, state: TrainState | None) -> Fingerprint:
     objects["batch_size"] = executor.config.batch_size
     if state:
         objects |= {"edits": state.intervention.edits, "intervention": type(state.intervention)}
+        if keys := [edit._info_key for edit in state.intervention.edits if edit._info_key]:
+            infos = executor.data.infos.values()
+            objects["info that the edits read"] = [[info.get(k) for k in keys] for info in infos]
 
     def run() -> dict[str, Tensor]:
         logits = executor.logits(trainer.examples[:1])

@@ -134,6 +134,12 @@ class TrainConfig:
                 "torch.optim.AdamW or functools.partial(torch.optim.SGD, momentum=0.9), not a "
                 f"{type(self.optimizer).__name__}."
             )
+        if any(metric.readout.reads_examples for metric in self.scored):
+            raise InputError(
+                "A Judge has no gradient, so training cannot use it. Train on examples whose label "
+                "is the text that you want, and then give the judge to iv.evaluate. Or choose a "
+                "layer and a strength by it, with iv.sweep_steering."
+            )
         for metric in self.scored[2:]:
             if metric.name in ("value", "iia", "loss"):
                 raise InputError(

@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from typing import Any, TypeAlias
 
 from intervene.errors import InputError, InterveneError, SiteError
@@ -41,8 +41,39 @@ class Ends:
         return f"Ends({self.first}, {self.last})"
 
 
+@dataclass(frozen=True)
+class New:
+    """Tokens that the model generates, as the `token` of a site. `New()` is all of them.
+
+    It works in `generate`, and on a dataset with a metric of generated text. An edit at a token
+    changes the tokens after it, so the first new token stays as it is, and the last is never run.
+
+    Args:
+        index: Only the new token at this index, from 0.
+        after: Only the one that follows the first occurrence of this text in what is generated.
+    """
+
+    index: int | None = None
+    _: KW_ONLY
+    after: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.index is not None:
+            index = whole_number(self.index, "The index of iv.New", minimum=0, error=SiteError)
+            object.__setattr__(self, "index", index)
+        if self.after is not None and not (isinstance(self.after, str) and self.after):
+            raise SiteError(f"after must be some text, not {self.after!r:.60}.")
+        if self.index is not None and self.after is not None:
+            raise SiteError("Give iv.New an index or after=, not both.")
+
+    def __repr__(self) -> str:
+        if self.after is not None:
+            return f"New(after={self.after!r})"
+        return "New()" if self.index is None else f"New({self.index})"
+
+
 Selector: TypeAlias = int | slice | Sequence[int]
-Token: TypeAlias = Selector | Ends | str | None  # what a site takes as `token`
+Token: TypeAlias = Selector | Ends | New | str | None  # what a site takes as `token`
 
 
 def to_python(value: Any) -> Any:
@@ -82,6 +113,13 @@ def normalise(value: Any, what: str, error: type[InterveneError] = SiteError) ->
     if isinstance(value, bool) or not isinstance(value, int):
         raise error(f"{what} must be an int, a slice or a list of ints, not {value!r}.")
     return value
+
+
+def as_token(value: Any, what: str) -> Token:
+    """Check anything that selects tokens."""
+    is_named = value is None or isinstance(value, str | Ends | New)
+    token: Token = value if is_named else normalise(value, what)
+    return token
 
 
 def resolve(selector: Selector | Ends | None, size: int) -> Sequence[int]:

@@ -71,6 +71,7 @@ ANALYSES = TRAININGS | {
     "evaluate": _call(iv.evaluate, alignment, EXAMPLES, **METRIC),
     "explain": _call(iv.explain, alignment, EXAMPLES, check=2),
     "keep_correct": _call(iv.keep_correct, EXAMPLES, metric=lambda logits, labels: labels < 8),
+    "logit_lens": _call(iv.logit_lens, EXAMPLES),
     "patch": _call(iv.patch, EXAMPLES, [SITE, iv.Site("mlp_output", layer=0, token=1)]),
     "patch_edges": _call(iv.patch_edges, EXAMPLES, method="eap", check=2),
     "patch_heads": _call(iv.patch_heads, EXAMPLES, layers=1, heads="all"),

@@ -6,6 +6,7 @@ from dataclasses import replace
 import torch
 
 from intervene.analysis.mean_ablation import with_fixed_means
+from intervene.analysis.patching.answers import predictions_by_cell, texts_by_cell, top_answer_for
 from intervene.analysis.patching.layout import GridLayout
 from intervene.analysis.patching.pairs import counted_pairs, metrics_for_pairs
 from intervene.analysis.patching.result import PatchGrid, sites_of
@@ -50,19 +51,22 @@ def edit_grid(
         examples = with_differences(network, examples, "examples")
     by_cell = with_fixed_means(network, by_cell, [example.base for example in examples], config)
     cells = [for_a_dataset(edits, "edit") for edits in by_cell]
-    if not any(map(variable_of, every)):
-        examples = [replace(example, sources={}) for example in examples]
+    swaps = any(map(variable_of, every))
 
     metrics = metrics_for_pairs(metric, examples)
     asked_first, groups = metrics[0].name, list(dict.fromkeys(cell.locations for cell in cells))
-    with Executor.open(network, {"examples": examples}, groups, config, metrics) as executor:
+    with Executor.open(
+        network, {"examples": examples}, groups, config, metrics, with_sources=swaps
+    ) as executor:
         indices = executor.data.splits["examples"]
         metrics = executor.leading(metrics)
         counted = torch.from_numpy(counted_pairs(executor.data, indices, *metrics))
-        scores = executor.score([Intervention(), *cells], indices, *metrics)
+        added = top_answer_for(executor, metrics)
+        scores = executor.score([Intervention(), *cells], indices, *metrics, *added)
+    predictions = predictions_by_cell(executor, layout, scores[len(metrics) :, 1:])
 
     kept, grids = Groups.of(executor.data, indices), dict[str, PatchGrid]()
-    for scored, by_intervention in zip(metrics, scores, strict=True):
+    for scored, by_intervention in zip(metrics, scores[: len(metrics)], strict=True):
         grids[scored.name] = PatchGrid(
             sites=[list(row) for row in layout.rows],
             axis=layout.axis,
@@ -74,6 +78,8 @@ def edit_grid(
             method="exact",
             agreement=None,
             counted=None if counted.all() else counted,
+            texts=texts_by_cell(executor, layout, scored, cells),
+            predictions=predictions,
             _facts=scored.facts,
             _groups=kept,
             _unpatched=by_intervention[:1],

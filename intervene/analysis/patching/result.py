@@ -2,6 +2,7 @@
 
 import math
 import textwrap
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -26,6 +27,7 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 Cell = Site | tuple[Site, ...]
+ByCell = list[list[list[Any]]]
 _PRINTED, _MOST_BARS = 5, 40
 _UNBOUNDED = (-math.inf, math.inf)
 
@@ -38,6 +40,10 @@ def sites_of(cell: Cell) -> tuple[Site, ...]:
 def name_of(cell: Cell) -> str:
     """A cell's sites, spelled out."""
     return ", ".join(map(repr, sites_of(cell)))
+
+
+def _among(by_cell: ByCell | None, examples: Iterable[int]) -> ByCell | None:
+    return by_cell and [[[cell[at] for at in examples] for cell in row] for row in by_cell]
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -59,6 +65,8 @@ class PatchGrid(AnalysisResult):
         method: `"exact"`, or `"attribution"` if the scores are linear estimates.
         agreement: For attribution, how well some of its scores agree with exact patching.
         counted: For each example, whether it is in the means. `None` means that all are.
+        texts: With a metric of generated text, what the model wrote: `[row][column][example]`.
+        predictions: Each example's likeliest choice, likewise, if the examples have `choices`.
     """
 
     sites: list[list[Any]]
@@ -72,6 +80,8 @@ class PatchGrid(AnalysisResult):
     method: str
     agreement: Agreement | None
     counted: Tensor | None
+    texts: ByCell | None = None
+    predictions: ByCell | None = None
     _facts: MetricFacts
     _groups: Groups
     _unpatched: Tensor  # the scores with no patch: a row for the bases, and any for the sources
@@ -161,6 +171,8 @@ class PatchGrid(AnalysisResult):
                 scores=self.scores[..., kept],
                 metrics={},
                 counted=counted,
+                texts=_among(self.texts, members),
+                predictions=_among(self.predictions, members),
                 _groups=self._groups.among(members),
                 _unpatched=self._unpatched[:, kept],
             )

@@ -8,6 +8,7 @@ from typing import Unpack
 import torch
 from torch import Tensor
 
+from intervene.analysis.patching.answers import predictions_by_cell, texts_by_cell, top_answer_for
 from intervene.analysis.patching.attribution import attribute
 from intervene.analysis.patching.edits import EditAt, edit_grid
 from intervene.analysis.patching.layout import GridLayout
@@ -140,15 +141,18 @@ def patch_grid(
         _require_single_sites(layout.cells)
     network, asked_first = network_of(model), metrics[0].name
     cells = [tuple(Location(site, variable) for site in sites_of(cell)) for cell in layout.cells]
-    if needs_differences(site for cell in cells for site, _ in cell):
+    if needs_differences(at.site for cell in cells for at in cell):
         examples = with_differences(network, examples, "examples")  # a source also runs alone
     agreements: dict[str, Agreement] = {}
+    patches, predictions = _swaps_at(cells) if is_exact else [], None
     with _open(network, examples, cells, metrics, config, is_exact=is_exact) as executor:
         pairs, sources = executor.data.splits[_PAIRS], executor.data.splits[_SOURCES]
         metrics = executor.leading(metrics)
         counted = torch.from_numpy(counted_pairs(executor.data, pairs, *metrics))
         if is_exact:
-            scores, unpatched = _exact(executor, cells, metrics)
+            added = top_answer_for(executor, metrics)
+            scores, unpatched = _exact(executor, patches, metrics + added)
+            predictions = predictions_by_cell(executor, layout, scores[len(metrics) :])
         else:
             sites = [location.site for (location,) in cells]
             effects, unpatched = attribute(executor, sites, pairs, sources, metrics)
@@ -191,6 +195,8 @@ def patch_grid(
             method=method,
             agreement=agreements.get(scored.name),
             counted=None if counted.all() else counted,
+            texts=texts_by_cell(executor, layout, scored, patches),
+            predictions=predictions,
             _facts=scored.facts,
             _groups=groups,
             _unpatched=unpatched[number],
@@ -228,14 +234,17 @@ def _open(
     )
 
 
+def _swaps_at(cells: Sequence[Locations]) -> list[Intervention]:
+    return [swaps(dict.fromkeys(locations)) for locations in cells]
+
+
 def _exact(
-    executor: Executor, cells: Sequence[Locations], metrics: Sequence[Metric]
+    executor: Executor, patches: Sequence[Intervention], metrics: Sequence[Metric]
 ) -> tuple[Tensor, Tensor]:
     """The scores `[metrics, cells, examples]`, and those of the bases and of the sources."""
     pairs, sources = executor.data.splits[_PAIRS], executor.data.splits[_SOURCES]
     on_bases = executor.score([Intervention()], pairs, *metrics, progress=False)
     on_sources = executor.score([Intervention()], sources, *metrics, progress=False)
-    patches = [swaps(dict.fromkeys(locations)) for locations in cells]
     scores = executor.score_patches(patches, pairs, on_bases[:, 0], *metrics)
     return scores, torch.cat([on_bases, on_sources], 1)
 
@@ -250,7 +259,7 @@ def _exact_effects(
     """The mean change that each patch makes: `[metrics, cells]`."""
     quiet = replace(config, progress=False)
     with _open(network, pairs, cells, metrics, quiet, is_exact=True) as executor:
-        scores, unpatched = _exact(executor, cells, metrics)
+        scores, unpatched = _exact(executor, _swaps_at(cells), metrics)
     return (scores - unpatched[:, :1]).mean(2)
 
 

@@ -28,6 +28,8 @@ class SteeringCell:
     random: dict[str, ExampleScores]
     kl: float
     random_kl: float
+    texts: list[str] | None
+    random_texts: list[str] | None
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -36,14 +38,17 @@ class SteeringSweep(AnalysisResult):
 
     Attributes:
         vectors: Each layer's intervention, at strength 1. `vectors[15].scaled(2)` is that of a row.
+        random_vectors: The same for the random directions.
         left_out: The number of examples that do not count, because their two labels are equal.
     """
 
     metric: str
     vectors: dict[int | None, Intervention]
+    random_vectors: dict[int | None, Intervention]
     left_out: int
     _cells: list[SteeringCell]
     _unedited: dict[str, ExampleScores]
+    _unedited_texts: list[str] | None
     _members: Ints | None = None  # the examples of one group, in a result of `by`
 
     @cached_property
@@ -81,6 +86,32 @@ class SteeringSweep(AnalysisResult):
                 row["no_intervention_among_answers"] = mean(self._unedited, AMONG_ANSWERS)
             rows.append(row)
         return rows
+
+    @property
+    def texts(self) -> dict[tuple[int | None, float], list[str]] | None:
+        """With a metric of generated text, what the model wrote at each `(layer, strength)`."""
+        return self._by_cell([cell.texts for cell in self._cells])
+
+    @property
+    def random_texts(self) -> dict[tuple[int | None, float], list[str]] | None:
+        """The same for the random directions."""
+        return self._by_cell([cell.random_texts for cell in self._cells])
+
+    @property
+    def unedited_texts(self) -> list[str] | None:
+        """The same with no intervention."""
+        return self._of_members(self._unedited_texts)
+
+    def _by_cell(self, texts: list[list[str] | None]) -> dict[Any, list[str]] | None:
+        if self._unedited_texts is None:
+            return None
+        places = [(cell.layer, cell.strength) for cell in self._cells]
+        return {at: self._of_members(own) or [] for at, own in zip(places, texts, strict=True)}
+
+    def _of_members(self, texts: list[str] | None) -> list[str] | None:
+        if texts is None or self._members is None:
+            return texts
+        return [texts[place] for place in self._members]
 
     def by(self, key: str) -> dict[Any, "SteeringSweep"]:
         """Break the effects down by what the examples say of themselves. The damage is the same.

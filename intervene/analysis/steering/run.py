@@ -27,7 +27,7 @@ from intervene.metrics import METRICS, MetricLike
 from intervene.model import IntervenableModel
 from intervene.results.scoring import score_examples
 from intervene.sites import Locations, Site, require_site
-from intervene.utils.indexing import whole_number
+from intervene.utils.indexing import New, whole_number
 
 # The edited and the unedited logits, their log-probabilities, and the terms of the divergence.
 _COPIES_OF_LOGITS = 12
@@ -104,7 +104,8 @@ def sweep_steering(
         token: Where it is added. The default is from the prompt's last token on.
         read_at: The token at which each input of `pairs` is read.
         metric: The effect, as for `evaluate`. The default is `"logit_difference"` if every example
-            has a `base_label`, and else `"probability"`.
+            has a `base_label`, and else `"probability"`. With an `iv.Judge`, the examples need no
+            labels.
         seed: Draws the random directions.
         batch_size: The number of examples in one step.
         **options: The run options: `replay`, `cache`, `budget` and `progress`.
@@ -113,29 +114,34 @@ def sweep_steering(
         A row for each layer and strength, and the intervention of any of them.
     """
     network, config = network_of(model), ExecutionConfig.of(sweep_steering, options, batch_size)
-    examples = [replace(example, sources={}) for example in checked_examples(examples, "examples")]
+    examples = checked_examples(examples, "examples")
     effect, *others = metrics_for_pairs(metric, examples)
     if others:
         raise InputError("metric must be one metric here, not a list.")
     strengths = listed(strengths, "strengths")
     steered_layers = layers_of_one(network.architecture, component, layers)
     sites = [Site(component, layer=layer, token=token) for layer in steered_layers]
+    if isinstance(sites[0].token, New):
+        raise InputError("The damage is measured on given text, so use token=slice(-1, None).")
     texts = _continuations(network, neutral, sites[0].token)
     seed = whole_number(seed, "seed", minimum=0)
 
     vectors: dict[int | None, Intervention] = {}
+    controls: dict[int | None, Intervention] = {}
     interventions = []  # for each cell, its vector and then its random control
     for site, vector in zip(sites, _differences(model, pairs, sites, read_at, config), strict=True):
         rng = np.random.default_rng([seed, site.layer or 0])  # the same in any sweep of this layer
         noise = torch.from_numpy(rng.standard_normal(len(vector), dtype=np.float32))
         vectors[site.layer] = _adding(site, vector, model)
-        control = _adding(site, noise * vector.norm() / noise.norm(), model)
+        controls[site.layer] = control = _adding(site, noise * vector.norm() / noise.norm(), model)
         for strength in strengths:
             interventions += [vectors[site.layer].scaled(strength), control.scaled(strength)]
 
     groups = [steering.locations for steering in vectors.values()]
     splits = {"examples": examples}
-    with Executor.open(network, splits, groups, config, [effect], together=True) as executor:
+    with Executor.open(
+        network, splits, groups, config, [effect], together=True, with_sources=False
+    ) as executor:
         indices = executor.data.splits["examples"]
         counted = indices[counted_pairs(executor.data, indices, effect)]
         metrics = executor.leading([effect])
@@ -152,13 +158,17 @@ def sweep_steering(
             random={name: by_intervention[random] for name, by_intervention in scores.items()},
             kl=damages[steered],
             random_kl=damages[random],
+            texts=executor.texts(effect, interventions[steered], counted),
+            random_texts=executor.texts(effect, interventions[random], counted),
         )
         cells.append(cell)
     return SteeringSweep(
         metric=effect.name,
         vectors=vectors,
+        random_vectors=controls,
         left_out=len(examples) - len(counted),
         _cells=cells,
+        _unedited_texts=executor.texts(effect, Intervention(), counted),
         _unedited={name: by_intervention[-1] for name, by_intervention in scores.items()},
     )
 

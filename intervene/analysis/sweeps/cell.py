@@ -28,6 +28,7 @@ class Cell:
     """One method at one site or at a set of sites, with one rank and seed.
 
     Attributes:
+        variables_at: The variables at each site, unless all of them are at all sites.
         state: The alignment and its training, once the cell has begun.
         start: The alignment before training, if the method trains.
         scores: Once it is finished, `[3 or more, test examples]`: the scores with the alignment,
@@ -41,6 +42,7 @@ class Cell:
     method: Method
     sizes: dict[str, int]
     seed: int
+    variables_at: dict[Site, list[str]] | None = None
     state: TrainState | None = None
     start: Alignment | None = None
     scores: Tensor | None = None
@@ -51,7 +53,12 @@ class Cell:
     @property
     def locations(self) -> Locations:
         """Where the cell swaps."""
-        return tuple(Location(site, variable) for site in self.sites for variable in self.sizes)
+        return tuple(Location(site, name) for site in self.sites for name in self.sizes_at(site))
+
+    def sizes_at(self, site: Site) -> dict[str, int]:
+        """The number of dimensions for each variable that is at `site`."""
+        names = self.variables_at[site] if self.variables_at else self.sizes
+        return {name: size for name, size in self.sizes.items() if name in names}
 
     def begin(self, trainer: Trainer, alignment: Alignment) -> TrainState:
         """Give the cell its state, which starts from `alignment`."""
@@ -66,7 +73,7 @@ class Cell:
         bases: dict[Site, Basis] = {}
         for number, site in enumerate(self.sites):
             seed = self.seed + _SEEDS_APART * number
-            bases |= dict(method.build(executor, site, dict(self.sizes), seed).items())
+            bases |= dict(method.build(executor, site, self.sizes_at(site), seed).items())
         return Alignment(bases)
 
     @property
@@ -109,7 +116,7 @@ class Cell:
             state = self.begin(trainer, Alignment(saved_alignment.from_archive(saved)))
         self.scores, changed = load_state(state, saved)
         # A cell that does not record them had a control of the sizes that were asked for.
-        asked_sizes = [self.sizes for _ in self.sites]
+        asked_sizes = [self.sizes_at(site) for site in self.sites]
         if saved.content.get("control's sizes", asked_sizes) != self.found_sizes:
             self.scores = None
         self.among_answers = saved.tensors.get("among answers")

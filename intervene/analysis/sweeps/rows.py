@@ -77,7 +77,7 @@ def row_of(
         "val_value": kept_epoch.get("val_value"),
         "val_loss": kept_epoch.get("val_loss"),
         "trained": any(cast(TrainState, cell.state).moved) if cell.method.trains else None,
-        "site": ", ".join(map(repr, cell.sites)),
+        "site": _sites_in_words(cell),
         "method": cell.method.name,
         "head": place["head"],
         "asked_rank": rank_of(cell.sizes),
@@ -92,6 +92,12 @@ def row_of(
         values = first.values[torch.from_numpy(mask)]
         row[f"value_{variable}"] = values.mean().item() if len(values) else None
     return with_iia(row, fit.metric, swapped)
+
+
+def _sites_in_words(cell: Cell) -> str:
+    if cell.variables_at is None:
+        return ", ".join(map(repr, cell.sites))
+    return ", ".join(f"{' and '.join(names)} at {at}" for at, names in cell.variables_at.items())
 
 
 def best_row(rows: Sequence[Row], score: str, *, higher_is_better: bool) -> Row:

@@ -6,7 +6,7 @@ import json
 import logging
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, Unpack
+from typing import Any, NamedTuple, Unpack
 
 from intervene.analysis.site_lists import listed_site_sets, site_grid
 from intervene.analysis.sweeps.cell import Cell
@@ -35,6 +35,7 @@ from intervene.training.trainer import Trainer
 from intervene.utils.indexing import whole_number
 from intervene.utils.warn import warn
 
+Sites = Site | Sequence[Site]
 Rank = int | Mapping[str, int]
 
 
@@ -51,7 +52,7 @@ def sweep_das(
     seeds: int | Iterable[int] = 0,
     across: Across = "each",
     stack: str | None = None,
-    sites: Iterable[Site | Sequence[Site]] | None = None,
+    sites: Iterable[Sites | Mapping[str, Sites]] | None = None,
     methods: str | Iterable[str] = "das",
     batch_size: int = 32,
     lr: float = 1e-2,
@@ -86,7 +87,7 @@ def sweep_das(
         stack: Which list of blocks, if the model has several: `"encoder"` or `"decoder"`.
         sites: Any sites, in place of `components`, `layers`, `tokens`, `heads`, `across` and
             `stack`. An entry that is a list of sites is one cell, in which they are swapped and
-            trained together.
+            trained together. One such as `{"X": site, "Y": other}` gives each variable its own.
         methods: How to get each alignment: any of `"das"`, `"gradient"` (DAS in closed form, from
             one backward pass), `"gradient_das"` (DAS from that start), `"full"` (the whole vector),
             `"mean"` (the difference of means), `"probe"`, `"pca"` and `"random"`.
@@ -120,14 +121,16 @@ def sweep_das(
         raise InputError(
             "Give either sites, or components, layers, tokens, heads, across and stack."
         )
-    site_sets = listed_site_sets(sites)
+    entries = listed([sites] if isinstance(sites, Mapping) else sites, "sites")
     seeds = [whole_number(seed, "Each of seeds") for seed in listed(seeds, "seeds")]
     names = _method_names(methods)
     splits = training_splits(train, options.get("validation"))
-    all_sizes = _all_sizes(ranks, variables_of(splits["train"]))
+    variables = variables_of(splits["train"])
+    all_sizes = _all_sizes(ranks, variables)
+    places = [_place_of(entry, variables) for entry in entries]
     cells = [
-        Cell(site_set, METHODS[name], sizes, seed)
-        for site_set, name, sizes, seed in itertools.product(site_sets, names, all_sizes, seeds)
+        Cell(place.sites, METHODS[name], sizes, seed, place.variables_at)
+        for place, name, sizes, seed in itertools.product(places, names, all_sizes, seeds)
     ]
     require_free_names(config.scored[1:])
     groups = list(dict.fromkeys(cell.locations for cell in cells))
@@ -140,9 +143,8 @@ def sweep_das(
     )
     out = options.get("out")
     directory = None if out is None else SweepDirectory(out, processes)
-    records = [[site_to_record(site) for site in site_set] for site_set in site_sets]
     axes = {
-        "sites": [record if len(record) > 1 else record[0] for record in records],
+        "sites": [place.record for place in places],
         "methods": names,
         "ranks": [rank_of(sizes) for sizes in all_sizes],
         "seeds": seeds,
@@ -154,9 +156,9 @@ def sweep_das(
         Executor.open(network, every_split, groups, execution, config.scored) as executor,
     ):
         trainer = Trainer(executor, config)
-        for site, sizes in itertools.product(executor.widths, all_sizes):
-            if names != ["full"]:
-                _require_room(site, executor.widths[site], sizes)
+        for cell in cells:
+            for site in cell.sites if cell.method.name != "full" else ():
+                _require_room(site, executor.widths[site], cell.sizes_at(site))
         _check_values(executor, names)
         if directory or processes.size > 1:
             facts = json.loads(json.dumps(axes | config.describe(executor.data)))
@@ -174,6 +176,35 @@ def sweep_das(
     if directory and processes.writes:
         result.to_csv(directory.path / "results.csv")
     return result
+
+
+class _Place(NamedTuple):
+    """One entry of `sites`, as a `Cell` has it."""
+
+    sites: tuple[Site, ...]
+    variables_at: dict[Site, list[str]] | None = None
+
+    @property
+    def record(self) -> Any:
+        """The entry as JSON data. Saved sweeps hold it."""
+        if self.variables_at:
+            return [[site_to_record(site), names] for site, names in self.variables_at.items()]
+        records = [site_to_record(site) for site in self.sites]
+        return records if len(records) > 1 else records[0]
+
+
+def _place_of(entry: Sites | Mapping[str, Sites], variables: list[str]) -> _Place:
+    if not isinstance(entry, Mapping):
+        return _Place(listed_site_sets([entry])[0])
+    if entry.keys() != set(variables):
+        raise InputError(
+            f"An entry of sites places {list(entry)}, but the training examples swap {variables}."
+        )
+    variables_at: dict[Site, list[str]] = {}
+    for variable in variables:
+        for site in listed_site_sets([entry[variable]])[0]:
+            variables_at.setdefault(site, []).append(variable)
+    return _Place(tuple(variables_at), variables_at)
 
 
 def _check_values(executor: Executor, methods: Sequence[str]) -> None:

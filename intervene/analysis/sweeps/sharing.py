@@ -32,7 +32,9 @@ class SharedCells:
         # Cells that differ only in their seed are cheapest together.
         alike: dict[Hashable, list[Cell]] = {}
         for cell in cells:
-            alike.setdefault((cell.sites, cell.method.name, *cell.sizes.values()), []).append(cell)
+            alike.setdefault((cell.locations, cell.method.name, *cell.sizes.values()), []).append(
+                cell
+            )
         lots = list(alike.values())
         if len(lots) < processes.replicas:
             lots = [[cell] for cell in cells]

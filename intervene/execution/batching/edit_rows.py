@@ -8,8 +8,8 @@ from intervene.data.example_batch import ExampleBatch
 from intervene.errors import InputError
 from intervene.inputs.layout import is_open_ended
 from intervene.interventions.edit import Edit
-from intervene.interventions.intervention import Intervention, variable_of
-from intervene.sites import Location
+from intervene.interventions.intervention import Intervention, location_of, variable_of
+from intervene.sites import AnyLocation
 from intervene.utils.activations import Bools, Ints
 
 
@@ -22,7 +22,7 @@ class EditRows(NamedTuple):
     """
 
     edit: Edit
-    location: Location
+    location: AnyLocation
     asked: Bools
     rows: Bools
 
@@ -31,7 +31,7 @@ def edits_in(intervention: Intervention, batch: ExampleBatch) -> list[EditRows]:
     """The edits of `intervention` that act on some row of `batch`, in order."""
     acting = []
     for edit in intervention._for_batch(batch):
-        edit = edit._for_rows(batch.row_keys)
+        edit = edit._for_rows(batch.row_keys)._for_examples(batch.values_of)
         asked = edit._row_mask(len(batch))
         if asked is None:
             asked = np.ones(len(batch), dtype=bool)
@@ -46,7 +46,7 @@ def edits_in(intervention: Intervention, batch: ExampleBatch) -> list[EditRows]:
             meets_answers = has_answers and edit._edits_answers and is_open_ended(edit.site.token)
             edit = edit._with(_setting="answers" if meets_answers else "dataset")
         if rows.any():
-            acting.append(EditRows(edit, Location(edit.site, variable), asked, rows))
+            acting.append(EditRows(edit, location_of(edit), asked, rows))
     return acting
 
 

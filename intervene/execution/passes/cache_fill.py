@@ -1,6 +1,7 @@
 """Filling a cache: each distinct input runs once, and only as far as it is needed."""
 
 import contextlib
+import itertools
 import math
 from collections.abc import Iterator
 from functools import partial
@@ -95,7 +96,9 @@ class _Filler:
     def by_cached_input(self, wanted: Bools) -> Iterator[tuple[Ints, CachedLayerInput | None]]:
         """The wanted rows, grouped by the layer up to which an earlier call has run them."""
         rows = wanted.nonzero()[0]
-        if self.shared:
+        # A source that is read at another site may be needed before the point of any kept input.
+        locations = itertools.chain(*self.workload.groups)
+        if self.shared and all(at.source_site == at.site for at in locations):
             for layer_input in self.shared.before(self.cache.resume_points[0]):
                 keys = [self.token_rows[row].tokens for row in rows]
                 is_kept = np.array([key in layer_input.by_tokens for key in keys], dtype=bool)

@@ -31,8 +31,9 @@ from intervene.hooks.monkeypatch import overridden
 from intervene.hooks.run import edit_hook, run
 from intervene.inputs import Inputs
 from intervene.interventions.bases.basis import BoundBases, bind_all
+from intervene.interventions.edit import Edit
 from intervene.interventions.intervention import Intervention
-from intervene.sites import Location, Locations
+from intervene.sites import AnyLocation, Locations, Site
 from intervene.utils.activations import Activations, Bools, Ints
 
 
@@ -43,7 +44,7 @@ class PlainPass:
         self.edits = edits_in(intervention, batch)
         self._network = network
         table = batch.data.table
-        self._sources: dict[Location, Inputs] = {}
+        self._sources: dict[AnyLocation, Inputs] = {}
         # Variables with the same sources get the same object, so that they share one run.
         inputs_by_rows: dict[bytes, Inputs] = {}
         for location, rows, has_source in _source_rows(batch, self.edits):
@@ -57,6 +58,15 @@ class PlainPass:
 
     def run(self, bound: BoundBases) -> Tensor:
         """The output at the labels, with the bases' parameters as in `bound`."""
+        output, _ = run(self._network, self._inputs, self._for_a_call(bound))
+        return self._labels.select(logits_of(output))[None]
+
+    def read(self, sites: Sequence[Site], bound: BoundBases) -> list[Activations]:
+        """The edited activations at `sites`, from a pass that goes no further than it must."""
+        edits = self._for_a_call(bound)
+        return run(self._network, self._inputs, edits, sites, stop_early=True)[1]
+
+    def _for_a_call(self, bound: BoundBases) -> list[Edit]:
         subspaces = bind_all((edit_rows.edit.subspace for edit_rows in self.edits), bound)
         edits = []
         for (edit, location, _, rows), subspace in zip(self.edits, subspaces, strict=True):
@@ -64,8 +74,7 @@ class PlainPass:
             if location in self._sources:
                 changes["source"] = self._sources[location]
             edits.append(edit._with(**changes))
-        output, _ = run(self._network, self._inputs, edits)
-        return self._labels.select(logits_of(output))[None]
+        return edits
 
 
 class CachedPass:
@@ -123,12 +132,14 @@ class CachedPass:
         self._shortcut_hooks = plan.hooks_for(info)
 
         self._swaps: Sequence[StackedSwap] = ()
-        self._sources: dict[Location, Activations] = {}
+        self._sources: dict[AnyLocation, Activations] = {}
         if self._is_stacked:
             self._swaps = stack_swaps(cache, batch, layout, self._edits_by_copy, uploads)
         else:
             for location, source_rows, has_source in _source_rows(batch, self.edits):
-                self._sources[location] = cache.source(location.site, source_rows, has_source)
+                self._sources[location] = cache.source(
+                    location.source_site, source_rows, has_source
+                )
 
     def run(self, bound: BoundBases) -> Tensor:
         """The output at the labels, with the bases' parameters as in `bound`."""
@@ -197,7 +208,7 @@ class CachedPass:
 
 def _source_rows(
     batch: ExampleBatch, edits: Iterable[EditRows]
-) -> Iterator[tuple[Location, Ints, Bools]]:
+) -> Iterator[tuple[AnyLocation, Ints, Bools]]:
     """Each location that `edits` read, with every example's source there and whether it has one."""
     for location in dict.fromkeys(edit.location for edit in edits):
         if location.variable is not None:

@@ -35,7 +35,10 @@ def can_stack(cache: ActivationCache, edit_rows: EditRows) -> bool:
     edit = edit_rows.edit
     part = cache.plan.slices.get(edit.site)
     is_plain = edit._strength is None and not edit._has_own_forward
-    if part is None or edit_rows.location.variable is None or not is_plain:
+    location = edit_rows.location
+    if part is None or location.variable is None or location.source_site != edit.site:
+        return False
+    if not is_plain:
         return False
     basis, _ = split(edit.subspace)
     is_rotated = type(edit) is Swap and type(basis) is Rotation and basis.width == part.size
@@ -142,7 +145,8 @@ def stack_swaps(
     for copy, edits in enumerate(edits_by_copy):
         # This has the turn of the latest edit of each row, at each point.
         latest_turns: dict[HookPoint, Ints] = {}
-        for edit, (site, variable), asked, rows in edits:
+        for edit, location, asked, rows in edits:
+            site, variable = location.site, location.variable
             point = cache.workload.points[site]
             part = cache.plan.slices[site]
             store = cache.sources[site]

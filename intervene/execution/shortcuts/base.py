@@ -1,6 +1,7 @@
 """What every shortcut offers."""
 
 from intervene.architectures.modifications import custom_classes
+from intervene.architectures.network import Network
 from intervene.execution.shortcuts.plan import ExecutionPlan
 from intervene.execution.shortcuts.workload import Workload
 
@@ -36,9 +37,9 @@ class Shortcut:
         raise NotImplementedError
 
 
-def unknown_code(workload: Workload) -> str | None:
+def unknown_code(network: Network) -> str | None:
     """The objection to running modules on other tokens or rows than the model would give them."""
-    classes = list(custom_classes(workload.network.net))
+    classes = list(custom_classes(network.net))
     if not classes:
         return None
     return (

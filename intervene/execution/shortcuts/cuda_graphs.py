@@ -28,7 +28,7 @@ class CudaGraphs(Shortcut):
             return "the model's weights are not all on one GPU"
         if not (workload.tokens and workload.pads_freely):
             return "it needs a language model or a classifier of a named family"
-        return unknown_code(workload)
+        return unknown_code(workload.network)
 
     def variants(self, workload: Workload, plan: ExecutionPlan) -> list[ExecutionPlan]:
         return [replace(plan, graphs=GraphedPasses(workload.network.net))]

@@ -52,7 +52,7 @@ class MergeTokens(Shortcut):
         return bool(distinct_tokens < (1 - _LEAST_SAVING) * (ids >= 0).sum())
 
     def objection(self, workload: Workload) -> str | None:
-        return unknown_code(workload)
+        return unknown_code(workload.network)
 
     def variants(self, workload: Workload, plan: ExecutionPlan) -> list[ExecutionPlan]:
         architecture = workload.network.architecture

@@ -4,6 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 from intervene.architectures import HookPoint
+from intervene.architectures.network import Network
 from intervene.execution.shortcuts.base import Shortcut, unknown_code
 from intervene.execution.shortcuts.plan import ExecutionPlan
 from intervene.execution.shortcuts.workload import Workload
@@ -26,24 +27,13 @@ class ReusePrefix(Shortcut):
             and architecture.is_causal
             and (architecture.language_head is not None or architecture.classifies)
             and cache_keyword(workload.network.collator)
-            and all(point.side != "weights" for point in workload.points.values())
             and workload.needs.latest_start.any()
         )
 
     def objection(self, workload: Workload) -> str | None:
         architecture, collator = workload.network.architecture, workload.network.collator
-        core: Any = architecture.core
-        if reason := unknown_code(workload):
+        if reason := why_no_reuse(workload.network):
             return reason
-        if not architecture.is_from_transformers:
-            return "the model is not from transformers"
-        config = core.config.get_text_config()
-        kinds = set(getattr(config, "layer_types", None) or ())
-        if getattr(core, "_is_stateful", False) or kinds - {"full_attention", "sliding_attention"}:
-            return "some layers mix tokens by other means than full or sliding attention"
-        takes_positions = "position_ids" in collator.parameters or architecture.is_padding_invariant
-        if not takes_positions or getattr(config, "attn_temperature_tuning", False):
-            return "the model counts positions by their column, which padding would shift"
         table = workload.tokens
         if architecture.classifies and table:
             last_ids = {table.rows[row].fields["input_ids"][-1] for row in workload.data.bases}
@@ -58,3 +48,22 @@ class ReusePrefix(Shortcut):
         prefixes = SharedPrefixes.of(rows, groups=[])
         end = HookPoint(plan.blocks(workload.groups)[-1], "output")
         return [replace(plan, prefixes=prefixes, prefix_end=end)]
+
+
+def why_no_reuse(network: Network) -> str | None:
+    """Why the model may not go on rightly from padded keys and values, if it may not."""
+    architecture = network.architecture
+    core: Any = architecture.core
+    if reason := unknown_code(network):
+        return reason
+    if not architecture.is_from_transformers:
+        return "the model is not from transformers"
+    config = core.config.get_text_config()
+    kinds = set(getattr(config, "layer_types", None) or ())
+    if getattr(core, "_is_stateful", False) or kinds - {"full_attention", "sliding_attention"}:
+        return "some layers mix tokens by other means than full or sliding attention"
+    takes_positions = "position_ids" in network.collator.parameters
+    ignores_columns = takes_positions or architecture.is_padding_invariant
+    if not ignores_columns or getattr(config, "attn_temperature_tuning", False):
+        return "the model counts positions by their column, which padding would shift"
+    return None

@@ -35,7 +35,7 @@ class SharePasses(Shortcut):
         return bool(workload.together and workload.tokens and plan.blocks(workload.groups))
 
     def objection(self, workload: Workload) -> str | None:
-        return unknown_code(workload)
+        return unknown_code(workload.network)
 
     def variants(self, workload: Workload, plan: ExecutionPlan) -> list[ExecutionPlan]:
         return [replace(plan, join=_joined)]

@@ -30,7 +30,7 @@ class TrimLogits(Shortcut):
         )
 
     def objection(self, workload: Workload) -> str | None:
-        return unknown_code(workload)
+        return unknown_code(workload.network)
 
     def variants(self, workload: Workload, plan: ExecutionPlan) -> list[ExecutionPlan]:
         architecture = workload.network.architecture

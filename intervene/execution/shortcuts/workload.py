@@ -65,7 +65,7 @@ class CacheRequirements:
                     continue
                 swapped = examples[data.sources[location.variable][examples] >= 0]
                 source_rows = data.sources[location.variable][swapped]
-                is_read = is_read_at.setdefault(location.site, np.zeros_like(is_base))
+                is_read = is_read_at.setdefault(location.source_site, np.zeros_like(is_base))
                 is_read[source_rows] = True
                 is_used[source_rows] = True
                 if reads_bases:

@@ -72,7 +72,7 @@ class Fingerprint:
         """
         net = network.net
         device = network.collator.device.type
-        known = _names_by_id(network, parameters)
+        known = names_by_id(network, parameters)
 
         def read_contents() -> Contents:
             return contents_of({**(objects or {}), **code_and_state(net)}, known)
@@ -154,7 +154,7 @@ class Fingerprint:
         return names
 
 
-def _names_by_id(network: Network, parameters: Iterable[Tensor]) -> dict[int, str]:
+def names_by_id(network: Network, parameters: Iterable[Tensor]) -> dict[int, str]:
     """A name for each object that `contents_of` must not read, since it is checked otherwise."""
     net = network.net
     parts = [*net.named_modules(), *net.named_parameters(), ("", network), ("", network.given)]

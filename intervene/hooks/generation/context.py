@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -48,14 +48,30 @@ _CONTEXTS: ContextVar[tuple["_EditContext", ...]] = ContextVar("intervene_contex
 _CALLING: ContextVar[tuple["_EditContext", ...]] = ContextVar("intervene_calling", default=())
 
 
+class Prefilled(NamedTuple):
+    """A `cache` for the first `columns` of left-padded prompts, and what the model calls it."""
+
+    keyword: str
+    cache: Any
+    columns: int
+
+
 def generate(
     network: Network,
     prompt: Any,
     edits: Sequence[Edit],
     reads: Sequence[Site],
     options: Mapping[str, Any],
+    *,
+    prefilled: Prefilled | None = None,
+    may_end_early: bool = False,
 ) -> tuple[Any, GenerationRecord]:
-    """Call the model's `generate` with `edits`. Returns its output, and the tokens and reads."""
+    """Call the model's `generate` with `edits`. Returns its output, and the tokens and reads.
+
+    Args:
+        prefilled: What has been run already. No edit or read may lie there.
+        may_end_early: Whether to count the rows that end before an `iv.New`, and not raise.
+    """
     net: Any = network.net
     if network.architecture.language_head is None:
         raise InputError(f"{type(network.architecture.core).__name__} cannot generate.")
@@ -67,7 +83,9 @@ def generate(
     layout = inputs.layout
     context = _EditContext(network, edits, layout.size)
     with context.installed():
-        return context.generate(net.generate, inputs.args, inputs.kwargs, reads, layout)
+        return context.generate(
+            net.generate, inputs.args, inputs.kwargs, reads, layout, prefilled, may_end_early
+        )
 
 
 @contextlib.contextmanager
@@ -157,6 +175,8 @@ class _EditContext:
         kwargs: Mapping[str, Any],
         reads: Sequence[Site] = (),
         layout: Layout | None = None,
+        prefilled: Prefilled | None = None,
+        may_end_early: bool = False,
     ) -> tuple[Any, GenerationRecord]:
         """Run `call`, a `generate` method, while a tracker follows the token positions."""
         from transformers import LogitsProcessorList, StoppingCriteriaList
@@ -191,6 +211,10 @@ class _EditContext:
                 named["use_cache"] = False
         if "state" in network.collator.parameters and prompt.size > 1:
             named["use_cache"] = False  # a step from RWKV's cached state mixes the rows of a batch
+        if prefilled is not None:
+            named |= {prefilled.keyword: prefilled.cache, "use_cache": True}
+            named["cache_implementation"] = None
+            tracker.cached = prefilled.columns
         reset_rope(network.net)
         processors = LogitsProcessorList([*(named.get("logits_processor") or ()), tracker])
         if stops.strings is not None:
@@ -206,7 +230,7 @@ class _EditContext:
             self._tracker = None
         sequences = getattr(output, "sequences", output)
         has_beams = (option("num_beams") or 1) > 1
-        return output, tracker.finish(sequences, stops, has_beams)
+        return output, tracker.finish(sequences, stops, has_beams, may_end_early)
 
     def _count_other_threads(self, module: nn.Module, args: tuple[Any, ...]) -> None:
         is_library_call = IS_PROBING.get() or prepared_layout(module) is not None

@@ -1,6 +1,6 @@
 """Which positions of a growing sequence a site selects, and where they lie in a step's tensors."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -10,9 +10,10 @@ from intervene.errors import SiteError
 from intervene.inputs import Layout
 from intervene.inputs.layout import positions
 from intervene.utils.activations import Bools, Ints
-from intervene.utils.indexing import Ends, Token, from_start
+from intervene.utils.indexing import Ends, New, Token, from_start
 
 _NO_STOP = 2**40  # the stop of a slice that has none
+_NOT_YET = [_NO_STOP]  # stands for the token after some text, until that has been written
 STEP_SPAN = "the selected tokens"  # the span that names a step's selected tokens in its layout
 
 
@@ -41,12 +42,29 @@ class SelectedPositions:
 
     def __init__(self, token: Token, prompt: Layout, rows: Bools | None) -> None:
         self._prompt = prompt
+        self._awaited = token.after if isinstance(token, New) else None
         self._width = prompt.length or 0
         self._columns = prompt.columns or [range(self._width)] * prompt.size
         self.positions: list[Sequence[int]] = [
             _select(token, len(columns), prompt, row) if rows is None or rows[row] else ()
             for row, columns in enumerate(self._columns)
         ]
+
+    def await_text(self, texts: Callable[[], list[str]], count: int) -> None:
+        """For `New(after=...)`: select the next token of each row that has just written that text.
+
+        Args:
+            texts: Gives what each row has written so far, in `count` tokens.
+        """
+        waiting = [row for row, picked in enumerate(self.positions) if picked == _NOT_YET]
+        if self._awaited is None or not waiting:
+            return
+        written = texts()
+        if len(written) != len(self.positions):
+            raise SiteError("after= follows one text for each prompt. Use no beams or copies.")
+        for row in waiting:
+            if self._awaited in written[row]:
+                self.positions[row] = [len(self._columns[row]) + count]
 
     @cached_property
     def extends_past_prompt(self) -> bool:
@@ -74,6 +92,13 @@ class SelectedPositions:
                 columns.append(self._width + position - len(prompt))
         return [column for column in columns if column < stop]
 
+    def mask(self, start: int, stop: int) -> Bools:
+        """`[rows, columns]`: which of the columns from `start` to before `stop` are selected."""
+        mask = np.zeros((len(self.positions), stop), dtype=bool)
+        for row in range(len(mask)):
+            mask[row, self.columns(row, stop)] = True
+        return mask[:, start:]
+
     def columns_of_any_row(self, stop: int) -> set[int]:
         """The columns before `stop` that some row selects."""
         return {column for row in range(len(self.positions)) for column in self.columns(row, stop)}
@@ -98,21 +123,28 @@ class SelectedPositions:
         picked = self.positions[row]
         return not isinstance(picked, range) or picked.stop != _NO_STOP
 
-    def require_reached(self, seen: set[int]) -> None:
-        """Raise unless each listed position, and some of each slice, is in the columns `seen`."""
-        stop = max(seen, default=-1) + 1
+    def unreached(self, seen: set[int], new_counts: Sequence[int] | None = None) -> list[int]:
+        """The rows in which a listed position, or all of a slice, is not in the columns `seen`.
+
+        Args:
+            new_counts: How many tokens each row wrote, if those after its end are not to count.
+        """
+        rows, stop = [], max(seen, default=-1) + 1
         for row, picked in enumerate(self.positions):
-            reached = sum(column in seen for column in self.columns(row, stop))
+            end = stop if new_counts is None else min(stop, self._width + new_counts[row] - 1)
+            reached = sum(column in seen for column in self.columns(row, end))
             needed = min(1, len(picked)) if isinstance(picked, range) else len(picked)
             if reached < needed:
-                raise SiteError(
-                    f"generation never ran that position of row {row}. It may have ended sooner, "
-                    "and the last new token is never run."
-                )
+                rows.append(row)
+        return rows
 
 
 def _select(token: Token, length: int, prompt: Layout, row: int) -> Sequence[int]:
     """The positions of `token` in a row whose prompt has `length` tokens. They may lie past it."""
+    if isinstance(token, New):
+        if token.after is not None:
+            return _NOT_YET
+        return range(length, _NO_STOP) if token.index is None else [length + token.index]
     if isinstance(token, str | Ends):
         return list(positions(token, length, prompt.spans_of(row), f"row {row}"))
 

@@ -8,7 +8,7 @@ padded token axis. Step 0 runs the prompt, and step n runs the n-th new token.
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -24,14 +24,19 @@ from intervene.hooks.core import Hook, never_fired
 from intervene.hooks.generation import step_edits
 from intervene.hooks.generation.positions import SelectedPositions
 from intervene.hooks.generation.stopping import StopConditions
+from intervene.hooks.knockout import point_of, selected, with_pairs
 from intervene.hooks.run import apply, mixes_rows, require_paired, row_masks
 from intervene.hooks.selection import copy_selected, with_tokens
 from intervene.inputs import Layout
+from intervene.inputs.text import continuation
 from intervene.interventions.bases import Coordinates
 from intervene.interventions.bases.basis import bind_all
 from intervene.interventions.edit import Edit
+from intervene.interventions.knockout import Knockout
 from intervene.sites import Site
 from intervene.utils.activations import Activations, Bools
+from intervene.utils.indexing import New
+from intervene.utils.warn import warn
 
 
 @dataclass
@@ -45,6 +50,7 @@ class _TrackedSite:
     subspace: Coordinates | None = None
     source: Activations | None = None
     selection: SelectedPositions | None = None  # `None` for an encoder's or an image's
+    keys: SelectedPositions | None = None  # those of a `Knockout`, if they grow too
     seen: set[int] = field(default_factory=set)  # the columns that reached the hook
     values: dict[int, Tensor] = field(default_factory=dict)  # by column: `[running rows, width]`
     activations: Activations | None = None
@@ -52,11 +58,16 @@ class _TrackedSite:
 
 @dataclass(frozen=True)
 class GenerationRecord:
-    """The reads of one call of `generate`, and the prompt and new tokens of each sequence."""
+    """The reads of one call of `generate`, and the prompt and new tokens of each sequence.
+
+    Attributes:
+        unreached: For each `iv.New` of a site, how many rows ended before that token.
+    """
 
     activations: list[Activations]
     prompts: list[list[int]]
     new_tokens: list[list[int]]
+    unreached: dict[New, int]
 
 
 class GenerationTracker:
@@ -67,6 +78,7 @@ class GenerationTracker:
     Attributes:
         prompt: The layout of the prompts.
         most_tokens: The longest row that the call can run without a wrong result.
+        cached: How many columns of the prompts are in the cache that the call is given.
     """
 
     def __init__(
@@ -79,6 +91,7 @@ class GenerationTracker:
     ) -> None:
         self.prompt = prompt
         self.most_tokens = math.inf
+        self.cached = 0
         self._architecture = network.architecture
         self._collator = network.collator
         locate = self._architecture.locate
@@ -87,14 +100,15 @@ class GenerationTracker:
         masks = row_masks(edits, prompt.size)
         subspaces = bind_all(edit.subspace for edit in edits)
         self._targets = [
-            _TrackedSite(edit.site, locate(edit.site), rows, edit, subspace, source)
+            _TrackedSite(edit.site, point_of(edit, locate(edit.site)), rows, edit, subspace, source)
             for edit, rows, subspace, source in zip(edits, masks, subspaces, sources, strict=True)
         ] + self._reads
         for target in self._targets:
             if target.point.side == "weights":
                 raise SiteError(
                     f"{target.site}: attention weights are not offered in generate, where a cache "
-                    "may drop or pad their keys. Use a forward pass on the finished text."
+                    "may drop or pad their keys. Use iv.Knockout, or a forward pass on the "
+                    "finished text."
                 )
             if target.edit and target.source:
                 require_paired(target.edit, len(target.source.counts), prompt.size)
@@ -109,7 +123,19 @@ class GenerationTracker:
             raise _cannot_follow()
         is_needed = self._reads or not self._history  # edits need only the prompt and the step
         self._history.append(input_ids.clone() if is_needed else input_ids[:0])
+        texts = cache(partial(self._texts, input_ids))
+        for target in self._targets:
+            for selection in filter(None, (target.selection, target.keys)):
+                with error_context(target.site):
+                    selection.await_text(texts, len(self._history) - 1)
         return scores
+
+    def _texts(self, input_ids: Tensor) -> list[str]:
+        """What each running row has written so far."""
+        tokenizer, start = self._collator.tokenizer, self._history[0].shape[1]
+        if tokenizer is None:
+            raise InputError("after= needs iv.IntervenableModel(net, tokenizer=tok).")
+        return [continuation(tokenizer, ids[:start], ids[start:]) for ids in input_ids.tolist()]
 
     def hooks(self, named: Mapping[str, Any] | None) -> tuple[list[Hook], list[Hook]]:
         """The hooks for a pass with the arguments `named`, and those of them that must fire.
@@ -126,6 +152,8 @@ class GenerationTracker:
                 hooks.append(Hook(target.point, change, mixes_rows(target.edit)))
             elif shape is not None and not self._is_past(target, shape[1]):
                 change = partial(self._on_growing_tokens, target, *shape, first_new)
+                if isinstance(target.edit, Knockout):
+                    change = partial(self._on_growing_mask, target, target.edit)
                 hooks.append(Hook(target.point, change, mixes_rows(target.edit)))
                 required.append(hooks[-1])
         return hooks, required
@@ -136,8 +164,14 @@ class GenerationTracker:
         mask[:, : self._prompt_width] = self.prompt.mask()
         return mask[:, : self._columns_run].repeat(self._rows // self.prompt.size, axis=0)
 
-    def finish(self, sequences: Tensor, stops: StopConditions, has_beams: bool) -> GenerationRecord:
-        """The reads and the tokens of the finished call. Raises if a site was never reached."""
+    def finish(
+        self, sequences: Tensor, stops: StopConditions, has_beams: bool, may_end_early: bool
+    ) -> GenerationRecord:
+        """The reads and the tokens of the finished call. Raises if a site was never reached.
+
+        Args:
+            may_end_early: Whether to count the rows that end before an `iv.New`, and not raise.
+        """
         if not self._history or self._columns_run > self._prompt_width + len(self._history):
             raise _cannot_follow()
         size = self.prompt.size
@@ -148,16 +182,21 @@ class GenerationTracker:
             sequences = torch.cat([prompts, sequences], dim=1)
         elif not has_beams:  # on some devices generate runs one pass too many, and discards it
             stop = self._prompt_width + sequences.shape[1] - prompts.shape[1] - 1
-        for target in self._targets:
-            if target.selection is not None:
-                with error_context(target.site):
-                    columns = {column for column in target.seen if column < stop}
-                    target.selection.require_reached(columns)
-            elif not target.seen:
-                raise never_fired(target.point)
         new_tokens = stops.new_tokens(sequences, prompts.shape[1])
+        unreached = {}
+        for target in self._targets:
+            if target.selection is None:
+                if not target.seen:
+                    raise never_fired(target.point)
+                continue
+            token, seen = target.site.token, {column for column in target.seen if column < stop}
+            if isinstance(token, New) and may_end_early:
+                if rows := target.selection.unreached(seen, [len(new) for new in new_tokens]):
+                    unreached[token] = len(rows)
+            elif rows := target.selection.unreached(seen):
+                _report_unreached(target.site, rows, size)
         activations = [self._gather_read(target, sequences, new_tokens) for target in self._reads]
-        return GenerationRecord(activations, prompts.tolist(), new_tokens)
+        return GenerationRecord(activations, prompts.tolist(), new_tokens, unreached)
 
     def _is_past(self, target: _TrackedSite, count: int) -> bool:
         """Whether the site selects only prompt tokens, and this pass of `count` tokens has none."""
@@ -173,6 +212,7 @@ class GenerationTracker:
         self._rows = rows
         if not self._columns_run:
             self._resolve_positions(count)
+            self._columns_run = self.cached
         total = self._prompt_width + len(self._history)
         if self._columns_run >= total or rows % self.prompt.size:
             raise _cannot_follow()
@@ -205,8 +245,11 @@ class GenerationTracker:
             if target.point.view.stream == self._architecture.output_stream:
                 with error_context(target.site):
                     target.selection = SelectedPositions(target.site.token, prompt, target.rows)
-                    if target.edit is not None:
-                        step_edits.require_stepwise(target.edit, target.source, target.selection)
+                    edit, view = target.edit, target.point.view
+                    if edit is not None:
+                        step_edits.require_stepwise(edit, target.source, target.selection)
+                    if isinstance(edit, Knockout) and view.keys == view.stream:
+                        target.keys = SelectedPositions(edit.keys, prompt, target.rows)
 
     def _on_fixed_tokens(self, target: _TrackedSite, activation: Tensor) -> Tensor:
         """Edit or read tokens that do not grow (an encoder's, an image's), as in a plain pass."""
@@ -276,6 +319,22 @@ class GenerationTracker:
             pieces.append(edit_step(step, activation[:, column - start, None]))
         return torch.cat(pieces, dim=1).reshape(raw.shape)
 
+    def _on_growing_mask(self, target: _TrackedSite, edit: Knockout, blocked: Tensor) -> Tensor:
+        """Mask the keys for the queries of this pass. A sliding window has only the latest keys."""
+        (query_count, key_count), stop = blocked.shape[-2:], self._columns_run
+        if target.selection is None or (target.keys is not None and key_count > stop):
+            raise SiteError(
+                f"the {key_count} keys of these weights are not the {stop} tokens so far. Use a "
+                "cache that grows, and not a static one."
+            )
+        target.seen.update(range(stop - query_count, stop))
+        queries = target.selection.mask(stop - query_count, stop)
+        if target.keys is None:
+            keys = selected(self.prompt, edit.keys, key_count, target.rows, edit)
+        else:
+            keys = target.keys.mask(stop - key_count, stop)
+        return with_pairs(blocked, target.point.view, queries, keys)
+
     def _gather_read(
         self, target: _TrackedSite, sequences: Tensor, new_tokens: list[list[int]]
     ) -> Activations:
@@ -312,6 +371,19 @@ class GenerationTracker:
         if not matches:
             raise _cannot_follow()
         return int(first + (copy if copy in matches else matches[0]))
+
+
+def _report_unreached(site: Site, rows: list[int], size: int) -> None:
+    """Raise, unless the site waits for some text, and other rows have written it."""
+    token = site.token
+    if not isinstance(token, New) or token.after is None:
+        raise SiteError(
+            f"{site}: generation never ran that position of row {rows[0]}. It may have ended "
+            "sooner, and the last new token is never run."
+        )
+    if len(rows) == size:
+        raise SiteError(f"{site}: no row wrote {token.after!r} and at least two more tokens.")
+    warn(f"{site}: the rows {rows} did not write {token.after!r} and at least two more tokens.")
 
 
 def _cannot_follow() -> InputError:

@@ -133,8 +133,11 @@ def _scores_on_arbitrary_labels(audited: AuditSet) -> Tensor:
 def random_model(audited: AuditSet) -> Scores:
     """The test score of the same fit in a model that has never been trained."""
     run, method = audited.run, _method(audited)
+    if audited.metric.readout.reads_examples:
+        raise Unavailable("an untrained model writes no text to judge")
     untrained = untrained_copy(audited.network, audited.seed)
-    network = Network(untrained, audited.network.collator.tokenizer)
+    collator = audited.network.collator
+    network = Network(untrained, collator.tokenizer, collator.chat_options)
     metrics = [audited.metric]
     if audited.has_classes:
         metrics.append(METRICS["accuracy"])
@@ -299,6 +302,8 @@ def _method(audited: AuditSet) -> Method:
 def _require_labels(audited: AuditSet) -> None:
     if audited.metric.ignores_labels:
         raise Unavailable(f"{audited.metric.name} does not depend on the labels")
+    if audited.metric.readout.reads_examples:
+        raise Unavailable("a judge reads the text, and cannot be given other labels")
 
 
 def _require_values(executor: Executor, variable: str, rank: int) -> None:
@@ -372,10 +377,11 @@ def _build(
     alignment, method = audited.alignment, _method(audited)
     sizes = {}
     for variable in alignment.variables:
-        sizes[variable] = max(basis.sizes[variable] for _, basis in alignment.items())
+        sizes[variable] = max(basis.sizes.get(variable, 0) for _, basis in alignment.items())
     loss = (config or audited.run.config).checked_loss(executor.data)
     method = method.for_sites(executor, alignment.sites, max(sizes.values()), loss)
-    cell = Cell(alignment.sites, method, sizes, seed)
+    variables_at = {site: list(basis.sizes) for site, basis in alignment.items()}
+    cell = Cell(alignment.sites, method, sizes, seed, variables_at)
     return cell.build(method, executor).to(executor.network.collator.device)
 
 

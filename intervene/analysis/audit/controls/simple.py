@@ -152,7 +152,8 @@ def ablated(audited: AuditSet) -> Scores:
         raise Unavailable(_NO_BASE_LABEL)
     metric = _task_metric(audited)
     ablations = {}
-    for site, variable in audited.alignment.locations:
+    for location in audited.alignment.locations:
+        site, variable = location.site, location.variable
         if variable is not None and audited.swaps[variable].any():
             mean = _mean_features(audited, site, variable)
             subspace = audited.alignment[site][variable]
@@ -188,8 +189,8 @@ class _WhereSwapped(Intervention):
 
     def _for_batch(self, batch: ExampleBatch) -> Sequence[Edit]:
         edits = []
-        for edit, (_, variable) in zip(self._edits, self.locations, strict=True):
-            rows: Any = batch.has_source(str(variable))
+        for edit, location in zip(self._edits, self.locations, strict=True):
+            rows: Any = batch.has_source(str(location.variable))
             edits.append(edit._with(rows=rows))
         return edits
 

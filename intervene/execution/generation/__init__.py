@@ -1,0 +1,1 @@
+"""Generating text for the examples of a dataset."""
