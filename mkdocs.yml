@@ -71,6 +71,7 @@ nav:
       - how-to/audit.md
       - how-to/aligning.md
       - how-to/patching.md
+      - how-to/experiments.md
       - how-to/circuits.md
       - how-to/reft.md
       - how-to/steering.md

@@ -39,7 +39,10 @@ def sites_of(cell: Cell) -> tuple[Site, ...]:
 
 def name_of(cell: Cell) -> str:
     """A cell's sites, spelled out."""
-    return ", ".join(map(repr, sites_of(cell)))
+    first, *others = sites = sites_of(cell)
+    if others and all(replace(site, layer=first.layer) == first for site in others):
+        return f"{replace(first, layer=None)} in layers {', '.join(str(x.layer) for x in sites)}"
+    return ", ".join(map(repr, sites))
 
 
 def _among(by_cell: ByCell | None, examples: Iterable[int]) -> ByCell | None:

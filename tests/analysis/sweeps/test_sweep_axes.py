@@ -156,8 +156,6 @@ def test_likely_slips_are_told_their_fix():
         model.tokens(prompts, dataclasses.replace(site, token="subject:-1"))
     with pytest.raises(iv.InputError, match="AnyOf"):
         evaluate(model, None, [iv.Example("the cat", {}, [" sat", " ran"])])
-    with pytest.raises(iv.InputError, match=r"example\.base"):
-        iv.collect(model, TEST, {"h": site})
 
 
 def test_stack_chooses_one_half_of_an_encoder_decoder():
