@@ -15,6 +15,12 @@ from .analysis.evaluate import (
     evaluate as evaluate,
     keep_correct as keep_correct,
 )
+from .analysis.features.check import (
+    AutoencoderCheck as AutoencoderCheck,
+    check_autoencoder as check_autoencoder,
+)
+from .analysis.features.result import FeatureEffects as FeatureEffects
+from .analysis.features.run import patch_features as patch_features
 from .analysis.locate.result import Located as Located
 from .analysis.locate.run import locate as locate
 from .analysis.locate.screen import Screen as Screen

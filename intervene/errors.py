@@ -71,7 +71,8 @@ def error_context(label: object) -> Iterator[None]:
 def suggest(name: object, known: Iterable[str]) -> str:
     """A sentence that names the nearest of `known`, or lists them when none is near."""
     names = list(known)
-    if near := difflib.get_close_matches(str(name), names, n=3):
+    longer = [known for known in names if known.startswith(f"{name}_")]
+    if near := difflib.get_close_matches(str(name), names, n=3) or longer[:3]:
         return f"Did you mean {' or '.join(map(repr, near))}?"
     if not names:
         return "There are none."

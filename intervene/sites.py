@@ -16,7 +16,8 @@ from intervene.utils.indexing import (
 )
 
 Across = Literal["each", "concat", "mean"]
-Side = Literal["input", "output"]
+Side = Literal["input", "output", "input->output"]
+PAIR = "->"  # joins what a transcoder reads with what it writes
 
 
 @dataclass(frozen=True, repr=False)
@@ -28,7 +29,8 @@ class Site:
 
     Args:
         component: A name such as `"block_output"` or `"logits"`. `IntervenableModel.sites` lists
-            them.
+            them. For a transcoder, `"mlp_input->mlp_output"` reads both side by side, and an edit
+            changes only the second.
         layer: Counts from 0; negative layers count from the end.
         token: An int, a slice, a list, an `iv.Ends`, an `iv.New`, the name of a span, or `None` for
             all. `"name:first"` and `"name:last"` are one end of a span. Tokens count over each
@@ -104,7 +106,7 @@ class Site:
 
         Args:
             path: The submodule's name in `net.named_modules()`.
-            side: `"input"` or `"output"`.
+            side: `"input"` or `"output"`, or for a transcoder `"input->output"`.
             token: An int, a slice, a list, the name of a span, or `None` for all.
             dims: An int, a slice or a list of dimensions, or `None` for all.
             across: How several tokens are treated: `"each"`, `"concat"` or `"mean"`, as in `Site`.
@@ -154,8 +156,10 @@ class ModuleSite(Site):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.side not in ("input", "output"):
-            raise SiteError(f"side must be 'input' or 'output', not {self.side!r}.")
+        if self.side not in ("input", "output", "input->output"):
+            raise SiteError(
+                f"side must be 'input' or 'output', or 'input->output', not {self.side!r}."
+            )
         numeric_fields = ["call"] if isinstance(self.key, str) else ["call", "key"]
         for name in numeric_fields:
             if (value := getattr(self, name)) is not None:
@@ -188,6 +192,11 @@ class CrossLocation(NamedTuple):
 
 AnyLocation = Location | CrossLocation
 Locations = tuple[AnyLocation, ...]
+
+
+def is_pair(site: Site) -> bool:
+    """Whether `site` reads one tensor and writes a later one, as a transcoder does."""
+    return PAIR in (site.side if isinstance(site, ModuleSite) else site.component)
 
 
 def require_site(value: object, what: str) -> Site:

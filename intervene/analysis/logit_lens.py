@@ -132,14 +132,33 @@ class LogitLens(AnalysisResult):
             ax.text(place[1], place[0], text, ha="center", va="center", size=8, **style)
         name_columns(ax, [label_of(token) for token in self.tokens])
         ax.set_yticks(range(len(self.layers)), map(str, self.layers))
-        ax.set(xlabel="token", ylabel="layer")
-        figure.colorbar(image).set_label(self._facts.in_words, parse_math=False)
+        ax.set(xlabel="position", ylabel="layer")
+        ax.set_title(self._shown_token, size=9)
+        figure.colorbar(image).set_label(self._shown_value, parse_math=False)
         return figure
+
+    @property
+    def _shown_token(self) -> str:
+        if self.scores.shape[2] == 1:
+            return "the top token"
+        return "the commonest top token (in a tie, the first prompt's)"
+
+    @property
+    def _shown_value(self) -> str:
+        value = self._facts.in_words
+        if self.metric == _WITHOUT_LABELS.name:
+            value = "probability of the prompt's own top token"
+        elif self.metric == "probability":
+            value = "probability of the label"
+        return value if self.scores.shape[2] == 1 else f"mean {value}"
 
     def _summary(self) -> list[str]:
         count = self.scores.shape[2]
         prompts = "1 prompt" if count == 1 else f"{count} prompts"
-        return [f"The logit lens on {prompts}. The value is the {self._facts.in_words}."]
+        return [
+            f"The logit lens on {prompts}. Each row has {self._shown_token}, and the "
+            f"{self._shown_value}."
+        ]
 
     def _table(self) -> Table:
         rows = [row | {"top_token": repr(row["top_token"])} for row in self.rows]
@@ -193,6 +212,11 @@ def logit_lens(
 
     read_layers = [layer or 0 for layer in layers_of(network.architecture, "block_output", layers)]
     tokens = [as_token(entry, "token") for entry in listed(token, "token")]
+    if not all(isinstance(entry, int | str) for entry in tokens):
+        raise InputError(
+            "Each entry of token must be one position. For several, give a list, such as "
+            "token=[-3, -2, -1]."
+        )
     last = Site("block_output", layer=len(network.architecture.blocks) - 1, token=-1)
     swaps = [
         Intervention([Swap(last, SourceOf(_ITSELF), source_site=replace(last, layer=at, token=t))])

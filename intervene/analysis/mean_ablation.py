@@ -59,14 +59,14 @@ def with_fixed_means(
         with error_context(f"The reference for the mean at {means[0].site}"):
             examples = as_examples([reference] if isinstance(reference, str) else reference)
             inputs = [example.base for example in examples]
-            values = _means(network, means, inputs, config)
+            values = mean_features(network, means, inputs, config)
         for mean, value in zip(means, values, strict=True):
             edit = Set(mean.site, value, subspace=mean.subspace)
             fixed[mean] = edit._with(_strength=mean._strength, _made_for=mean._made_for)
     return [[fixed.get(edit, edit) for edit in edits] for edits in edits_by_cell]
 
 
-def _means(
+def mean_features(
     network: Network, edits: Sequence[Mean], inputs: list[Any], config: ExecutionConfig
 ) -> list[Tensor]:
     """The mean features of each edit's site, from one run of each distinct input."""

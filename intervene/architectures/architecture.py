@@ -20,7 +20,7 @@ from intervene.errors import Argument, PythonOnly, SiteError, suggest
 from intervene.inputs.arguments import has_hf_config
 from intervene.inputs.layout import Stream
 from intervene.saving.identity import Identity
-from intervene.sites import ModuleSite, Site
+from intervene.sites import PAIR, ModuleSite, Site, is_pair
 from intervene.utils.indexing import resolve
 
 # These components are in the decoder, but their tokens are the encoder's.
@@ -155,7 +155,7 @@ class Architecture:
         unknown, or if one of `points` lies inside the block.
         """
         inside = set(block.modules()) - {block}
-        if any(point.module in inside for point in points):
+        if any(point.module in inside or point.earlier for point in points):
             return []
         components = self._components_of(block)
         names = ("head_output", "attention_output", "mlp_input", "mlp_output")
@@ -267,10 +267,13 @@ class Architecture:
 
     def has(self, site: Site) -> bool:
         """Whether the block at `site.layer` has the component."""
-        return site.component in self._stack(site).components(site.layer or 0)
+        components = self._stack(site).components(site.layer or 0)
+        return all(name in components for name in site.component.split(PAIR))
 
     def locate(self, site: Site) -> HookPoint:
         """The hook point that `site` means."""
+        if is_pair(site):
+            return self._pair(site)
         if isinstance(site, ModuleSite):
             return self._by_path(site)
         if site.component == "logits":
@@ -293,11 +296,31 @@ class Architecture:
             None if columns == tuple(range(component.width)) else columns,
             may_be_flat=True,
             is_residual=site.component == "block_output",
+            is_in_place=site.component == "block_middle",
         )
         if component.side == "weights":
             is_cross = site.component.startswith("cross")
             view = replace(view, keys="main" if is_cross else stack.stream)
         return HookPoint(component.module, component.side, label=site, view=view)
+
+    def _pair(self, site: Site) -> HookPoint:
+        """The point that a transcoder writes, which also gives the one that it reads."""
+        if site.dims is not None or site.head is not None or site.across == "concat":
+            raise SiteError(f"{site}: a transcoder's site takes no dims, head or across='concat'.")
+        if isinstance(site, ModuleSite):
+            read = self.locate(replace(site, side="input", key=None))
+            written = self.locate(replace(site, side="output"))
+            return replace(written, label=site, earlier=read)
+        names = site.component.split(PAIR, 1)
+        read, written = (self.locate(replace(site, component=name)) for name in names)
+        are_whole = not any(x.view.columns or x.view.keys or x.earlier for x in (read, written))
+        if not are_whole or COMPONENTS.index(names[0]) >= COMPONENTS.index(names[1]):
+            raise SiteError(
+                f"{site}: name two whole components in the order of a pass, as in "
+                "'mlp_input->mlp_output'."
+            )
+        width = (read.view.width or 0) + (written.view.width or 0)
+        return replace(written, label=site, view=replace(written.view, width=width), earlier=read)
 
     def _component(self, site: Site) -> tuple[Stack, Component]:
         if site.component not in COMPONENTS:
@@ -351,7 +374,7 @@ class Architecture:
         may_be_flat = self.is_from_transformers and "experts." not in site.component
         return HookPoint(
             module,
-            site.side,
+            "input" if site.side == "input" else "output",
             site.key,
             site.call,
             site,
@@ -369,7 +392,9 @@ class Architecture:
         )
 
     def _module(self, site: ModuleSite) -> nn.Module:
-        for root in (self._given, self.net, self.core):
+        # sparsify names its modules from the model without its head.
+        headless = getattr(self.core, "base_model", None) if self.is_from_transformers else None
+        for root in (self._given, self.net, self.core, headless or self.core):
             try:
                 module = root.get_submodule(site.component)
                 break

@@ -19,6 +19,7 @@ COMPONENTS = (
     *(f"cross_{name}" for name in _ATTENTION),
     "mixer_input",
     "mixer_output",
+    "block_middle",
     "mlp_input",
     "mlp_activation",
     "mlp_output",
@@ -70,7 +71,10 @@ def find_components(block: nn.Module, family: Family, config: Any, decoder: bool
     if mixer := _child(block, family.aliases("mixer")):
         components["mixer_input"] = Component(mixer, "input", width)
         components["mixer_output"] = Component(mixer, "output", width)
-    components |= _mlp(block, family, width, after_mlp)
+    mlp = _mlp(block, family, width, after_mlp)
+    if mlp and (reader := _middle_norm(block, config, after_mlp)):
+        components["block_middle"] = Component(reader, "input", width)
+    components |= mlp
     return components | {"block_output": Component(block, "output", width)}
 
 
@@ -152,6 +156,25 @@ def _mlp(block: nn.Module, family: Family, width: int, norm: nn.Module | None) -
     if _child(first, ["experts"]):
         return components | {"mlp_output": Component(norm or first, "output", width)}
     return {}
+
+
+def _middle_norm(block: nn.Module, config: Any, after_mlp: nn.Module | None) -> nn.Module | None:
+    """The norm that is given the very tensor to which the block then adds its MLP's output."""
+    runs_in_parallel = ("use_parallel_residual", "parallel_attn", "new_decoder_architecture")
+    if any(getattr(config, name, False) for name in runs_in_parallel):
+        return None
+    is_post_norm = not getattr(config, "do_layer_norm_before", True)
+    if is_post_norm or getattr(config, "apply_residual_connection_post_layernorm", False):
+        return None
+    names = ["pre_feedforward_layernorm", "pre_mlp_layernorm", "pre_ff_layernorm"]
+    if after_mlp:  # any norm "after the attention" is then inside that branch
+        return _child(block, names)
+    names += ["ln_2", "layer_norm2", "layernorm_after", "ffn_norm", "mlp_norm"]
+    if _child(block, ["input_layernorm"]):
+        names.append("post_attention_layernorm")
+    if hasattr(config, "do_layer_norm_before"):
+        names.append("final_layer_norm")
+    return _child(block, names)
 
 
 def _head_count(attention: nn.Module, config: Any, inner: int) -> int | None:

@@ -26,6 +26,7 @@ class TensorSpec:
         is_residual: Whether it is a block's residual stream, so that the block must return no other
             tensor of the same shape.
         is_logits: Whether it is the logits, wherever the model's output holds them.
+        is_in_place: Whether a change must overwrite the tensor, as the block holds on to it.
     """
 
     stream: Stream = "main"
@@ -35,11 +36,16 @@ class TensorSpec:
     may_be_flat: bool = False
     is_residual: bool = False
     is_logits: bool = False
+    is_in_place: bool = False
 
 
 @dataclass(frozen=True)
 class HookPoint:
-    """One tensor that a hook can reach. `label` names it in errors."""
+    """One tensor that a hook can reach. `label` names it in errors.
+
+    With `earlier`, a hook gets that point's tensor and this one's, joined on the last axis, and
+    can change only this one's.
+    """
 
     module: nn.Module
     side: HookSide
@@ -47,3 +53,4 @@ class HookPoint:
     call: int | None = None
     label: object = field(default="", compare=False)
     view: TensorSpec = field(default=TensorSpec(), compare=False)
+    earlier: "HookPoint | None" = None

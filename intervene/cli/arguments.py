@@ -183,6 +183,11 @@ def _add_patch_flags(command: argparse.ArgumentParser) -> None:
         help="run every patch, or estimate all of them from one gradient (default: exact)",
     )
     measuring.add_argument(
+        "--gradient",
+        choices=("relp", "plain"),
+        help="for attribution: corrected to suit a large change, or the true one (default: relp)",
+    )
+    measuring.add_argument(
         "--metric",
         type=_names,
         help=f"any of {_METRICS}, with commas between (default: logit_difference given base "
@@ -230,8 +235,8 @@ def _add_steer_flags(command: argparse.ArgumentParser) -> None:
         "--look-for",
         type=_names,
         metavar="WORDS",
-        help="the effect is the share of texts that contain any of these, in any case (default: "
-        "how likely the model becomes to write what it writes after the positive prompt)",
+        help="the effect is the share of texts that contain any of these whole words, in any case "
+        "(default: how likely the model becomes to write what it writes after the positive prompt)",
     )
     add(
         "--max-damage",

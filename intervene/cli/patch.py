@@ -12,8 +12,16 @@ from intervene.analysis.patching.presets import patch_heads, patch_tokens
 from intervene.analysis.patching.result import PatchGrid
 from intervene.cli import summary
 from intervene.cli.experiment import Experiment
-from intervene.cli.run_folder import BREAKDOWN, HEATMAP, REPORT, RESULTS, heatmap_of
+from intervene.cli.run_folder import (
+    BREAKDOWN,
+    HEATMAP,
+    REPORT,
+    RESULTS,
+    earlier_settings,
+    heatmap_of,
+)
 from intervene.data.examples import Example
+from intervene.errors import InputError
 from intervene.metrics import AMONG_ANSWERS, METRICS, facts_by_name
 from intervene.report import breakdown
 from intervene.report.tokens import TokenColumns
@@ -23,11 +31,17 @@ from intervene.results.flags import Flags, printed_flag
 def run(args: argparse.Namespace) -> None:
     """Patch, and write a heatmap for each metric."""
     is_exact = args.method == "exact"
+    if is_exact and args.gradient:
+        raise InputError("--gradient needs --method attribution.")
+    if not is_exact and args.gradient is None:  # a folder keeps the gradient that it was made with
+        earlier = earlier_settings(args.out)
+        args.gradient = "relp" if earlier is None else earlier.get("gradient") or "plain"
     # A default is recorded as None, which is also what a record that lacks the setting gives.
     settings = {
         "metric": ",".join(args.metric) if args.metric else None,
         "heads": args.heads,
         "method": None if is_exact else args.method,
+        "gradient": None if args.gradient == "plain" else args.gradient,
     }
     component = "head_output" if args.heads and args.component == "block_output" else args.component
     experiment = Experiment(args, {"pairs": args.pairs}, [component], settings)
@@ -77,6 +91,7 @@ def _patch(experiment: Experiment, examples: Sequence[Example], component: str) 
         "across": args.across,
         "metric": experiment.metrics or None,
         "method": args.method,
+        "gradient": args.gradient,
         "stack": experiment.stack,
         "batch_size": args.batch_size,
         "progress": not args.quiet,

@@ -84,16 +84,22 @@ def read_record(folder: Path) -> dict[str, Any]:
     return record
 
 
-def holds_a_sweep(folder: Path) -> bool:
-    """Whether `folder` has the results of a run that trained every cell."""
+def earlier_settings(folder: Path) -> dict[str, Any] | None:
+    """Those of the run whose results are in `folder`, if there is one."""
     folder = folder.expanduser()
 
-    def look() -> bool:
+    def look() -> dict[str, Any] | None:
         if not ((folder / RECORD).exists() and _has_results(folder)):
-            return False
-        return not read_record(folder)["settings"].get(SEARCHES)
+            return None
+        return dict(read_record(folder)["settings"])
 
     return launched_processes().in_first(look)
+
+
+def holds_a_sweep(folder: Path) -> bool:
+    """Whether `folder` has the results of a run that trained every cell."""
+    settings = earlier_settings(folder)
+    return settings is not None and not settings.get(SEARCHES)
 
 
 def _has_results(folder: Path) -> bool:

@@ -3,6 +3,7 @@
 import argparse
 import hashlib
 import random
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -52,6 +53,7 @@ _NEUTRAL = [
     "The function opens the file, reads it line by line and returns a list of its words.",
     "In the second half of the century, the town grew along the river and a new bridge was built.",
 ]
+_LETTER = r"[^\W\u0e00-\u0eff\u3040-\u9fff]"  # but for scripts that put no spaces between words
 Pair = tuple[Any, Any]
 
 
@@ -144,10 +146,8 @@ class _Study:
         )
 
     def _judge(self, new_tokens: int) -> Judge:
-        words = [word.casefold() for word in self.args.look_for or ()]
-
         def share_of_texts(text: str, example: Example) -> bool:
-            return any(word in text.casefold() for word in words)
+            return any(has_word(text, word) for word in self.args.look_for or ())
 
         return Judge(share_of_texts, max_new_tokens=new_tokens, out=self.texts_file)
 
@@ -171,6 +171,13 @@ class _Study:
                 "no difference to steer towards. Use a sharper contrast, or give --look-for."
             )
         return examples
+
+
+def has_word(text: str, word: str) -> bool:
+    """Whether `text` has `word`, in any case, and not just as a part of a longer one."""
+    before = f"(?<!{_LETTER})" if re.match(_LETTER, word[:1]) else ""
+    after = f"(?!{_LETTER})" if re.match(_LETTER, word[-1:]) else ""
+    return bool(re.search(before + re.escape(word.casefold()) + after, text.casefold()))
 
 
 def _best(sweep: SteeringSweep, max_damage: float) -> dict[str, Any]:

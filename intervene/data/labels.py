@@ -86,7 +86,10 @@ def encode(network: Network, label: Any, prompt: Any, who: str) -> list[Any]:
     if type(label) is int:
         return [label]
     if label is None:
-        raise InputError(f"{who} is None. Give the answer, as in iv.Example(prompt, label=answer).")
+        raise InputError(
+            f"{who} is None. Give the answer, as in iv.Example(prompt, label=answer). To score "
+            "generated text with no label, use metric=iv.Judge(function)."
+        )
     architecture = network.architecture
     tokenizer = network.collator.tokenizer
     is_language_model = architecture.language_head is not None

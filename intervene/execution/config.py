@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import Any, Self, TypedDict
 
-from intervene.errors import InputError
+from intervene.errors import Argument, InputError
 from intervene.execution.storage.budget import Budget
 from intervene.execution.storage.shared_cache import Cache
 from intervene.utils.indexing import whole_number
@@ -60,6 +60,7 @@ class ExecutionConfig:
         batch_size: The examples in one step.
         reads_bases: Whether the cache also holds the bases at each site, for a method to read.
         cuda_graphs: Whether to replay training passes as CUDA graphs.
+        gradient: The kind that a `HookedBatch` gives: `"plain"` or `"relp"`.
     """
 
     batch_size: int
@@ -69,9 +70,12 @@ class ExecutionConfig:
     budget: Budget | None = None
     reads_bases: bool = False
     cuda_graphs: bool = False
+    gradient: str = "plain"
 
     def __post_init__(self) -> None:
         self.batch_size = whole_number(self.batch_size, "batch_size", minimum=1)
+        if self.gradient not in ("plain", "relp"):
+            raise InputError(Argument("gradient", self.gradient), " must be 'plain' or 'relp'.")
         if not isinstance(self.cache, Cache | None):
             raise InputError(f"cache must be an iv.Cache(), not {self.cache!r:.80}.")
         if not isinstance(self.budget, Budget | None):

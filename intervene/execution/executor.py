@@ -16,7 +16,7 @@ from typing import Any, Self
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from tqdm.auto import tqdm
 
 from intervene.architectures.network import Network
@@ -46,6 +46,8 @@ from intervene.execution.storage.fingerprint import ModelSnapshot
 from intervene.execution.unchanged_pairs import unchanged_pairs
 from intervene.hooks.alike import require_alike
 from intervene.hooks.freezing import evaluating, frozen
+from intervene.hooks.monkeypatch import Override
+from intervene.hooks.relp import relp_rules
 from intervene.hooks.selection import joined
 from intervene.interventions.bases.basis import BoundBases
 from intervene.interventions.intervention import Intervention
@@ -400,7 +402,7 @@ class Executor:
 
     def hooked_batch(self, examples: Ints) -> HookedBatch:
         """`examples` as one batch that takes an analysis's own hooks."""
-        return HookedBatch(self._runner, self.batch(examples))
+        return HookedBatch(self._runner, self.batch(examples), self._gradient_rules)
 
     def hooked_batches(
         self, examples: Ints, title: str, bytes_per_token: int = 0
@@ -514,6 +516,10 @@ class Executor:
     @property
     def _runner(self) -> Runner:
         return self._runners.tuned
+
+    @cached_property
+    def _gradient_rules(self) -> dict[nn.Module, Override]:
+        return relp_rules(self.network.net) if self.config.gradient == "relp" else {}
 
     def _plan_memory(self) -> None:
         """Refuse a step that cannot fit: before the cache is filled, and again beside it."""

@@ -62,9 +62,12 @@ class HookedPass:
     def __init__(self, hooks: Sequence[Hook], stop_early: bool = False) -> None:
         self.stop_early = stop_early
         self.wants_gradients = torch.is_grad_enabled()
+        self._earlier_values: dict[HookPoint, Tensor] = {}
+        earlier_points = dict.fromkeys(hook.point.earlier for hook in hooks if hook.change)
+        self._keepers = [Hook(at, partial(self._keep, at)) for at in earlier_points if at]
         self.pending = {hook for hook in hooks if hook.change}
         self.hooks_at: dict[tuple[nn.Module, str], list[Hook]] = {}
-        for hook in hooks:
+        for hook in (*hooks, *self._keepers):
             self.hooks_at.setdefault((hook.point.module, hook.point.side), []).append(hook)
         self.calls = dict.fromkeys(self.hooks_at, 0)
         self.unused_edits = UnusedEdits()
@@ -149,6 +152,10 @@ class HookedPass:
                     with error_context(hook.point.label):
                         sharding.require_gatherable(parents[module], module, side)
 
+    def _keep(self, point: HookPoint, activation: Tensor) -> Tensor:
+        self._earlier_values[point] = activation.clone()
+        return activation
+
     def _is_active(self) -> bool:
         return self in _ACTIVE.get()
 
@@ -176,13 +183,17 @@ class HookedPass:
                 if self.wants_gradients:
                     checkpointing.leave_open_regions()
                 change = hook.change
-                if self._group is not None:
+                if self._group is not None and hook not in self._keepers:
                     whole = self._wholes.setdefault(hook, WholeActivation(change, point.view))
                     change = partial(whole.change, self._group)
+                if point.earlier is not None:
+                    change = partial(_beside, self._earlier_values.get(point.earlier), change)
                 if sharding.is_distributed():
                     tokens = hook.tokens if self._group is None else None
                     needs_whole = not (hook.moves_tokens or change is unchanged)
                     change = sharding.on_whole(module, side, change, tokens, gathers=needs_whole)
+                if point.view.is_in_place and change is not unchanged:
+                    change = partial(_in_place, change)
                 if side == "input":
                     value = change_input(module, value, point.key, change)
                 elif point.view.is_logits:
@@ -194,7 +205,7 @@ class HookedPass:
                     value = change_output(old, point.key, change)
                     if value is not old and isinstance(point.label, ModuleSite):
                         edited.append((point.label, old, value))
-            self.pending.remove(hook)
+            self.pending.discard(hook)
         # Watching begins last, so that the reads of later hooks do not count as a use.
         for site, old, new in edited:
             self.unused_edits.watch(site, old, new)
@@ -270,6 +281,22 @@ def never_fired(point: HookPoint, calls: int = 0) -> SiteError:
         "skip it for this input, or use its weights directly. Choose a module that the forward "
         "pass calls."
     )
+
+
+def _beside(earlier: Tensor | None, change: Change, activation: Tensor) -> Tensor:
+    """`change`, for a point whose hooks get an `earlier` tensor in front of their own."""
+    if earlier is None or earlier.shape[:-1].numel() != activation.shape[:-1].numel():
+        raise SiteError("the tensor that it reads does not come first, with the same tokens.")
+    both = torch.cat([earlier.reshape(*activation.shape[:-1], -1).to(activation), activation], -1)
+    changed = change(both)
+    return activation if changed is both else changed[..., earlier.shape[-1] :].contiguous()
+
+
+def _in_place(change: Change, activation: Tensor) -> Tensor:
+    """`change`, written into `activation` itself, so that all who hold that tensor see it."""
+    before = activation.clone()  # a backward pass may need the old values
+    changed = change(before)
+    return activation if changed is before else activation.copy_(changed)
 
 
 def _require_one_residual(output: Any) -> None:

@@ -106,9 +106,8 @@ def continuation(tokenizer: Any, prompt: Sequence[int], new: Sequence[int]) -> s
 
 def token_text(tokenizer: Any, token: int) -> str:
     """The text of one token, with any leading space, which it could lose if decoded alone."""
-    anchor = tokenizer.encode("a", add_special_tokens=False)
-    before, whole = tokenizer.decode(anchor), tokenizer.decode([*anchor, token])
-    return str(whole[len(before) :] if whole.startswith(before) else tokenizer.decode([token]))
+    once, twice = tokenizer.decode([token]), tokenizer.decode([token, token])
+    return str(twice[len(once) :] if twice.startswith(once) else once)
 
 
 def _tokens_of_span(entry: Any, text: Text, encoded: Any, row: int) -> tuple[int, ...]:

@@ -46,7 +46,9 @@ class Steered:
         best, effect = self.best, self.effect
         beats_random = effect.minus(self.control).interval[0] > 0
         beats_none = effect.interval[0] > effect.no_intervention.value
-        claim = "steers the model" if beats_random and beats_none else "is not shown to steer it"
+        claim = (
+            "steers the model" if beats_random and beats_none else "is not shown to steer the model"
+        )
         damage = f"Its damage to neutral text is {best['kl']:.2g} nats a token"
         if best["kl"] > self.max_damage:
             damage += f", the least of any, and still over the limit of {self.max_damage:g}"

@@ -1,12 +1,13 @@
 """How well an approximation agrees with exact patching, on a sample."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 from numpy.typing import NDArray
 
+from intervene.execution.config import ExecutionConfig
 from intervene.results.flags import Flag, Flags
 from intervene.utils.activations import Ints
 from intervene.utils.indexing import whole_number
@@ -15,35 +16,39 @@ from intervene.utils.warn import warn
 _EACH = 5  # the number of largest scores that are checked, and of random ones
 _LARGEST_ERROR = 0.5
 _EXAMPLES = 8
+_SUMS = 4
+# Takes sets of cells or edges by their places, and gives the exact effect of patching each set.
+ExactEffects = Callable[[Sequence[Ints]], Sequence[float]]
 
 
 @dataclass(frozen=True, kw_only=True)
 class Agreement:
     """An approximation's check of itself: some of its scores beside those of exact patching.
 
-    The scores are the five largest and five random others. Both kinds of figure are means over
-    the same few examples, so they differ from the means over all examples.
+    The scores are the five largest, five random others, and any that a wrong sum led to. Both kinds
+    of figure are means over the same few examples, so they differ from the means over all examples.
 
     Attributes:
         approximate: The approximation's scores, by name. The largest come first.
         exact: The scores of exact patching, by the same names.
         largest: How many of them were chosen for their size.
         examples: The number of examples behind them.
+        sums: For some groups, such as all edges from one node: the sum of their estimates, and the
+            exact effect of patching them together.
+        missed: The names of large effects that were estimated as small, and that a sum revealed.
     """
 
     approximate: dict[str, float]
     exact: dict[str, float]
     largest: int
     examples: int
+    sums: dict[str, list[float]] = field(default_factory=dict)
+    missed: list[str] = field(default_factory=list)
 
     @property
     def error(self) -> float:
         """The length of the vector of errors, as a share of the length of the exact scores."""
-        error = math.dist(self.approximate.values(), self.exact.values())
-        size = math.hypot(*self.exact.values())
-        if size == 0:
-            return math.inf if error else 0.0
-        return error / size
+        return _relative_error(list(self.approximate.values()), list(self.exact.values()))
 
     @property
     def correlation(self) -> float:
@@ -55,10 +60,11 @@ class Agreement:
 
     @property
     def flags(self) -> Flags:
-        """A warning in plain words, if `error` is over a half."""
-        if self.error <= _LARGEST_ERROR:
+        """A warning in plain words, if `error` is over a half or an effect was `missed`."""
+        if self.error <= _LARGEST_ERROR and not self.missed:
             return Flags()
-        worst = max(self.exact, key=lambda name: abs(self.exact[name] - self.approximate[name]))
+        suspects = self.missed or self.exact
+        worst = max(suspects, key=lambda name: abs(self.exact[name] - self.approximate[name]))
         text = (
             f"The approximation is far from exact patching: on {self.examples} examples it gives "
             f"{self.approximate[worst]:.3g} for {worst}, whose exact effect is "
@@ -67,11 +73,92 @@ class Agreement:
         return Flags([Flag(text, "approximation")])
 
     def __str__(self) -> str:
-        return (
+        random = len(self.exact) - self.largest - len(self.missed)
+        missed = f", with {' and '.join(self.missed)}," if self.missed else ""
+        text = (
             f"Against exact patching, on {self.examples} examples, the {self.largest} largest and "
-            f"{len(self.exact) - self.largest} random scores are off by {self.error:.0%} "
+            f"{random} random scores{missed} are off by {self.error:.0%} "
             f"(correlation {self.correlation:.2f})."
         )
+        if self.sums:
+            error = _relative_error(*zip(*self.sums.values(), strict=True))
+            text += f" The sums of whole groups are off by {error:.0%}."
+        return text
+
+
+def _relative_error(approximate: Sequence[float], exact: Sequence[float]) -> float:
+    error, size = math.dist(approximate, exact), math.hypot(*exact)
+    if size == 0:
+        return math.inf if error else 0.0
+    return error / size
+
+
+def groups_to_check(groups: Mapping[str, Ints], estimates: NDArray[np.float64]) -> dict[str, Ints]:
+    """The first, since estimates are worst near the input, and a few with the largest estimates."""
+    names = [name for name, members in groups.items() if len(members) > 1]
+    names[1:] = sorted(names[1:], key=lambda name: -abs(estimates[groups[name]]).sum())
+    return {name: groups[name] for name in names[:_SUMS]}
+
+
+def with_sums(
+    agreement: Agreement,
+    groups: Mapping[str, Ints],
+    estimates: NDArray[np.float64],
+    exact: ExactEffects,
+    name_of: Callable[[int], str],
+    *,
+    parts: int = 2,
+) -> Agreement:
+    """`agreement`, once some groups have been patched whole, and the worst has been searched.
+
+    A large effect that is estimated as small is seldom drawn at random, but it spoils a sum.
+
+    Args:
+        groups: The places of each group's members.
+        estimates: Every score's mean over the examples that `exact` runs.
+        name_of: Names a score.
+        parts: Into how many parts each step of the search divides a group.
+    """
+    groups = groups_to_check(groups, estimates)
+    if not groups:
+        return agreement
+    names, sets = list(groups), list(groups.values())
+    effects = exact(sets)
+    sums = {
+        name: [float(estimates[members].sum()), effect]
+        for name, members, effect in zip(names, sets, effects, strict=True)
+    }
+    agreement = replace(agreement, sums=sums)
+
+    # Only an error as large as the scores that were checked for their size is worth a search.
+    sizes = sorted(map(abs, agreement.approximate.values()), reverse=True)
+    floor = max(sizes[agreement.largest - 1], sizes[0] / 4)
+    while True:
+        errors = [abs(effect - estimates[x].sum()) for x, effect in zip(sets, effects, strict=True)]
+        worst, effect = sets[np.argmax(errors)], effects[int(np.argmax(errors))]
+        if max(errors) <= floor:
+            break
+        if len(worst) > 1:
+            sets = np.array_split(worst, min(parts, len(worst)))
+            effects = exact(sets)
+            continue
+        name, estimate = name_of(int(worst[0])), float(estimates[worst[0]])
+        if name in agreement.exact or max(errors) <= _LARGEST_ERROR * abs(effect):
+            break
+        approximate, checked = agreement.approximate | {name: estimate}, agreement.exact.copy()
+        checked[name] = effect
+        return replace(agreement, approximate=approximate, exact=checked, missed=[name])
+    return agreement
+
+
+def with_gradient(
+    config: ExecutionConfig, gradient: str | None, default: str | None
+) -> ExecutionConfig:
+    """`config` with the user's `gradient=`. A method that takes none has no `default`."""
+    chosen = replace(config, gradient=(default or "plain") if gradient is None else gradient)
+    if default is None and gradient is not None:
+        warn(f"gradient={gradient!r} has no effect: exact patching takes no gradient.")
+    return chosen
 
 
 def examples_to_check(check: int | None, seed: int, *, is_exact: bool = False) -> int:

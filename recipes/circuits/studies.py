@@ -12,7 +12,12 @@ from recipes.circuits import tasks
 from recipes.runs import Row, Run
 from recipes.tables import markdown
 
-METHODS = {"eap": "EAP", "eap-ig": "EAP-IG"}
+METHODS = {
+    "eap": "EAP",
+    "eap-relp": "EAP with RelP",
+    "eap-ig": "EAP-IG",
+    "eap-ig-relp": "EAP-IG with RelP",
+}
 # From the saved outputs of the EAP-IG library's notebook (Hanna et al., 2024).
 GREATER_THAN = {"whole": 0.8143, "eap": 0.6563, "eap-ig": 0.7449}
 # CMD and CPR, from a second-hand transcription of the MIB paper's tables (Mueller et al., 2025).
@@ -35,7 +40,8 @@ def greater_than(run: Run, model: iv.IntervenableModel, examples: list[iv.Exampl
     """The top 200 edges, found and scored on the same pairs, as in the authors' notebook."""
     metric = tasks.later_years(model.tokenizer)
     body = []
-    for method, title in METHODS.items():
+    for method in "eap", "eap-relp", "eap-ig":
+        title = METHODS[method]
         edges = _edges(run, f"greater-than-{method}", model, examples, method, metric)
         circuit = edges.top(200)
 
@@ -46,7 +52,7 @@ def greater_than(run: Run, model: iv.IntervenableModel, examples: list[iv.Exampl
         row = run.step(f"greater-than-{method}-200", evaluate)
         scores = [
             f"{row['value']:.4f}",
-            f"{GREATER_THAN[method]:.4f}",
+            f"{GREATER_THAN[method]:.4f}" if method in GREATER_THAN else "",
             f"{row['faithfulness']:.3f}",
         ]
         body.append(
@@ -72,9 +78,9 @@ def indirect_objects(
     }
 
     def draw_curves() -> Row:
-        figure, axes = pyplot.subplots(1, 2, figsize=(9, 3.4), sharey=True, layout="constrained")
+        figure, axes = pyplot.subplots(2, 2, figsize=(9, 6.4), sharey=True, layout="constrained")
         areas = {}
-        for ax, (method, title) in zip(axes, METHODS.items(), strict=True):
+        for ax, (method, title) in zip(axes.flat, METHODS.items(), strict=True):
             curve = scored[method].curve(model, test)
             curve.plot(ax=ax)
             ax.set_title(f"{title}: {ax.get_title()}", size=10)
@@ -98,7 +104,7 @@ def indirect_objects(
         return {"scores": iv.patch_edges(model, train, method="exact", edges=top).scores}
 
     exact = run.step("ioi-exact", patch)["scores"]
-    columns = [edges.scores, scored["eap"].scores, exact]
+    columns = [edges.scores, scored["eap"].scores, scored["eap-relp"].scores, exact]
     largest = [[f"`{name}`", *(f"{scores[name]:+.2f}" for scores in columns)] for name in top]
     text = (
         f"The model has {len(edges):,} edges. They are scored on {len(train)} pairs, and the "
@@ -110,7 +116,7 @@ def indirect_objects(
     )
     header = ["", "CMD", "published", "CPR", "published", "error of the check"]
     areas_table = markdown(header, body)
-    edges_table = markdown(["edge", "EAP-IG", "EAP", "exact"], largest)
+    edges_table = markdown(["edge", "EAP-IG", "EAP", "EAP with RelP", "exact"], largest)
     return "\n\n".join(["## Indirect objects", text, areas_table, key, edges_table])
 
 
@@ -155,7 +161,9 @@ def _edges(
     folder = run.folder / "circuits" / name
 
     def compute() -> Row:
-        iv.patch_edges(model, examples, method=method, metric=metric).save_pretrained(folder)
+        gradient = "relp" if method.endswith("-relp") else "plain"
+        options: dict[str, Any] = {"method": method.removesuffix("-relp"), "gradient": gradient}
+        iv.patch_edges(model, examples, metric=metric, **options).save_pretrained(folder)
         return {}
 
     run.step(name, compute)
@@ -164,17 +172,15 @@ def _edges(
 
 def _area_cells(method: str, areas: Row) -> list[str]:
     """Our CMD and CPR, each beside the published one."""
-    published_cmd, published_cpr = MIB[method]
-    return [
-        f"{areas['cmd']:.3f}",
-        f"{published_cmd:.2f}",
-        f"{areas['cpr']:.2f}",
-        f"{published_cpr:.2f}",
-    ]
+    published = [f"{area:.2f}" for area in MIB[method]] if method in MIB else ["", ""]
+    return [f"{areas['cmd']:.3f}", published[0], f"{areas['cpr']:.2f}", published[1]]
 
 
 def _check_error(edges: iv.Circuit) -> str:
-    return f"{edges.agreement.error:.0%}" if edges.agreement else ""
+    if not edges.agreement:
+        return ""
+    missed = "".join(f", and it missed `{edge}`" for edge in edges.agreement.missed)
+    return f"{edges.agreement.error:.0%}{missed}"
 
 
 def _role(name: str) -> str:

@@ -8,6 +8,7 @@ import torch
 
 import intervene as iv
 from intervene import cli
+from intervene.cli.steer import has_word
 from tests.support import by_hand, commands, helpers
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -75,3 +76,18 @@ def test_another_run_is_refused_and_the_same_one_resumes(steer, tmp_path, capsys
 def test_bad_input(steer, flags, places, message, capsys):
     assert steer(*flags, places=places) == 1
     assert message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("text", "word", "is_found"),
+    [
+        ("made from the leaves", "le", False),
+        ("Le thé est chaud", "le", True),
+        ("été", "t", False),
+        ("tips:\n1.Sleep", "1.", True),
+        ("in 2021.", "1.", False),
+        ("我很抱歉地说", "抱歉", True),
+    ],
+)
+def test_a_word_is_not_found_inside_another(text, word, is_found):
+    assert has_word(text, word) is is_found

@@ -12,10 +12,10 @@ import torch
 from torch import Tensor
 
 from intervene.analysis.circuits import diagram, faithfulness
-from intervene.analysis.circuits.edge_runs import EdgeRuns
+from intervene.analysis.circuits.edge_runs import EdgeRuns, examples_for
 from intervene.analysis.circuits.faithfulness import Faithfulness, FaithfulnessCurve
 from intervene.analysis.circuits.graph import Edge
-from intervene.analysis.patching.pairs import as_pairs, one_metric, pairs_in_words
+from intervene.analysis.patching.pairs import one_metric, pairs_in_words
 from intervene.architectures.network import network_of
 from intervene.data.examples import Example
 from intervene.errors import InputError
@@ -48,6 +48,7 @@ class Circuit(AnalysisResult, Pretrained):
         edges: Their names, or a mapping from names to scores. The nodes are `input`, heads such as
             `a9.h6`, MLPs such as `m0`, and `logits`. An edge into a head ends in `<q>`, `<k>` or
             `<v>`.
+        ablation: For examples with no sources, what the other edges get: `"mean"` or `"zero"`.
 
     Attributes:
         scores: The score of each edge, the largest in size first. Empty if they have none.
@@ -57,6 +58,9 @@ class Circuit(AnalysisResult, Pretrained):
         source: Its mean on the sources.
         count: The number of pairs behind those means and the scores.
         agreement: For EAP and EAP-IG, how well some scores agree with exact patching.
+        gradient: For those two, `"plain"` or `"relp"`.
+        ablation: `"mean"` or `"zero"`, if the edges were ablated and not patched from sources.
+            `source` is then the metric with every edge ablated. `evaluate` and `curve` follow it.
         left_out: The number of pairs that do not count, because their label stays.
         flags: Reasons to doubt the scores, in plain words.
 
@@ -69,7 +73,9 @@ class Circuit(AnalysisResult, Pretrained):
     _saved_kind = "circuit"
     flags: Flags
 
-    def __init__(self, edges: Iterable[str] | Mapping[str, float]) -> None:
+    def __init__(
+        self, edges: Iterable[str] | Mapping[str, float], *, ablation: str | None = None
+    ) -> None:
         if isinstance(edges, str) or not isinstance(edges, Iterable):
             raise InputError(f"edges must be a list of names, as in ['m0->logits']: {edges!r:.60}")
         names = list(edges)
@@ -84,6 +90,8 @@ class Circuit(AnalysisResult, Pretrained):
             self.scores = {name: float(edges[name]) for name in names}
         self._edges = dict.fromkeys(names)
         self.method: str | None = None
+        self.gradient: str | None = None
+        self.ablation = ablation
         self.metric = None
         self.base: float | None = None
         self.source: float | None = None
@@ -163,7 +171,7 @@ class Circuit(AnalysisResult, Pretrained):
         batch_size: int = 32,
         **options: Unpack[RunOptions],
     ) -> Faithfulness:
-        """Run the model on the bases, with every edge outside the circuit patched from the source.
+        """Run the model on the bases, with every edge outside the circuit patched or ablated.
 
         Args:
             model: The wrapped model.
@@ -258,6 +266,8 @@ class Circuit(AnalysisResult, Pretrained):
     def _to_saved(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
         content = {
             "method": self.method,
+            "gradient": self.gradient,
+            "ablation": self.ablation,
             "base": self.base,
             "source": self.source,
             "edges": list(self),
@@ -277,6 +287,10 @@ class Circuit(AnalysisResult, Pretrained):
         names, scores = content["edges"], tensors["scores"].tolist()
         circuit = cls(dict(zip(names, scores, strict=True)) if scores else names)
         circuit.method = content["method"]
+        # In formats 1 and 2, every estimate is from the plain gradient and from sources.
+        is_estimate = circuit.method in ("eap", "eap-ig")
+        circuit.gradient = content.get("gradient", "plain" if is_estimate else None)
+        circuit.ablation = content.get("ablation")
         circuit.base, circuit.source = content["base"], content["source"]
         circuit.metric = content["measure"]
         if content["is_built_in_measure"]:
@@ -343,18 +357,21 @@ class Circuit(AnalysisResult, Pretrained):
                 f"These edges were scored by {self.metric}, a metric of your own, which a save "
                 "does not hold. Pass it again as metric=."
             )
-        pairs, variable = as_pairs(examples)
+        pairs = examples_for(examples, self.ablation)
         metric = one_metric(self._metric if metric is None else metric, pairs)
-        return EdgeRuns.open(network_of(model), pairs, variable, metric, config)
+        return EdgeRuns.open(network_of(model), pairs, self.ablation, metric, config)
 
     def _summary(self) -> list[str]:
         summary = f"A circuit of {len(self):,} edges."
         if self.metric:
             start = f"On {pairs_in_words(self.count, self.left_out)}, the" if self.count else "The"
+            without, edited = "on the sources", "patched"
+            if self.ablation:
+                without, edited = "with no edges", f"{self.ablation}-ablated"
+            method = f"{self.method} with RelP" if self.gradient == "relp" else self.method
             summary += (
                 f" {start} {self.metric.replace('_', ' ')} is {self.base:.4g} on the bases and "
-                f"{self.source:.4g} on the sources. Its change when an edge is patched, by "
-                f"{self.method}:"
+                f"{self.source:.4g} {without}. Its change when an edge is {edited}, by {method}:"
             )
         return [summary]
 

@@ -1,7 +1,9 @@
 """Running pairs of inputs with edges patched, exactly or to first order."""
 
 import contextlib
+import itertools
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from functools import cached_property, partial
 from typing import NamedTuple
 
@@ -13,15 +15,18 @@ from tqdm.auto import tqdm
 from intervene.analysis.circuits.readers import ReaderGradients, patched_logits
 from intervene.analysis.circuits.stream import NotASum, ResidualStream, require_one_stream
 from intervene.analysis.circuits.traces import Trace, TracedTokens, head_changes
-from intervene.analysis.patching.pairs import counted_pairs
+from intervene.analysis.mean_ablation import mean_features
+from intervene.analysis.patching.pairs import as_pairs, counted_pairs
 from intervene.architectures.network import Network
+from intervene.data.encoding import checked_examples
 from intervene.data.examples import Example
-from intervene.errors import InputError
+from intervene.errors import Argument, InputError
 from intervene.execution.config import ExecutionConfig
 from intervene.execution.executor import Executor
 from intervene.execution.passes.hooked_batch import HookedBatch
 from intervene.hooks.core import Hook
 from intervene.inputs.tables import TokenTable
+from intervene.interventions.builtin import Mean
 from intervene.metrics import Metric
 from intervene.sites import Location, Site
 from intervene.utils.activations import Bools, Ints, at_least_float32, length_mask, on_device
@@ -31,22 +36,38 @@ from intervene.utils.tolerance import mismatch
 _TOKENS_AT_ONCE = {"cpu": 48}
 
 
+def examples_for(examples: Iterable[Example], ablation: str | None) -> list[Example]:
+    """The checked examples: with one source each, or for an ablation with none."""
+    if ablation is None:
+        return as_pairs(examples, " With ablation='mean' or 'zero', none is needed.")[0]
+    if ablation not in ("mean", "zero"):
+        raise InputError(Argument("ablation", ablation), " must be 'mean', 'zero' or None.")
+    return [replace(example, sources={}) for example in checked_examples(examples, "examples")]
+
+
 class EdgeRuns:
     """Pairs of one length each, on a model whose edges have been checked.
+
+    Under an ablation, a source stands for the run in which every edge is ablated.
 
     Attributes:
         examples: The place of every example in the executor's dataset.
         counted: For each, whether it belongs in the mean of an effect.
+        variable: The name of the sources, if there are any.
+        constants: Under an ablation, what each writer gives, by its component and layer.
     """
 
-    def __init__(self, executor: Executor, variable: str, metric: Metric) -> None:
+    def __init__(self, executor: Executor, ablation: str | None, metric: Metric) -> None:
         self.executor = executor
-        self.variable = variable
+        self.ablation = ablation
         self.metric = metric
         data = executor.data
+        self.variable = next(iter(data.sources), None)
         self.examples = data.splits["examples"]
         self.counted = counted_pairs(data, self.examples, metric)
-        bases, sources = data.bases[self.examples], data.sources[variable][self.examples]
+        bases = sources = data.bases[self.examples]
+        if self.variable is not None:
+            sources = data.sources[self.variable][self.examples]
         if isinstance(data.table, TokenTable):
             for example, base, source in zip(self.examples.tolist(), bases, sources, strict=True):
                 base_length = data.table.rows[base].length
@@ -62,6 +83,7 @@ class EdgeRuns:
         batch = executor.hooked_batch(self.examples[shortest])
         self.stream = ResidualStream(executor.network, batch.base)
         self.graph = self.stream.graph
+        self.constants = self._constants() if ablation else {}
         _PairBatch(self, batch).require_every_path()
 
     @classmethod
@@ -70,17 +92,30 @@ class EdgeRuns:
         cls,
         network: Network,
         examples: Sequence[Example],
-        variable: str,
+        ablation: str | None,
         metric: Metric,
         config: ExecutionConfig,
     ) -> Iterator["EdgeRuns"]:
-        """Check the examples and the model, and hold the model frozen within the block."""
+        """Check the model, and hold it frozen within the block. `examples_for` gives `examples`."""
         require_one_stream(network.architecture)
+        variable = next(iter(examples[0].sources), None)
         groups = [(Location(Site("embedding_output", across="mean"), variable),)]
         with Executor.open(
             network, {"examples": examples}, groups, config, [metric], cache_activations=False
         ) as executor:
-            yield cls(executor, variable, metric)
+            yield cls(executor, ablation, metric)
+
+    def _constants(self) -> dict[tuple[str, int], Tensor]:
+        """Each writer's zero, or its mean over the bases."""
+        layers = range(len(self.stream.blocks))
+        keys = [("block_input", 0), *itertools.product(("head_output", "mlp_output"), layers)]
+        if self.ablation == "zero":
+            return dict.fromkeys(keys, torch.zeros(()))
+        edits = [Mean(Site(component, layer=layer)) for component, layer in keys]
+        executor = self.executor
+        bases = [example.base for example in executor.splits["examples"]]
+        means = mean_features(executor.network, edits, bases, executor.config)
+        return dict(zip(keys, means, strict=True))
 
     def exact(self, patched: Iterable[Bools], examples: Ints, count: int) -> Tensor:
         """The metric on the bases, on the sources, and then with each of `count` sets of edges.
@@ -141,7 +176,8 @@ class _PairBatch:
         self._metric = runs.metric
         self._batch = batch
         self._net = runs.executor.network.net
-        self._sources = batch.source(runs.variable, with_answers=True)
+        self._variable = runs.variable
+        self._constants = runs.constants
         self._tokens = self._affected_tokens(runs.variable)
 
     def score(self, logits: Tensor) -> Tensor:
@@ -150,7 +186,7 @@ class _PairBatch:
 
     def unpatched(self) -> list[Tensor]:
         """The metric on the bases and on the sources."""
-        return [self.score(self._base.logits), self.score(self._source.logits)]
+        return [self.score(self._base.logits), self.score(self._source_logits)]
 
     def patched(self, edges: Bools) -> Tensor:
         """The logits when `edges` `[readers, writers]` take the source's value."""
@@ -159,7 +195,7 @@ class _PairBatch:
             return self._base.logits
         start = self._stream.graph.layer_of(readers[0])
         trace = Trace(self._stream, self._tokens, base=self._base.trace, start=start)
-        changes = _EdgeChanges(trace, self._source.trace, edges)
+        changes = _EdgeChanges(trace, self._source_trace, edges)
         return patched_logits(self._batch, trace, readers, changes)
 
     def eap(self) -> tuple[Tensor, list[Tensor]]:
@@ -167,13 +203,13 @@ class _PairBatch:
         trace = Trace(self._stream, self._tokens)
         gradients = ReaderGradients(self._batch, self._metric, trace, [])
         totals = self._estimates(gradients, trace, trace)
-        return totals, [gradients.scores, self.score(self._source.logits)]
+        return totals, [gradients.scores, self.score(self._source_logits)]
 
     def eap_ig(self, steps: int) -> tuple[Tensor, list[Tensor]]:
         """The same, with gradients at `steps` inputs from the source's towards the base's."""
         unpatched = self.unpatched()
         base = self._base.trace
-        input_change = base.change_to(self._source.trace, "block_input", 0)
+        input_change = base.change_to(self._source_trace, "block_input", 0)
         input_point = self._stream.blocks[0].points["block_input"]
         totals = []
         for step in range(steps):
@@ -186,6 +222,8 @@ class _PairBatch:
     def require_every_path(self) -> None:
         """Raise unless patching every edge gives the source's logits, and skipping changes none."""
         self._base.trace.require_skippable(self._batch, self._base.logits)
+        if self._variable is None:
+            return
         if mismatch(self.patched(self._stream.graph.exists), self._source.logits, self._net):
             reason = (
                 "patching every edge does not give the source's output, so something else carries "
@@ -201,16 +239,31 @@ class _PairBatch:
     @cached_property
     def _source(self) -> _TracedPass:
         trace = Trace(self._stream, self._tokens)
-        return _TracedPass(trace, self._batch.logits(trace.hooks, self._sources))
+        sources = self._batch.source(self._variable or "", with_answers=True)
+        return _TracedPass(trace, self._batch.logits(trace.hooks, sources))
 
-    def _affected_tokens(self, variable: str) -> TracedTokens:
+    @cached_property
+    def _source_trace(self) -> Trace:
+        if self._variable is None:
+            return self._base.trace.filled_with(self._constants)
+        return self._source.trace
+
+    @property
+    def _source_logits(self) -> Tensor:
+        if self._variable is None:  # with every edge ablated, only those to the logits matter
+            edges = self._stream.graph.exists.copy()
+            edges[:-1] = False
+            return self.patched(edges)
+        return self._source.logits
+
+    def _affected_tokens(self, variable: str | None) -> TracedTokens:
         """The tokens that a patch can change. In a causal model, a shared prefix has none."""
         data, examples = self._batch.rows.data, self._batch.rows.indices
         if not isinstance(data.table, TokenTable):
             return TracedTokens()
         lengths = data.lengths[data.bases[examples]]
         starts = np.zeros_like(examples)
-        if self._stream.architecture.is_causal:
+        if self._stream.architecture.is_causal and variable is not None:
             for row, example in enumerate(examples):
                 base = data.table.rows[data.bases[example]]
                 source = data.table.rows[data.sources[variable][example]]
@@ -243,13 +296,14 @@ class _PairBatch:
 
     def _writer_changes(self, base: Trace, trace: Trace, tokens: slice) -> Iterator[Tensor]:
         """What each writer would add to the stream of the pass of `trace`, to first order."""
-        source = self._source.trace
+        source = self._source_trace
         yield base.change_to(source, "block_input", 0, tokens)[None]
         for layer, block in enumerate(self._stream.blocks):
             heads = head_changes(base, source, layer, slice(None), tokens)
             if block.after_heads:
                 total = trace["heads_sum", layer][tokens].expand_as(heads).contiguous()
-                _, heads = torch.autograd.functional.jvp(block.after_heads, total, heads.to(total))
+                norm = block.after_heads.with_rules(self._batch.gradient_rules)
+                _, heads = torch.autograd.functional.jvp(norm, total, heads.to(total))
             yield at_least_float32(heads)
             yield base.change_to(source, "mlp_output", layer, tokens)[None]
 

@@ -1,36 +1,46 @@
 """Edge patching: the effect of each edge, exactly or by attribution."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Unpack
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from intervene.analysis.circuits.circuit import Circuit
-from intervene.analysis.circuits.edge_runs import EdgeRuns
+from intervene.analysis.circuits.edge_runs import EdgeRuns, examples_for
 from intervene.analysis.circuits.faithfulness import metric_flags
 from intervene.analysis.circuits.graph import Graph
-from intervene.analysis.patching.pairs import as_pairs, differentiable, one_metric, require_method
+from intervene.analysis.patching.pairs import differentiable, one_metric, require_method
 from intervene.architectures.network import network_of
 from intervene.data.examples import Example
 from intervene.errors import InputError
 from intervene.execution.config import ExecutionConfig, RunOptions
 from intervene.metrics import MetricLike
 from intervene.model import IntervenableModel
-from intervene.results.agreement import Agreement, ExactPatchingSample, examples_to_check
+from intervene.results.agreement import (
+    Agreement,
+    ExactPatchingSample,
+    examples_to_check,
+    with_gradient,
+    with_sums,
+)
 from intervene.utils.activations import Bools, Ints
 from intervene.utils.indexing import whole_number
 from intervene.utils.warn import warn
 
 _DEFAULT_STEPS = 5
+_DEFAULT_GRADIENTS = {"eap-ig": "plain", "eap": "relp", "exact": None}
 
 
 def patch_edges(
     model: IntervenableModel,
     examples: Iterable[Example],
     *,
-    method: str = "eap-ig",
+    method: str | None = None,
+    gradient: str | None = None,
+    ablation: str | None = None,
     edges: Iterable[str] | None = None,
     metric: MetricLike | None = None,
     steps: int | None = None,
@@ -52,7 +62,12 @@ def patch_edges(
             `patch_heads`, and a pair whose two labels are equal is left out.
         method: `"exact"` runs the model once for each edge (path patching). `"eap"` estimates all
             edges from the gradient at the base. `"eap-ig"` averages that gradient over `steps`
-            inputs between the source and the base, which gives more faithful circuits.
+            inputs between the source and the base, which gives more faithful circuits. It is the
+            default, but `"eap"` is for an ablation.
+        gradient: `"relp"` or `"plain"`, as for `patch`. The default is `"relp"` for `"eap"`, and
+            `"plain"` for `"eap-ig"`.
+        ablation: With `"zero"` or `"mean"`, an edge takes that value in place of the source's, so
+            the examples need no source. The mean is over every token of the bases.
         edges: The names of the edges to score, or a `Circuit`. The default is all.
         metric: One metric, as for `evaluate`. The default is `"logit_difference"` if every example
             has a `base_label`, and else `"probability"`.
@@ -67,7 +82,12 @@ def patch_edges(
         The edges with their scores, largest first. `.top(200)` is a circuit to test.
     """
     config = ExecutionConfig.of(patch_edges, options, batch_size)
-    require_method(method, ("eap-ig", "eap", "exact"))
+    if method is None:
+        method = "eap-ig" if ablation is None else "eap"
+    require_method(method, list(_DEFAULT_GRADIENTS))
+    if ablation is not None and method == "eap-ig":
+        raise InputError("EAP-IG starts from a source's embeddings. Use method='eap' to ablate.")
+    config = with_gradient(config, gradient, _DEFAULT_GRADIENTS[method])
     step_count = _DEFAULT_STEPS if steps is None else whole_number(steps, "steps", minimum=1)
     if steps is not None and method != "eap-ig":
         warn(f"steps={steps} has no effect: only method='eap-ig' has steps.")
@@ -76,17 +96,17 @@ def patch_edges(
     names = None if edges is None else list(Circuit(edges))
     if names == []:
         raise InputError("edges is empty. Leave it out to score every edge.")
-    pairs, variable = as_pairs(examples)
+    pairs = examples_for(examples, ablation)
     metric = one_metric(metric, pairs)
     if method != "exact":
         metric = differentiable(metric, at_base=method == "eap")
     agreement = None
-    with EdgeRuns.open(network, pairs, variable, metric, config) as runs:
+    with EdgeRuns.open(network, pairs, ablation, metric, config) as runs:
         graph = runs.graph
         counted = runs.examples[runs.counted]
         readers, writers = graph.exists.nonzero() if names is None else graph.places(names)
         if method == "exact":
-            scores, unpatched = _exact(runs, readers, writers, counted)
+            scores, unpatched = _exact(runs, list(readers), list(writers), counted)
         else:
             checker = ExactPatchingSample(counted, check_count, seed)
             scores, unpatched, agreement = _estimated(
@@ -97,9 +117,11 @@ def patch_edges(
     circuit.count = len(counted)
     circuit.left_out = len(pairs) - len(counted)
     circuit.method = method
+    circuit.gradient = None if method == "exact" else config.gradient
+    circuit.ablation = ablation
     circuit.metric = metric.name
     circuit.agreement = agreement
-    circuit.flags = metric_flags(metric, unpatched)
+    circuit.flags = metric_flags(runs, unpatched)
     if agreement:
         circuit.flags += agreement.flags
     circuit._metric = metric
@@ -108,21 +130,22 @@ def patch_edges(
 
 
 @dataclass(frozen=True)
-class _SingleEdgeMasks:
-    """A mask for each edge, made only when it is needed."""
+class _Masks:
+    """A mask for each set of edges, made only when it is needed."""
 
     graph: Graph
-    readers: Ints
-    writers: Ints
+    readers: Sequence[Ints]
+    writers: Sequence[Ints]
 
     def __iter__(self) -> Iterator[Bools]:
         return map(self.graph.mask, self.readers, self.writers)
 
 
-def _exact(runs: EdgeRuns, readers: Ints, writers: Ints, examples: Ints) -> tuple[Tensor, Tensor]:
-    """Each edge's mean effect, and the metric `[2, examples]` on the bases and the sources."""
-    masks = _SingleEdgeMasks(runs.graph, readers, writers)
-    scores = runs.exact(masks, examples, len(readers))
+def _exact(
+    runs: EdgeRuns, readers: Sequence[Ints], writers: Sequence[Ints], examples: Ints
+) -> tuple[Tensor, Tensor]:
+    """Each set's mean effect, and the metric `[2, examples]` on the bases and the sources."""
+    scores = runs.exact(_Masks(runs.graph, readers, writers), examples, len(readers))
     unpatched, patched = scores[:2], scores[2:]
     return (patched - unpatched[0]).mean(1), unpatched
 
@@ -137,9 +160,20 @@ def _estimated(
     scores = (sample_sums + other_sums)[readers, writers] / unpatched.shape[1]
     if not len(checker.sample):
         return scores, unpatched, None
+    estimates = (sample_sums[readers, writers] / len(checker.sample)).numpy()
+
+    def exact(sets: Sequence[Ints]) -> list[float]:
+        ends = [readers[edges] for edges in sets], [writers[edges] for edges in sets]
+        return _exact(runs, *ends, checker.sample)[0].tolist()
+
+    def name_of(edge: int) -> str:
+        return runs.graph.names(readers[[edge]], writers[[edge]])[0]
+
     chosen = checker.choose(scores.numpy())
-    readers, writers = readers[chosen], writers[chosen]
-    exact, _ = _exact(runs, readers, writers, checker.sample)
-    estimates = sample_sums[readers, writers] / len(checker.sample)
-    names = runs.graph.names(readers, writers)
-    return scores, unpatched, checker.agreement(names, estimates.tolist(), exact.tolist())
+    names = [name_of(edge) for edge in chosen]
+    agreement = checker.agreement(names, estimates[chosen].tolist(), exact(list(chosen[:, None])))
+    by_node = {
+        f"every edge from {node}": np.flatnonzero(writers == writer)
+        for writer, node in enumerate(runs.graph.writers)
+    }
+    return scores, unpatched, with_sums(agreement, by_node, estimates, exact, name_of)

@@ -12,15 +12,18 @@ from torch import Tensor
 
 from intervene.analysis.circuits.answer_text import answer_text
 from intervene.analysis.circuits.explanation import AxisEnds, Explanation
+from intervene.analysis.circuits.nearest import Nearest, nearest_features, nearest_neurons
 from intervene.analysis.circuits.stream import ResidualStream
 from intervene.analysis.circuits.subspace_runs import SwapEntryPoint, SwappedBatch
 from intervene.analysis.circuits.traces import Trace, TracedTokens
+from intervene.analysis.features.check import require_autoencoder
 from intervene.analysis.patching.pairs import (
     compares_labels,
     counted_pairs,
     differentiable,
     one_metric,
 )
+from intervene.architectures import Architecture
 from intervene.architectures.network import network_of
 from intervene.data import encoding
 from intervene.data.examples import Example
@@ -30,6 +33,7 @@ from intervene.execution.executor import Executor
 from intervene.hooks.core import Hook
 from intervene.inputs.tables import TokenTable
 from intervene.interventions.alignment import Alignment
+from intervene.interventions.bases import SparseAutoencoder
 from intervene.interventions.bases.basis import bind_all
 from intervene.interventions.builtin import Swap
 from intervene.metrics import Metric, MetricLike
@@ -37,6 +41,7 @@ from intervene.model import IntervenableModel
 from intervene.results.agreement import Agreement, ExactPatchingSample, examples_to_check
 from intervene.utils.activations import Ints
 
+_OTHER_SEED = 7919  # so that the random subspace is not the one that a fit started from
 _LISTED = 10  # tokens and examples at each end
 _FOR_TOKENS = 16  # the examples over which the tokens' logits are averaged
 
@@ -46,6 +51,7 @@ def explain(
     alignment: Alignment,
     examples: Iterable[Example],
     *,
+    sae: SparseAutoencoder | None = None,
     metric: MetricLike | None = None,
     check: int | None = None,
     seed: int = 0,
@@ -55,8 +61,8 @@ def explain(
     """Find which heads and MLPs write each variable of an alignment, and which read it.
 
     It also lists the tokens that each variable's subspace promotes, and the prompts at its
-    extremes. The first three need a pre-norm transformer, as `patch_edges` does. For any other
-    model, the result has only the prompts, and says why.
+    extremes, and the neurons nearest to it. The first three need a pre-norm transformer, as
+    `patch_edges` does. For any other model, the result lacks them, and says why.
 
     Args:
         model: The wrapped model.
@@ -64,6 +70,7 @@ def explain(
             each on its own, and the results are added.
         examples: As for `evaluate`. Each variable uses those that swap it and nothing else, less
             those whose label equals their `base_label`.
+        sae: An autoencoder of the same activations, whose nearest features are listed.
         metric: One differentiable metric, for the readers. The default is `"logit_difference"` if
             every example has a `base_label`, and else `"probability"`.
         check: On how many examples the readers are compared with exact patching. The default is 8,
@@ -73,7 +80,7 @@ def explain(
         **options: The run options: `replay`, `cache`, `budget` and `progress`.
 
     Returns:
-        The `writers`, `readers`, `tokens` and `examples` of each variable.
+        The `writers`, `readers`, `tokens`, `examples`, `neurons` and `features` of each variable.
     """
     config = ExecutionConfig.of(explain, options, batch_size)
     if not isinstance(alignment, Alignment):
@@ -82,6 +89,8 @@ def explain(
             f"{type(alignment).__name__}."
         )
     alignment._require_compatible(model)
+    if sae is not None:
+        require_autoencoder(sae, "sae")
     check_count = examples_to_check(check, seed)
     checked = encoding.checked_examples(examples, "examples")
     metric = differentiable(one_metric(metric, checked), at_base=False)
@@ -89,6 +98,7 @@ def explain(
     extremes: dict[str, AxisEnds] = {}
     traced: dict[str, _TracedVariable] = {}
     skipped: dict[str, str] = {}
+    nearest: dict[str, dict[str, Nearest]] = {}
     with Executor.open(
         network_of(model),
         {"examples": checked},
@@ -103,6 +113,9 @@ def explain(
         except SiteError as error:
             stream_problem = str(error)
         for name in alignment.variables:
+            nearest[name] = _nearest_units(
+                executor.network.architecture, alignment, name, sae, seed
+            )
             swapping = executor.data.swapping(name, "examples")
             if not len(swapping):
                 skipped[name] = "No example swaps it."
@@ -127,8 +140,36 @@ def explain(
         agreement={name: part.agreement for name, part in traced.items() if part.agreement},
         tokens={name: part.tokens for name, part in traced.items() if part.tokens},
         examples=extremes,
+        neurons={name: x["neurons"].cosines for name, x in nearest.items() if "neurons" in x},
+        features={name: x["features"].cosines for name, x in nearest.items() if "features" in x},
+        by_chance={
+            name: {kind: units.by_chance for kind, units in by_kind.items()}
+            for name, by_kind in nearest.items()
+            if by_kind
+        },
         skipped=skipped,
     )
+
+
+def _nearest_units(
+    architecture: Architecture,
+    alignment: Alignment,
+    name: str,
+    sae: SparseAutoencoder | None,
+    seed: int,
+) -> dict[str, Nearest]:
+    """The nearest `"neurons"` and `"features"` of a variable, at its sites with a true subspace."""
+    subspaces = []
+    for site, basis in alignment.items():
+        columns = basis._columns(name) if basis.sizes.get(name) else None
+        if columns is not None:
+            subspaces.append((site, columns))
+    if not subspaces:
+        return {}
+    nearest = {"neurons": nearest_neurons(architecture, subspaces, seed + _OTHER_SEED)}
+    if sae is not None:
+        nearest["features"] = nearest_features(sae, subspaces, seed + _OTHER_SEED)
+    return nearest
 
 
 def _checked_stream(executor: Executor) -> ResidualStream:

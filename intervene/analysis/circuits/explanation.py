@@ -43,6 +43,10 @@ class Explanation(AnalysisResult):
         tokens: The tokens, or classes, that the axis promotes directly at its `"high"` end and at
             its `"low"` end, each with the gain in its logit from a typical swap.
         examples: The prompts at the `"high"` and `"low"` ends of the axis, with their coordinates.
+        neurons: The neurons nearest to the subspace, with the cosine of each one's angle to it. In
+            the residual stream, `"m3.n70"` is the direction that neuron 70 of MLP 3 writes.
+        features: The same for the features of `sae`, if one was given.
+        by_chance: For `"neurons"` and `"features"`, the largest cosine to a random subspace.
         skipped: Why a variable has no writers, readers or tokens, if it has none.
     """
 
@@ -55,6 +59,9 @@ class Explanation(AnalysisResult):
     agreement: dict[str, Agreement]
     tokens: dict[str, AxisEnds]
     examples: dict[str, AxisEnds]
+    neurons: dict[str, dict[str, float]]
+    features: dict[str, dict[str, float]]
+    by_chance: dict[str, dict[str, float]]
     skipped: dict[str, str]
 
     @cached_property
@@ -138,6 +145,9 @@ class Explanation(AnalysisResult):
         for end, prompts in self.examples.get(variable, {}).items():
             text, coordinate = prompts[0]
             findings[f"{end}est"] = f"{text!r} ({coordinate:.3g})"
+        for kind, by_chance in self.by_chance.get(variable, {}).items():
+            cosines = _listed(getattr(self, kind)[variable], ".2f")
+            findings[kind] = f"{cosines}; the nearest to a random subspace has {by_chance:.2f}"
         if variable in self.skipped:
             findings["skipped"] = self.skipped[variable]
         return findings

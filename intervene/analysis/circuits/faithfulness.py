@@ -13,7 +13,7 @@ from torch import Tensor
 
 from intervene.analysis.circuits.edge_runs import EdgeRuns
 from intervene.analysis.patching.pairs import nothing_to_restore, pairs_in_words
-from intervene.metrics import METRICS, Metric, MetricFacts
+from intervene.metrics import METRICS, MetricFacts
 from intervene.results.base import AnalysisResult
 from intervene.results.flags import Flag, Flags
 from intervene.results.intervals import Clusters
@@ -38,7 +38,7 @@ class Faithfulness(AnalysisResult):
 
     Attributes:
         edges: The number of edges in the circuit.
-        scores: The metric's value for each example, with all other edges patched from the source.
+        scores: The metric's value for each example, with all other edges patched or ablated.
         counted: For each example, whether it is in the means. One whose label stays is not.
         value: The mean of the scores that count.
         base: Its mean for the whole model, on the bases.
@@ -200,17 +200,21 @@ class FaithfulnessCurve(AnalysisResult):
         return [f"All are for {pairs_in_words(self.count, self.left_out)}."]
 
 
-def metric_flags(metric: Metric, unpatched: Tensor) -> Flags:
-    """Flags for a metric's scores `[2, examples]` on the bases and on the sources."""
+def metric_flags(runs: EdgeRuns, unpatched: Tensor) -> Flags:
+    """Flags for the metric's scores `[2, examples]` on the bases and on the sources."""
     if _are_alike(*unpatched.mean(1).tolist()):
         text = (
             "The metric is the same on the bases and on the sources, so there is no behaviour for "
             "a circuit to keep. Use sources that change the answer."
         )
+        if runs.ablation:
+            text = (
+                "Ablating every edge leaves the metric as it is, so a circuit has nothing to keep."
+            )
         return Flags([Flag(text, "no_behaviour")])
     # Only a built-in metric is known to watch the source's answer.
-    is_built_in = METRICS.get(metric.name) is metric
-    return Flags(nothing_to_restore(metric, unpatched) if is_built_in else [])
+    watches_source = METRICS.get(runs.metric.name) is runs.metric and not runs.ablation
+    return Flags(nothing_to_restore(runs.metric, unpatched) if watches_source else [])
 
 
 def of_circuit(runs: EdgeRuns, kept: tuple[Ints, Ints], seed: int) -> Faithfulness:
@@ -225,7 +229,7 @@ def of_circuit(runs: EdgeRuns, kept: tuple[Ints, Ints], seed: int) -> Faithfulne
         Groups.of(runs.executor.data, runs.examples),
         edges=count,
         metric=runs.metric.facts,
-        flags=metric_flags(runs.metric, scores[:2, counted]),
+        flags=metric_flags(runs, scores[:2, counted]),
     )
 
 
@@ -295,7 +299,7 @@ def curve(
         metric=runs.metric.name,
         count=len(counted),
         left_out=int((~runs.counted).sum()),
-        flags=metric_flags(runs.metric, scores[:2]),
+        flags=metric_flags(runs, scores[:2]),
     )
 
 

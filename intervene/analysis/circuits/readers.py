@@ -96,6 +96,7 @@ class ReaderGradients:
     ) -> None:
         self._trace = trace
         self._start = start
+        self._rules = batch.gradient_rules
         hooks, overrides = [*edits, *trace.hooks], dict(trace.overrides)
         points = [trace.stream.end]
         for block in trace.stream.blocks[start:]:
@@ -125,20 +126,19 @@ class ReaderGradients:
             ]
             at_norm = torch.cat(at_outputs, 1).transpose(0, 1).to(block.reading) @ block.reading
             block_input = trace["block_input", layer][tokens]
-            at_stream = _gradients_before_norm(block.attention_norm, block_input, at_norm)
+            at_stream = self._before_norm(block.attention_norm, block_input, at_norm)
             yield stream.graph.head_readers(layer), at_stream
 
             at_norm = self._by_point[block.points["mlp_input"]][None, tokens]
             mlp_stream = trace.mlp_stream(layer)[tokens]
             mlp = stream.graph.mlp_reader(layer)
-            yield slice(mlp, mlp + 1), _gradients_before_norm(block.mlp_norm, mlp_stream, at_norm)
+            yield slice(mlp, mlp + 1), self._before_norm(block.mlp_norm, mlp_stream, at_norm)
         at_end = self._by_point[stream.end][None, tokens]
         yield slice(stream.graph.logits_reader, None), at_least_float32(at_end)
 
-
-def _gradients_before_norm(norm: Norm, stream: Tensor, gradients: Tensor) -> Tensor:
-    """Each of `gradients` at the output of `norm`, carried back to its input `stream`."""
-    with torch.enable_grad():
-        copies = stream.expand_as(gradients).contiguous().requires_grad_()
-        normed = norm(copies)
-        return at_least_float32(torch.autograd.grad(normed, copies, gradients.to(normed))[0])
+    def _before_norm(self, norm: Norm, stream: Tensor, gradients: Tensor) -> Tensor:
+        """Each of `gradients` at the output of `norm`, carried back to its input `stream`."""
+        with torch.enable_grad():
+            copies = stream.expand_as(gradients).contiguous().requires_grad_()
+            normed = norm.with_rules(self._rules)(copies)
+            return at_least_float32(torch.autograd.grad(normed, copies, gradients.to(normed))[0])

@@ -6,8 +6,8 @@ each block's output really is its input plus its two branches.
 
 import copy
 import itertools
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any
 
@@ -27,7 +27,6 @@ from intervene.sites import Site
 from intervene.utils.activations import Ints
 from intervene.utils.tolerance import rounding
 
-Norm = Callable[[Tensor], Tensor]
 _QKV = ("query_output", "key_output", "value_output")
 _COMPONENTS = (
     "block_input",
@@ -55,6 +54,26 @@ def require_one_stream(architecture: Architecture) -> None:
     """Raise for an encoder-decoder."""
     if architecture.is_encoder_decoder:
         raise NotASum(architecture, "it has an encoder and a decoder, each with its own stream")
+
+
+@dataclass(frozen=True)
+class Norm:
+    """A norm of the model, which is called without its hooks. With no `module`, it does nothing."""
+
+    module: nn.Module | None
+    rule: Override | None = None
+
+    def __call__(self, stream: Tensor) -> Tensor:
+        if self.module is None:
+            return stream
+        normed: Tensor = (
+            self.rule(self.module.forward, stream) if self.rule else self.module.forward(stream)
+        )
+        return normed
+
+    def with_rules(self, gradient_rules: Mapping[nn.Module, Override]) -> "Norm":
+        """The same norm, with its gradient corrected as in the model's own pass."""
+        return replace(self, rule=gradient_rules.get(self.module)) if self.module else self
 
 
 @dataclass(frozen=True)
@@ -132,6 +151,7 @@ class Block:
         if keys.shape[-1] == projection.columns.size:
             weights = norm.named_parameters(recurse=False)
             norm = copy.copy(norm)
+            vars(norm).pop("forward", None)  # an override would call the original
             norm._parameters = {name: projection.ungrouped(weight) for name, weight in weights}
         normed: Tensor = norm(keys)
         return normed
@@ -221,10 +241,8 @@ class ResidualStream:
 
     def _norm_between(self, block: nn.Module, stream: Tensor, branch_input: Tensor) -> Norm | None:
         """The norm of `block`, or else the identity, that turns `stream` into `branch_input`."""
-        candidates: list[Norm] = [
-            partial(_call, child) for child in block.children() if "Norm" in type(child).__name__
-        ]
-        for norm in (*candidates, _unchanged):
+        modules = [child for child in block.children() if "Norm" in type(child).__name__]
+        for norm in map(Norm, [*modules, None]):
             if self._agree(norm(stream), branch_input):
                 return norm
         return None
@@ -259,7 +277,7 @@ class ResidualStream:
         projections = _projections(points, heads, head_width)
         attention = self.architecture.locate(Site("attention_weights", layer=layer)).module
         reading = [
-            _matrix(projection.point.module, query_input)[projection.columns]
+            matrix_of(projection.point.module, query_input)[projection.columns]
             for projection in projections
         ]
         output_layer = points["heads_sum"].module
@@ -271,10 +289,12 @@ class ResidualStream:
             projections,
             attention_norm,
             mlp_norm,
-            after_heads=None if last_module is output_layer else partial(_call, last_module),
+            after_heads=None if last_module is output_layer else Norm(last_module),
             is_parallel=sequential_norm is None,
             reading=torch.cat(reading),
-            writing=_matrix(output_layer, seen["head_output"]).T.unflatten(0, (heads, head_width)),
+            writing=matrix_of(output_layer, seen["head_output"]).T.unflatten(
+                0, (heads, head_width)
+            ),
         )
 
 
@@ -304,7 +324,7 @@ def _projections(points: dict[str, HookPoint], heads: int, head_width: int) -> l
     ]
 
 
-def _matrix(linear: Any, like: Tensor) -> Tensor:
+def matrix_of(linear: Any, like: Tensor) -> Tensor:
     """`[outputs, inputs]`: the weights of a linear layer that takes inputs such as `like`."""
     weight = getattr(linear, "weight", None)
     if type(weight) is nn.Parameter and not weight.is_meta and weight.dtype == like.dtype:
@@ -318,15 +338,5 @@ def _matrix(linear: Any, like: Tensor) -> Tensor:
     scale = 64
     width = like.shape[1]
     probes = scale * torch.eye(width + 1, width, dtype=like.dtype, device=like.device)
-    outputs = _call(linear, probes)
+    outputs: Tensor = linear.forward(probes)  # its hooks belong to the model's own pass
     return ((outputs[:-1] - outputs[-1]) / scale).T
-
-
-def _call(module: nn.Module, inputs: Tensor) -> Tensor:
-    """Run `module` without its hooks, which belong to the model's own pass."""
-    outputs: Tensor = module.forward(inputs)
-    return outputs
-
-
-def _unchanged(stream: Tensor) -> Tensor:
-    return stream

@@ -1,5 +1,6 @@
 """What each part of a model adds to the residual stream in one pass."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -102,6 +103,13 @@ class Trace:
     ) -> Tensor:
         """The value in `target` less that in this trace, at some of the traced `tokens`."""
         return at_least_float32(target[name, layer][tokens]) - self[name, layer][tokens]
+
+    def filled_with(self, constants: Mapping[tuple[str, int], Tensor]) -> "Trace":
+        """A trace of the same tokens, which all have the values `constants`."""
+        filled = Trace(self.stream, self.tokens, stop=0)
+        for key, value in constants.items():
+            filled._values[key] = value.to(self[key]).expand_as(self[key])
+        return filled
 
     def require_skippable(self, batch: HookedBatch, logits: Tensor) -> None:
         """Raise unless this pass's `logits` come again when its blocks are skipped."""

@@ -33,6 +33,7 @@ from intervene.execution.distributed import DistributedContext, find_processes
 from intervene.execution.executor import Executor
 from intervene.metrics import METRICS
 from intervene.model import IntervenableModel
+from intervene.results.agreement import with_gradient
 from intervene.sites import Across, Location, Site, require_site, site_to_record
 from intervene.training.config import TRAIN_KEYWORDS, TrainConfig, TrainOptions
 from intervene.training.fit import training_splits
@@ -57,6 +58,7 @@ def locate(
     across: Across = "each",
     stack: str | None = None,
     sites: Iterable[Site] | None = None,
+    gradient: str | None = None,
     refit: bool | Iterable[str] = False,
     batch_size: int = 32,
     lr: float = 1e-2,
@@ -89,6 +91,7 @@ def locate(
         stack: Which list of blocks, if the model has several. The default is both.
         sites: Any sites to search, in place of `components`, `layers`, `tokens`, `across` and
             `stack`.
+        gradient: That of the screen: `"plain"` (the default), or `"relp"` as for `patch`.
         refit: As for `audit`, on the fit that the verdict rests on. Each refit costs a fit.
         batch_size: The number of examples in one step.
         lr: The optimizer's learning rate.
@@ -112,6 +115,7 @@ def locate(
         ("Site.module('0')", 1, True)
     """
     execution = ExecutionConfig.of(locate, options, batch_size, TRAIN_KEYWORDS)
+    execution = with_gradient(execution, gradient, "plain")
     config = TrainConfig.of(options, batch_size=batch_size, lr=lr, natural=natural)
     network, refits = network_of(model), chosen_refits(refit)
     seeds = [whole_number(seed, "Each of seeds") for seed in listed(seeds, "seeds")]
@@ -257,6 +261,7 @@ def _facts(
     """What tells this search from another."""
     records = json.dumps([site_to_record(site) for site in sites])
     facts = {"sites": hashlib.sha256(records.encode()).hexdigest(), "ranks": ranks, "seeds": seeds}
+    facts["gradient"] = trainer.executor.config.gradient
     return dict(json.loads(json.dumps(facts | trainer.config.describe(trainer.executor.data))))
 
 

@@ -3,9 +3,10 @@
 A patch's effect is about (the source's activation - the base's) . the gradient at the base.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -36,9 +37,56 @@ def attribute(
         The effects `[metrics, sites, examples]`, and the scores with no patch `[metrics, 2,
         examples]`, on the bases and on the sources.
     """
-    points = [executor.network.architecture.locate(site) for site in sites]
     effects = torch.zeros(len(metrics), len(sites), len(pairs))
     unpatched = torch.zeros(len(metrics), 2, len(pairs))
+    for batch in first_order_terms(executor, sites, pairs, sources, metrics):
+        unpatched[..., batch.places] = batch.unpatched
+        by_row = [
+            (torch.stack(terms.slopes) * terms.change).sum((2, 3)).to(batch.base.rows.device)
+            for terms in batch.by_site
+        ]
+        effects[..., batch.places] = batch.base.per_example(torch.stack(by_row, 1)).cpu().float()
+    return executor.data.require_finite(effects, pairs), unpatched
+
+
+class SiteTerms(NamedTuple):
+    """What one site selects in a batch: `[rows, tokens, width]`.
+
+    Attributes:
+        source: What a swap would write there.
+        slopes: The gradient of each metric at `base`.
+    """
+
+    base: Activations
+    source: Tensor
+    slopes: list[Tensor]
+
+    @property
+    def change(self) -> Tensor:
+        """What the swap would add, with zeros at the padding."""
+        return self.base.with_values(self.source - self.base.values).zero_filled()
+
+
+class BatchTerms(NamedTuple):
+    """One batch of pairs, run forward and backward.
+
+    Attributes:
+        places: Where its examples are among all.
+        unpatched: The scores `[metrics, 2, examples]`, on the bases and on the sources.
+        by_site: Gives the terms of each site in turn.
+    """
+
+    places: Ints
+    base: HookedBatch
+    unpatched: Tensor
+    by_site: Iterator[SiteTerms]
+
+
+def first_order_terms(
+    executor: Executor, sites: Sequence[Site], pairs: Ints, sources: Ints, metrics: Sequence[Metric]
+) -> Iterator[BatchTerms]:
+    """The activations and gradients behind the estimates. The arguments are as for `attribute`."""
+    points = [executor.network.architecture.locate(site) for site in sites]
     # A batch holds the base's activations, the source's, a zero beside each, and each gradient.
     executor.limit_batches((3 + len(metrics)) * _largest_size(executor, pairs, points))
     for places, base in executor.hooked_batches(pairs, "attribution"):
@@ -53,15 +101,11 @@ def attribute(
         source = executor.hooked_batch(sources[places])
         source.unedited = base.unedited
         on_sources = source.score(source.logits(there.hooks), *metrics)
-        unpatched[..., places] = torch.stack([scores.detach(), on_sources], 1).cpu().float()
-        by_row = []
-        for site, point in zip(sites, points, strict=True):
-            with error_context(site):
-                change = _change(site, point, base, here.values[point], source, there.values[point])
-            at_site = [_selected(slope[point], site, point, base).values for slope in slopes]
-            by_row.append((torch.stack(at_site) * change).sum((2, 3)).to(base.rows.device))
-        effects[..., places] = base.per_example(torch.stack(by_row, 1)).cpu().float()
-    return executor.data.require_finite(effects, pairs), unpatched
+        unpatched = torch.stack([scores.detach(), on_sources], 1).cpu().float()
+        terms_at = partial(_terms, base, here.values, source, there.values, slopes)
+        yield BatchTerms(places, base, unpatched, map(terms_at, sites, points))
+        for kept in (here.values, there.values, *slopes):
+            kept.clear()  # the caller may hold on to the batch while the next one runs
 
 
 def _largest_size(executor: Executor, pairs: Ints, points: Sequence[HookPoint]) -> int:
@@ -89,17 +133,26 @@ def _selected(x: Tensor, site: Site, point: HookPoint, batch: HookedBatch) -> Ac
     return selected.with_values(at_least_float32(selected.values))
 
 
-def _change(
-    site: Site, point: HookPoint, base: HookedBatch, x: Tensor, source: HookedBatch, other: Tensor
-) -> Tensor:
-    """What the swap at `site` would add to each selected token: `[rows, tokens, width]`."""
-    current, new = _selected(x, site, point, base), _selected(other, site, point, source)
-    rows = base.owners
-    new = replace(
-        new,
-        values=new.values[on_device(rows, new.values.device)],
-        counts=new.counts[rows],
-        keys=None if new.keys is None else new.keys[rows],
-    )
-    swapped = Swap(site, None)._features(current, padded_keys(new, current, may_be_cached=False))
-    return current.with_values(swapped - current.values).zero_filled()
+def _terms(
+    base: HookedBatch,
+    in_base: Mapping[HookPoint, Tensor],
+    source: HookedBatch,
+    in_source: Mapping[HookPoint, Tensor],
+    slopes: Sequence[Mapping[HookPoint, Tensor]],
+    site: Site,
+    point: HookPoint,
+) -> SiteTerms:
+    with error_context(site):
+        current = _selected(in_base[point], site, point, base)
+        new, rows = _selected(in_source[point], site, point, source), base.owners
+        new = replace(
+            new,
+            values=new.values[on_device(rows, new.values.device)],
+            counts=new.counts[rows],
+            keys=None if new.keys is None else new.keys[rows],
+        )
+        swapped = Swap(site, None)._features(
+            current, padded_keys(new, current, may_be_cached=False)
+        )
+    at_site = [_selected(slope[point], site, point, base).values for slope in slopes]
+    return SiteTerms(current, swapped.expand_as(current.values), at_site)

@@ -1,5 +1,6 @@
 """A grid in which each cell makes any edit, such as an ablation."""
 
+import inspect
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 
@@ -41,6 +42,14 @@ def edit_grid(
             "edit must make an edit from a site, as iv.Zero and lambda site: iv.Noise(site) do. "
             f"For one {type(edit).__name__} that is already made, use iv.evaluate."
         )
+    if isinstance(edit, type):
+        try:
+            inspect.signature(edit).bind(None)
+        except TypeError as error:
+            raise InputError(
+                f"{edit.__name__} needs more than a site ({error}). Give a function, as in "
+                f"edit=lambda site: iv.{edit.__name__}(site, ...)."
+            ) from None
     examples = checked_examples(examples, "examples")
     by_cell = [
         [made for site in sites_of(cell) for made in as_edits(edit(site), "What edit= gives")]

@@ -3,7 +3,10 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import numpy as np
+
 from intervene.analysis.patching.result import Cell, name_of, sites_of
+from intervene.utils.activations import Ints
 
 
 @dataclass(frozen=True)
@@ -18,6 +21,16 @@ class GridLayout:
     def cells(self) -> list[Cell]:
         """All of them, row after row."""
         return [cell for row in self.rows for cell in row]
+
+    @property
+    def rows_by_title(self) -> dict[str, Ints]:
+        """The places in `cells` of each layer's."""
+        places = np.arange(len(self.cells)).reshape(len(self.rows), -1)
+        layers = [sites_of(row[0])[0].layer for row in self.rows]
+        return {
+            f"every {self.axis}" + ("" if layer is None else f" of layer {layer}"): members
+            for layer, members in zip(layers, places, strict=True)
+        }
 
     def title_of(self, index: int) -> str:
         """What a message calls one of `cells`."""

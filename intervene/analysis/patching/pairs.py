@@ -9,13 +9,14 @@ from torch import Tensor
 from intervene.data import encoding
 from intervene.data.dataset import EncodedDataset
 from intervene.data.examples import Example
-from intervene.errors import Argument, InputError, suggest
+from intervene.errors import Argument, InputError, PythonOnly, suggest
 from intervene.metrics import Metric, MetricsLike, as_metrics
 from intervene.metrics.functions import MetricFunction
 from intervene.metrics.readouts import Generated, WithUnedited
 from intervene.results.flags import Flag
 from intervene.utils.activations import Bools, Ints
 
+WITHOUT_SOURCES = " An ablation needs none: give edit=iv.Zero or edit=iv.Mean."
 _LEAST_ON_SOURCES = {
     "logit_difference": 0.0,
     "probability": 0.1,
@@ -25,14 +26,19 @@ _LEAST_ON_SOURCES = {
 }
 
 
-def as_pairs(examples: Iterable[Example]) -> tuple[list[Example], str]:
-    """The examples, each with one source, and the one name that those sources now have."""
+def as_pairs(examples: Iterable[Example], advice: str = "") -> tuple[list[Example], str]:
+    """The examples, each with one source, and the one name that those sources now have.
+
+    Args:
+        advice: What to say of an example that has none.
+    """
     given = encoding.checked_examples(examples, "examples")
     for index, example in enumerate(given):
         if len(example.sources) != 1:
             raise InputError(
                 f"{example.origin or f'examples[{index}]'} has {len(example.sources)} sources, "
-                "and patching takes one."
+                "and patching takes one.",
+                PythonOnly(advice if not example.sources else ""),
             )
     names = {name for example in given for name in example.sources}
     variable = names.pop() if len(names) == 1 else "source"

@@ -8,7 +8,7 @@ import numpy as np
 
 from intervene.analysis.patching.edits import EditAt
 from intervene.analysis.patching.layout import GridLayout
-from intervene.analysis.patching.pairs import as_pairs
+from intervene.analysis.patching.pairs import WITHOUT_SOURCES, as_pairs
 from intervene.analysis.patching.result import PatchGrid
 from intervene.analysis.patching.run import patch_grid
 from intervene.analysis.site_lists import listed_heads
@@ -36,6 +36,7 @@ def patch_tokens(
     edit: EditAt | None = None,
     metric: MetricsLike | None = None,
     method: str = "exact",
+    gradient: str | None = None,
     check: int | None = None,
     seed: int = 0,
     batch_size: int = 32,
@@ -58,6 +59,7 @@ def patch_tokens(
         edit: As for `patch`.
         metric: As for `patch`.
         method: As for `patch`.
+        gradient: As for `patch`.
         check: As for `patch`.
         seed: As for `patch`.
         batch_size: The number of examples in one step.
@@ -70,7 +72,7 @@ def patch_tokens(
     network = network_of(model)
     variable = None
     if edit is None:
-        examples, variable = as_pairs(examples)
+        examples, variable = as_pairs(examples, WITHOUT_SOURCES)
     examples = encoding.checked_examples(examples, "examples")
     patched_layers = layers_of_one(network.architecture, component, layers, stack)
     if tokens is None:
@@ -91,6 +93,7 @@ def patch_tokens(
         edit=edit,
         metric=metric,
         method=method,
+        gradient=gradient,
         check=check,
         seed=seed,
         config=config,
@@ -110,6 +113,7 @@ def patch_heads(
     edit: EditAt | None = None,
     metric: MetricsLike | None = None,
     method: str = "exact",
+    gradient: str | None = None,
     check: int | None = None,
     seed: int = 0,
     batch_size: int = 32,
@@ -132,6 +136,7 @@ def patch_heads(
         edit: As for `patch`.
         metric: As for `patch`.
         method: As for `patch`.
+        gradient: As for `patch`.
         check: As for `patch`.
         seed: As for `patch`.
         batch_size: The number of examples in one step.
@@ -154,6 +159,7 @@ def patch_heads(
         edit=edit,
         metric=metric,
         method=method,
+        gradient=gradient,
         check=check,
         seed=seed,
         config=config,

@@ -200,7 +200,7 @@ class PatchGrid(AnalysisResult):
 
     @property
     def _title(self) -> str:
-        title = "patching" if self.axis == "site" else str(self.sites[0][0].component)
+        title = "each cell edited alone" if self.axis == "site" else str(self.sites[0][0].component)
         return title if self.method == "exact" else f"{title}, estimated by attribution"
 
     def _largest(self, count: int) -> list[int]:

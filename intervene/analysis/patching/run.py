@@ -1,18 +1,29 @@
 """Activation patching: the effect of taking each of some sites whole from a source."""
 
-from collections.abc import Iterable, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Unpack
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from intervene.analysis.patching.answers import predictions_by_cell, texts_by_cell, top_answer_for
 from intervene.analysis.patching.attribution import attribute
 from intervene.analysis.patching.edits import EditAt, edit_grid
+from intervene.analysis.patching.exact import (
+    PAIRS,
+    SOURCES,
+    exact_effects,
+    exact_scores,
+    open_pairs,
+    swaps_at,
+)
 from intervene.analysis.patching.layout import GridLayout
 from intervene.analysis.patching.pairs import (
+    WITHOUT_SOURCES,
     as_pairs,
     counted_pairs,
     differentiable,
@@ -30,17 +41,22 @@ from intervene.execution.config import ExecutionConfig, RunOptions
 from intervene.execution.executor import Executor
 from intervene.inputs.layout import positions
 from intervene.inputs.tables import TokenTable
-from intervene.interventions.intervention import Intervention, swaps
 from intervene.metrics import AMONG_ANSWERS, Metric, MetricsLike
 from intervene.model import IntervenableModel
-from intervene.results.agreement import Agreement, ExactPatchingSample, examples_to_check
+from intervene.results.agreement import (
+    Agreement,
+    ExactPatchingSample,
+    examples_to_check,
+    with_gradient,
+    with_sums,
+)
 from intervene.results.flags import Flag, Flags
 from intervene.results.scores import Groups
 from intervene.sites import Location, Locations, Site
 from intervene.utils.activations import Ints
 from intervene.utils.warn import warn
 
-_PAIRS, _SOURCES = "examples", "the source of examples"
+_CELLS_AT_ONCE = 6  # in the search of a row, where each step opens an executor
 _AVERAGING = Flag(
     "Patching across='mean' gives every selected token the same value, which changes the output "
     "even where the source is the base. To see how much of each effect is due to that, patch each "
@@ -57,6 +73,7 @@ def patch(
     edit: EditAt | None = None,
     metric: MetricsLike | None = None,
     method: str = "exact",
+    gradient: str | None = None,
     check: int | None = None,
     seed: int = 0,
     batch_size: int = 32,
@@ -81,6 +98,8 @@ def patch(
             if every example has a `base_label`, and else `"probability"`.
         method: `"exact"` runs each patch. `"attribution"` estimates all of them from the gradient
             at the base, in two forward passes and one backward pass.
+        gradient: For attribution, `"relp"` (the default) corrects the gradient at norms and in
+            MLPs, so that it suits a large change. `"plain"` is the true gradient.
         check: On how many examples attribution compares itself with exact patching. The default is
             8, and 0 is none.
         seed: Chooses those examples, and the random cells that are compared.
@@ -109,6 +128,7 @@ def patch(
         edit=edit,
         metric=metric,
         method=method,
+        gradient=gradient,
         check=check,
         seed=seed,
         config=config,
@@ -123,17 +143,19 @@ def patch_grid(
     edit: EditAt | None,
     metric: MetricsLike | None,
     method: str,
+    gradient: str | None,
     check: int | None,
     seed: int,
     config: ExecutionConfig,
 ) -> PatchGrid:
     """Patch each cell of `layout`. `patch` describes the other arguments."""
     require_method(method, ("exact", "attribution"))
+    config = with_gradient(config, gradient, None if method == "exact" else "relp")
     if edit is not None:
         if method != "exact":
             raise InputError("Attribution estimates swaps alone. With edit=, use method='exact'.")
         return edit_grid(network_of(model), examples, layout, edit, metric, config)
-    examples, variable = as_pairs(examples)
+    examples, variable = as_pairs(examples, WITHOUT_SOURCES)
     metrics, is_exact = metrics_for_pairs(metric, examples), method == "exact"
     checked_count = examples_to_check(check, seed, is_exact=is_exact)
     if not is_exact:
@@ -144,14 +166,14 @@ def patch_grid(
     if needs_differences(at.site for cell in cells for at in cell):
         examples = with_differences(network, examples, "examples")  # a source also runs alone
     agreements: dict[str, Agreement] = {}
-    patches, predictions = _swaps_at(cells) if is_exact else [], None
-    with _open(network, examples, cells, metrics, config, is_exact=is_exact) as executor:
-        pairs, sources = executor.data.splits[_PAIRS], executor.data.splits[_SOURCES]
+    patches, predictions = list(map(swaps_at, cells)) if is_exact else [], None
+    with open_pairs(network, examples, cells, metrics, config, is_exact=is_exact) as executor:
+        pairs, sources = executor.data.splits[PAIRS], executor.data.splits[SOURCES]
         metrics = executor.leading(metrics)
         counted = torch.from_numpy(counted_pairs(executor.data, pairs, *metrics))
         if is_exact:
             added = top_answer_for(executor, metrics)
-            scores, unpatched = _exact(executor, patches, metrics + added)
+            scores, unpatched = exact_scores(executor, patches, metrics + added)
             predictions = predictions_by_cell(executor, layout, scores[len(metrics) :])
         else:
             sites = [location.site for (location,) in cells]
@@ -159,17 +181,10 @@ def patch_grid(
             scores = unpatched[:, :1] + effects
             sample = ExactPatchingSample(pairs[counted.numpy()], checked_count, seed)
             if len(sample.sample):
-                # The first metric chooses the cells that are checked.
-                chosen = sample.choose(effects[0][:, counted].double().mean(1).numpy())
-                checked_examples = [examples[index] for index in sample.sample]
-                checked_cells = [cells[index] for index in chosen]
-                exact = _exact_effects(network, checked_examples, checked_cells, metrics, config)
-                estimates = effects[:, chosen][..., sample.sample].mean(2)
-                titles = [layout.title_of(index) for index in chosen]
-                for number, scored in enumerate(metrics):
-                    agreements[scored.name] = sample.agreement(
-                        titles, estimates[number].tolist(), exact[number].tolist()
-                    )
+                sampled = [examples[index] for index in sample.sample]
+                exact = partial(_effects_of_sets, network, sampled, cells, config)
+                ranking = effects[0][:, counted].double().mean(1).numpy()
+                agreements = _agreements(layout, sample, ranking, effects, metrics, exact)
 
     # Sites in different layers select the same tokens, so the first row of a grid speaks for all.
     telling = layout.cells if layout.axis == "site" else layout.rows[0]
@@ -212,55 +227,45 @@ def _require_single_sites(cells: Sequence[Cell]) -> None:
         )
 
 
-def _open(
-    network: Network,
-    pairs: Sequence[Example],
-    cells: Sequence[Locations],
+def _agreements(
+    layout: GridLayout,
+    sample: ExactPatchingSample,
+    ranking: NDArray[np.float64],
+    effects: Tensor,
     metrics: Sequence[Metric],
-    config: ExecutionConfig,
-    *,
-    is_exact: bool,
-) -> AbstractContextManager[Executor]:
-    """An executor whose second split has the source of each pair as a base."""
-    sources = [replace(pair, base=next(iter(pair.sources.values())), sources={}) for pair in pairs]
-    return Executor.open(
-        network,
-        {_PAIRS: pairs, _SOURCES: sources},
-        cells,
-        config,
-        metrics,
-        cache_activations=is_exact,
-        references={_SOURCES: _PAIRS} if is_exact else None,
+    exact: Callable[[Sequence[Metric], Sequence[Ints]], Tensor],
+) -> dict[str, Agreement]:
+    """Each metric's check. The first one's `ranking` chooses the cells, and it has the sums."""
+    chosen = sample.choose(ranking)
+    titles = [layout.title_of(index) for index in chosen]
+    estimates = effects[..., sample.sample].double().mean(2).numpy()
+    by_metric = exact(metrics, list(chosen[:, None])).tolist()
+    first, *others = (
+        sample.agreement(titles, estimated[chosen].tolist(), patched)
+        for estimated, patched in zip(estimates, by_metric, strict=True)
     )
+    first = with_sums(
+        first,
+        layout.rows_by_title,
+        estimates[0],
+        lambda sets: exact(metrics[:1], sets)[0].tolist(),
+        layout.title_of,
+        parts=_CELLS_AT_ONCE,
+    )
+    return {metric.name: each for metric, each in zip(metrics, [first, *others], strict=True)}
 
 
-def _swaps_at(cells: Sequence[Locations]) -> list[Intervention]:
-    return [swaps(dict.fromkeys(locations)) for locations in cells]
-
-
-def _exact(
-    executor: Executor, patches: Sequence[Intervention], metrics: Sequence[Metric]
-) -> tuple[Tensor, Tensor]:
-    """The scores `[metrics, cells, examples]`, and those of the bases and of the sources."""
-    pairs, sources = executor.data.splits[_PAIRS], executor.data.splits[_SOURCES]
-    on_bases = executor.score([Intervention()], pairs, *metrics, progress=False)
-    on_sources = executor.score([Intervention()], sources, *metrics, progress=False)
-    scores = executor.score_patches(patches, pairs, on_bases[:, 0], *metrics)
-    return scores, torch.cat([on_bases, on_sources], 1)
-
-
-def _exact_effects(
+def _effects_of_sets(
     network: Network,
     pairs: Sequence[Example],
     cells: Sequence[Locations],
-    metrics: Sequence[Metric],
     config: ExecutionConfig,
+    metrics: Sequence[Metric],
+    sets: Sequence[Ints],
 ) -> Tensor:
-    """The mean change that each patch makes: `[metrics, cells]`."""
-    quiet = replace(config, progress=False)
-    with _open(network, pairs, cells, metrics, quiet, is_exact=True) as executor:
-        scores, unpatched = _exact(executor, _swaps_at(cells), metrics)
-    return (scores - unpatched[:, :1]).mean(2)
+    """The mean change when each of some `sets` of the cells is patched: `[metrics, sets]`."""
+    patches = [swaps_at(at for index in members for at in cells[index]) for members in sets]
+    return exact_effects(network, pairs, patches, metrics, config)
 
 
 def _averages(executor: Executor, pairs: Ints, site: Site) -> bool:

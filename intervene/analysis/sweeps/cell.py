@@ -14,6 +14,7 @@ from intervene.interventions.bases.rotation import Rotation
 from intervene.interventions.formats import saved_alignment
 from intervene.methods import METHODS
 from intervene.methods.base import Method
+from intervene.methods.given import Given
 from intervene.saving import archive
 from intervene.sites import Location, Locations, Site
 from intervene.training.saved_state import dump_state, load_state
@@ -85,10 +86,11 @@ class Cell:
     def random_control(self, executor: Executor) -> Alignment:
         """Random subspaces of the sizes that were found."""
         alignment = cast(Alignment, cast(TrainState, self.state).intervention)
+        is_given = isinstance(self.method, Given)
         bases: dict[Site, Basis] = {}
         for number, (site, basis) in enumerate(alignment.items()):
             seed = self.seed + _SEEDS_APART * number
-            random = basis._random_control(seed) if basis._overlaps else None
+            random = basis._random_control(seed) if basis._overlaps or is_given else None
             bases[site] = random or Rotation(executor.widths[site], basis.sizes, seed=seed)
         return Alignment(bases)
 

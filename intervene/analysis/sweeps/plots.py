@@ -102,11 +102,12 @@ def plot_methods(
 ) -> "Figure":
     """A line for each method of `scores`, through its score in each layer."""
     figure, ax = panel(ax, (6, 3.8))
-    lines, layers = [], list(next(iter(scores.values())))
+    lines, layers = [], list(dict.fromkeys(at for by_layer in scores.values() for at in by_layer))
     for number, by_layer in enumerate(scores.values()):
-        x = np.arange(len(layers)) + 0.04 * (number - (len(scores) - 1) / 2)  # side by side
-        (line,) = ax.plot(x, [by_layer[layer].value for layer in layers], marker="o", markersize=4)
-        low, high = zip(*(by_layer[layer].interval for layer in layers), strict=True)
+        places = np.array([layers.index(layer) for layer in by_layer])
+        x = places + 0.04 * (number - (len(scores) - 1) / 2)  # side by side
+        (line,) = ax.plot(x, [score.value for score in by_layer.values()], marker="o", markersize=4)
+        low, high = zip(*(score.interval for score in by_layer.values()), strict=True)
         ax.vlines(x, low, high, color=line.get_color(), linewidth=1)
         lines.append(line)
     lines.append(ax.axhline(no_intervention, color="0.4", linestyle=":", linewidth=1))

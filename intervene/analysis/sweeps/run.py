@@ -1,5 +1,6 @@
 """Many fits for the price of a few: one cache, and passes that the cells share."""
 
+import copy
 import hashlib
 import itertools
 import json
@@ -22,7 +23,9 @@ from intervene.execution.config import ExecutionConfig
 from intervene.execution.distributed import DistributedContext, find_processes
 from intervene.execution.executor import Executor
 from intervene.execution.storage.fingerprint import of_weights
+from intervene.interventions.alignment import Alignment
 from intervene.methods import METHODS
+from intervene.methods.given import Given
 from intervene.methods.supervised import Supervised
 from intervene.methods.training_values import training_values
 from intervene.model import IntervenableModel
@@ -54,6 +57,7 @@ def sweep_das(
     stack: str | None = None,
     sites: Iterable[Sites | Mapping[str, Sites]] | None = None,
     methods: str | Iterable[str] = "das",
+    alignments: Mapping[str, Alignment] | None = None,
     batch_size: int = 32,
     lr: float = 1e-2,
     natural: bool | float = False,
@@ -91,6 +95,8 @@ def sweep_das(
         methods: How to get each alignment: any of `"das"`, `"gradient"` (DAS in closed form, from
             one backward pass), `"gradient_das"` (DAS from that start), `"full"` (the whole vector),
             `"mean"` (the difference of means), `"probe"`, `"pca"` and `"random"`.
+        alignments: Ones that you already have, such as `{"neurons": units.top(20)}`. Each is one
+            more cell, which is scored and not trained. Its name is the row's `method`.
         batch_size: The number of examples in one step.
         lr: The optimizer's learning rate.
         natural: Whether to keep swapped activations among those that the model computes by itself.
@@ -132,6 +138,8 @@ def sweep_das(
         Cell(place.sites, METHODS[name], sizes, seed, place.variables_at)
         for place, name, sizes, seed in itertools.product(places, names, all_sizes, seeds)
     ]
+    given = _given_cells(model, alignments or {}, variables, seeds[0])
+    cells += given
     require_free_names(config.scored[1:])
     groups = list(dict.fromkeys(cell.locations for cell in cells))
     processes = find_processes(network, options.get("distributed", True))
@@ -157,7 +165,7 @@ def sweep_das(
     ):
         trainer = Trainer(executor, config)
         for cell in cells:
-            for site in cell.sites if cell.method.name != "full" else ():
+            for site in cell.sites if cell.method.name != "full" and cell not in given else ():
                 _require_room(site, executor.widths[site], cell.sizes_at(site))
         _check_values(executor, names)
         if directory or processes.size > 1:
@@ -165,6 +173,8 @@ def sweep_das(
             values = list(filter(None, (METHODS[name].facts(executor) for name in names)))
             if values:
                 facts["variables' values"] = hashlib.sha256(repr(values).encode()).hexdigest()
+            if given:
+                facts["alignments"] = {x.method.name: x.method.facts(executor) for x in given}
             claim(directory, trainer, facts, processes)
         # Methods that do not train are scored as they end up, so their competitors must be too.
         rescore = "validation" not in splits and not all(cell.method.trains for cell in cells)
@@ -205,6 +215,31 @@ def _place_of(entry: Sites | Mapping[str, Sites], variables: list[str]) -> _Plac
         for site in listed_site_sets([entry[variable]])[0]:
             variables_at.setdefault(site, []).append(variable)
     return _Place(tuple(variables_at), variables_at)
+
+
+def _given_cells(
+    model: IntervenableModel, alignments: Mapping[str, Alignment], variables: list[str], seed: int
+) -> list[Cell]:
+    if not isinstance(alignments, Mapping):
+        raise InputError("alignments must map names to alignments: {'neurons': units.top(20)}.")
+    cells = []
+    for name, alignment in alignments.items():
+        if not isinstance(name, str) or not isinstance(alignment, Alignment):
+            raise InputError(f"alignments must map names to iv.Alignment, and {name!r} does not.")
+        if name in METHODS:
+            raise InputError(f"alignments has the name {name!r}, which is a method's. Rename it.")
+        if sorted(alignment.variables) != variables:
+            raise InputError(
+                f"alignments[{name!r}] has {list(alignment.variables)}, but the training examples "
+                f"swap {variables}."
+            )
+        alignment._require_compatible(model)
+        bases = alignment.items()
+        sizes = {x: sum(basis.sizes.get(x, 0) for _, basis in bases) for x in variables}
+        variables_at = {site: list(basis) for site, basis in bases}
+        method = Given(name, copy.deepcopy(alignment))
+        cells.append(Cell(tuple(alignment), method, sizes, seed, variables_at))
+    return cells
 
 
 def _check_values(executor: Executor, methods: Sequence[str]) -> None:

@@ -79,7 +79,9 @@ def begin_cells(cells: Iterable[Cell], trainer: Trainer) -> None:
     for name, its_cells in by_method.items():
         sites = list(dict.fromkeys(site for cell in its_cells for site in cell.sites))
         rank = max(size for cell in its_cells for size in cell.sizes.values())
-        method = METHODS[name].for_sites(trainer.executor, sites, rank, trainer.loss)
+        method = METHODS.get(name, its_cells[0].method).for_sites(
+            trainer.executor, sites, rank, trainer.loss
+        )
         for cell in its_cells:
             cell.begin(trainer, cell.build(method, trainer.executor))
 

@@ -46,9 +46,13 @@ class HookedBatch:
         base: The model's arguments for the bases of `rows`.
         unedited: The readouts of the unedited model, for metrics that compare with it. The first
             call of `score` sets them, so that call must change nothing.
+        gradient_rules: The overrides that correct its gradients, if any.
     """
 
-    def __init__(self, runner: Runner, examples: ExampleBatch) -> None:
+    def __init__(
+        self, runner: Runner, examples: ExampleBatch, gradient_rules: Mapping[nn.Module, Override]
+    ) -> None:
+        self.gradient_rules = gradient_rules
         self._runner = runner
         self._network = runner.network
         self._plan = runner.cache.plan if runner.cache else ExecutionPlan()
@@ -103,6 +107,7 @@ class HookedBatch:
         with (
             overridden(self._plan.overrides),
             overridden(self._runner.float32_head),
+            overridden(self.gradient_rules if torch.is_grad_enabled() else {}),
             overridden(overrides or {}),
         ):
             output = forward(self._network.net, inputs, [*hooks, *at_labels.hooks()])

@@ -55,7 +55,7 @@ def _joined(inputs: Inputs, copies: Sequence[BatchCopy]) -> Iterator[tuple[Input
     for point, numbered_hooks in edits.items():
         edit = partial(shared_pass.edit, numbered_hooks)
         tokens = partial(shared_pass.tokens, numbered_hooks)
-        hooks.append(Hook(replace(point, label="In a shared pass"), edit, tokens=tokens))
+        hooks.append(Hook(replace(point, label="One of the edits"), edit, tokens=tokens))
 
     def repeated(value: Any) -> Any:
         return torch.cat([value] * len(copies)) if isinstance(value, Tensor) else value

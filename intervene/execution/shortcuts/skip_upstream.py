@@ -65,7 +65,8 @@ def _candidates(workload: Workload) -> dict[frozenset[HookPoint], list[ResumePoi
     """
     architecture, net = workload.network.architecture, workload.network.net
     groups = {workload.points_of(group) for group in workload.groups}
-    states = _trace(net, workload.shortest_base(copies=2), set(workload.points.values()))
+    points = {point.earlier or point for point in workload.points.values()}
+    states = _trace(net, workload.shortest_base(copies=2), points)
     siblings = {
         child: list(module.children())
         for module in net.modules()
@@ -75,7 +76,8 @@ def _candidates(workload: Workload) -> dict[frozenset[HookPoint], list[ResumePoi
     by_first_point: dict[HookPoint, list[ResumePoint]] = {}
     by_group = {}
     for group in groups:
-        first = next(point for point in states if point in group)
+        starts = {point.earlier or point for point in group}
+        first = next(point for point in states if point in starts)
         if first not in by_first_point:
             state = states[first]
             by_first_point[first] = _resume_points_before(architecture, first, state, siblings)

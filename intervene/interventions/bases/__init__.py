@@ -1,6 +1,6 @@
 """Bases: the coordinates in which an edit acts. Each is one file, and is registered here."""
 
-from intervene.interventions.bases.autoencoder import SparseAutoencoder as SparseAutoencoder
+from intervene.interventions.bases.autoencoders.basis import SparseAutoencoder as SparseAutoencoder
 from intervene.interventions.bases.basis import (
     Basis as Basis,
     Coordinates as Coordinates,

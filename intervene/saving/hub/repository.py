@@ -23,7 +23,7 @@ _CARD = "README.md"
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 
 
-def _is_hub_id(name: object) -> bool:
+def is_hub_id(name: object) -> bool:
     """Whether `name` is `owner/repository`, and no folder here has the owner's name."""
     return (
         isinstance(name, str) and bool(_HUB_ID.fullmatch(name)) and not Path(name).parent.exists()
@@ -38,7 +38,7 @@ def folder_of(
     with_audit: bool = False,
 ) -> Path:
     """The local folder of a save: `path` itself, or the download if `path` is a Hub id."""
-    if revision is None and not _is_hub_id(path):
+    if revision is None and not is_hub_id(path):
         return Path(path)
     from huggingface_hub import hf_hub_download
 
@@ -56,7 +56,7 @@ def folder_of(
         what = f"Nothing is saved at {name}: there is no such folder, and the Hub gave no save"
         if revision is not None:
             what = f"The Hub gave no save for {name} at the revision {revision!r}"
-        raise StorageError(f"{what}. {_one_line(error)}") from error
+        raise StorageError(f"{what}. {one_line(error)}") from error
     return folder
 
 
@@ -111,13 +111,13 @@ def push(
     except StorageError:
         raise
     except Exception as error:
-        raise StorageError(f"Nothing was uploaded to {repo_id}. {_one_line(error)}") from error
+        raise StorageError(f"Nothing was uploaded to {repo_id}. {one_line(error)}") from error
 
 
 def _without_path(model: Identity) -> Identity:
     """`model` without its name, unless that is a Hub id, so that no local path is published."""
     is_bare_id = bool(re.fullmatch(r"\w[\w.-]*", model.name)) and not Path(model.name).exists()
-    if (_is_hub_id(model.name) or is_bare_id) and not model.is_local:
+    if (is_hub_id(model.name) or is_bare_id) and not model.is_local:
         return model
     return replace(model, name="")
 
@@ -164,5 +164,5 @@ def _commit(
     ).oid
 
 
-def _one_line(error: Exception) -> str:
+def one_line(error: Exception) -> str:
     return f"{type(error).__name__}: {' '.join(str(error).split())}"

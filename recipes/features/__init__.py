@@ -1,0 +1,1 @@
+"""Corrected gradients against plain ones, and features and neurons beside DAS."""
