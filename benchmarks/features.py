@@ -11,7 +11,7 @@ import torch
 from safetensors.torch import save_file
 
 import intervene as iv
-from benchmarks.timing import now
+from benchmarks.timing import now, watching_memory
 from recipes import ioi
 from recipes.locate.tasks import GPT2, load
 
@@ -43,10 +43,11 @@ def main(argv: list[str] | None = None) -> None:
     iv.patch(model, examples[:8], outputs, method="attribution", check=0, **options)  # a warm-up
 
     sae, site = random_dictionary(768), iv.Site("block_output", layer=8)
-    began = now()
-    with PeakMemory() as memory:
+    began, before = now(), psutil.Process().memory_info().rss
+    with watching_memory() as samples:
         iv.patch_features(model, examples, {site: sae}, budget=iv.Budget(host=_BUDGET), **options)
-    print(f"{_FEATURES:,} features: {now() - began:.1f} s, and {memory.added / 1e9:.2f} GB more")
+    added = max(samples) - before
+    print(f"{_FEATURES:,} features: {now() - began:.1f} s, and {added / 1e9:.2f} GB more")
     del sae
 
     began = now()

@@ -5,14 +5,11 @@ during the fit, less what it held before it loaded the model.
 """
 
 import argparse
-import contextlib
 import json
 import os
 import subprocess
 import sys
 import tempfile
-import threading
-from collections.abc import Iterator
 from typing import Any
 
 import psutil
@@ -22,7 +19,7 @@ from transformers.distributed.configuration_utils import DistributedConfig
 
 import intervene as iv
 from benchmarks import examples as data, jobs
-from benchmarks.timing import now
+from benchmarks.timing import now, watching_memory
 from recipes import ioi
 
 _TORCHRUN = "-m torch.distributed.run --standalone --local_addr=127.0.0.1 --nproc_per_node=2"
@@ -37,22 +34,6 @@ def _load(name: str, placement: str, folder: str) -> iv.IntervenableModel:
         options |= {"device_map": "auto", "max_memory": {"cpu": 0}, "offload_folder": folder}
     net = AutoModelForCausalLM.from_pretrained(name, **options)
     return iv.IntervenableModel(net, tokenizer=AutoTokenizer.from_pretrained(name))
-
-
-@contextlib.contextmanager
-def _watching_memory() -> Iterator[list[int]]:
-    """Gives a list that gets the process's resident bytes, every few milliseconds."""
-    samples, done, process = list[int](), threading.Event(), psutil.Process()
-
-    def watch() -> None:
-        while not done.wait(0.005):
-            samples.append(process.memory_info().rss)
-
-    threading.Thread(target=watch).start()
-    try:
-        yield samples
-    finally:
-        done.set()
 
 
 def _fit(model: iv.IntervenableModel, pairs: int, **options: Any) -> tuple[iv.Fit, float]:
@@ -71,7 +52,7 @@ def measure(name: str, placement: str) -> dict[str, Any]:
     libraries = psutil.Process().memory_info().rss
     with tempfile.TemporaryDirectory() as folder:
         model = _load(name, placement, folder)
-        with _watching_memory() as samples:
+        with watching_memory() as samples:
             fit, seconds = _fit(model, _PAIRS, epochs=_EPOCHS)
         found = {"seconds": seconds, "bytes": max(samples) - libraries, "losses": fit.losses}
         found["weights"] = sum(4 * weight.numel() for weight in model.net.parameters())

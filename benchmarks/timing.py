@@ -1,10 +1,14 @@
 """Clocks, peak memory, and what one contender took on one job."""
 
+import contextlib
 import resource
 import sys
+import threading
 import time
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
+import psutil
 import torch
 
 from benchmarks.jobs import Cell
@@ -44,3 +48,19 @@ def now() -> float:
     if torch.cuda.is_initialized():
         torch.cuda.synchronize()
     return time.perf_counter()
+
+
+@contextlib.contextmanager
+def watching_memory() -> Iterator[list[int]]:
+    """Gives a list that gets the process's resident bytes, every few milliseconds."""
+    samples, done, process = list[int](), threading.Event(), psutil.Process()
+
+    def watch() -> None:
+        while not done.wait(0.005):
+            samples.append(process.memory_info().rss)
+
+    threading.Thread(target=watch).start()
+    try:
+        yield samples
+    finally:
+        done.set()

@@ -10,13 +10,16 @@ import time
 from collections import Counter
 from collections.abc import Iterator
 from contextvars import ContextVar
+from datetime import timedelta
 from typing import Any
 
+import torch
 from torch import distributed
 
 from intervene.errors import ProcessError
 
 _SECONDS_TO_ANSWER = 10.0
+_UNUSED_TAG = 2**30
 _IS_WATCHED: ContextVar[bool] = ContextVar("intervene_is_watched", default=False)
 _ERRORS_SO_FAR: Counter[tuple[int, ...]] = Counter()  # for the ranks of each group
 _RESUME = "A job that has out= goes on from its last save, with any number of processes."
@@ -96,4 +99,9 @@ class _RollCall:
 
 def _close_connections() -> None:
     for group in list(distributed.distributed_c10d._world.pg_map):
+        # Gloo ignores `abort`, but closes a group's connections when a wait on one times out.
+        if "gloo" in distributed.get_backend(group):
+            for peer in set(range(group.size())) - {group.rank()}:
+                with contextlib.suppress(RuntimeError):
+                    group.recv([torch.zeros(1)], peer, _UNUSED_TAG).wait(timedelta(milliseconds=1))
         group.abort()

@@ -81,7 +81,10 @@ def _features(run: Run, seeds: list[int]) -> str:
         folder = run.folder / f"autoencoder-{seed}" / f"h.{study.LAYER}"
         run.step(f"autoencoder-{seed}", lambda: study.train_autoencoder(values(), folder, seed))
         sae = iv.SparseAutoencoder.from_pretrained(folder)
-        return run.step(f"features-{seed}", lambda: study.compare(model, sae, seed))
+        pairs = gradients.indirect_objects(locate_tasks.GPT2, _PAIRS, seed)
+        site = iv.Site("block_output", layer=study.LAYER)
+        by_gradient = run.step(f"estimates-{seed}", lambda: gradients.features(pairs, sae, site))
+        return by_gradient | run.step(f"features-{seed}", lambda: study.compare(model, sae, seed))
 
     rows = [of_seed(seed) for seed in seeds]
     body = [
@@ -94,6 +97,8 @@ def _features(run: Run, seeds: list[int]) -> str:
         "the autoencoder's variance explained, on the test prompts": "variance_explained",
         "its loss recovered": "loss_recovered",
         "its error's share of the estimated effect, on the training pairs": "error_share",
+        "single features' correlation with exact patching, by the plain gradient": "plain",
+        "the same by RelP": "relp",
     }
     controls = [[title, _spread([row[key] for row in rows])] for title, key in figures.items()]
     tables = markdown(["size", *study.KINDS.values()], body), markdown(["", "value"], controls)

@@ -42,6 +42,22 @@ def indirect_objects(name: str, count: int, seed: int) -> Pairs:
     return Pairs(model, examples, range(-5, 0))
 
 
+def short_indirect_objects(count: int, seed: int) -> Pairs:
+    """The same in GPT-2, by the template of Wang et al. (2022), on which RelP was published."""
+    model, rng = load(GPT2), random.Random(seed)
+    text = "<|endoftext|>When {} and {} went to the {}, {} gave the {} to".format
+    examples = []
+    for _ in range(count):
+        names, place, thing = (
+            rng.sample(ioi.TEST_NAMES, 2),
+            *map(rng.choice, (ioi.PLACES, ioi.THINGS)),
+        )
+        giver, other = rng.sample(names, 2)
+        base, source = (text(*names, place, name, thing) for name in (giver, other))
+        examples.append(iv.Example(base, {"X": source}, f" {giver}", base_label=f" {other}"))
+    return Pairs(model, examples, range(-5, 0))
+
+
 def greater_than(files: Files, count: int, seed: int) -> Pairs:
     """The source begins in the year 01."""
     model = load(GPT2)
@@ -51,6 +67,7 @@ def greater_than(files: Files, count: int, seed: int) -> Pairs:
 
 
 TASKS: dict[str, Callable[[Files, int, int], Pairs]] = {
+    "GPT-2, Wang et al.'s template": lambda files, count, seed: short_indirect_objects(count, seed),
     "GPT-2, indirect objects": lambda files, count, seed: indirect_objects(GPT2, count, seed),
     "SmolLM2-135M, indirect objects": lambda files, count, seed: indirect_objects(
         SMOLLM, count, seed
@@ -87,6 +104,26 @@ def neurons(pairs: Pairs) -> Row:
     return {
         kind: _correlation([float(units.values[sites[at]][unit]) for at, unit in chosen], exact)
         for kind, units in estimates.items()
+    }
+
+
+def features(pairs: Pairs, sae: iv.SparseAutoencoder, site: iv.Site) -> Row:
+    """The same, for the features of `sae` at all tokens."""
+    model, examples = pairs.model, pairs.examples
+    estimates = {
+        kind: iv.patch_features(model, examples, {site: sae}, gradient=kind, check=0).values[site]
+        for kind in GRADIENTS
+    }
+    chosen = sorted(
+        {at for x in estimates.values() for at in x.abs().topk(_LARGEST).indices.tolist()}
+    )
+    options: dict[str, Any] = {"metric": "logit_difference", "cache": iv.Cache()}
+    exact = [
+        iv.evaluate(model, iv.Alignment({site: sae.select({"X": [at]})}), examples, **options).value
+        for at in chosen
+    ]
+    return {
+        kind: _correlation(values[chosen].tolist(), exact) for kind, values in estimates.items()
     }
 
 

@@ -21,7 +21,7 @@ _PROMPTS, _FEATURES, _ACTIVE, _EPOCHS, _BATCH = 1500, 3072, 32, 10, 512
 
 
 def activations(model: iv.IntervenableModel) -> Tensor:
-    """`[tokens, width]`: the layer's output on prompts with training names, but for first tokens."""
+    """`[tokens, width]`: the layer's output on prompts with training names, first tokens aside."""
     prompts = [x.base for x in ioi.make_examples(ioi.TRAIN_NAMES, _PROMPTS, 0, seed=100)]
     site = iv.Site("block_output", layer=LAYER, token=slice(1, None))
     values = iv.collect(model, prompts, {"x": site})["x"].flatten(0, 1)

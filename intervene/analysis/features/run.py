@@ -50,7 +50,7 @@ def patch_features(
     sites: Autoencoders | Iterable[Site],
     *,
     metric: MetricLike | None = None,
-    gradient: str = "relp",
+    gradient: str | None = None,
     check: int | None = None,
     seed: int = 0,
     batch_size: int = 32,
@@ -67,7 +67,8 @@ def patch_features(
         sites: For each site, its autoencoder, or `None` for its neurons. A list means neurons.
         metric: One differentiable metric. The default is `"logit_difference"` if every example has
             a `base_label`, and else `"probability"`.
-        gradient: `"relp"` or `"plain"`, as for `patch`.
+        gradient: `"plain"` (the default, since one unit is a small change), or `"relp"` as for
+            `patch`.
         check: On how many examples the largest estimates are compared with exact patching. The
             default is 8, and 0 is none.
         seed: Chooses those examples, and the random units that are compared.
@@ -86,7 +87,7 @@ def patch_features(
         [(1, 3.0), (0, 1.0)]
     """
     config = with_gradient(
-        ExecutionConfig.of(patch_features, options, batch_size), gradient, "relp"
+        ExecutionConfig.of(patch_features, options, batch_size), gradient, "plain"
     )
     network, check_count = network_of(model), examples_to_check(check, seed)
     autoencoders = _checked_sites(network, sites)
