@@ -73,6 +73,7 @@ nav:
       - how-to/patching.md
       - how-to/experiments.md
       - how-to/circuits.md
+      - how-to/features.md
       - how-to/reft.md
       - how-to/steering.md
       - how-to/saving.md

@@ -55,9 +55,8 @@ def main(argv: list[str] | None = None) -> None:
     of_mlps, began = now() - began, now()
     count = len(iv.patch_features(model, examples, neurons, **options).rows)
     of_neurons = now() - began
-    print(
-        f"12 MLPs: {of_mlps:.1f} s; {count:,} neurons: {of_neurons:.1f} s ({of_neurons / of_mlps:.2f})"
-    )
+    ratio = of_neurons / of_mlps
+    print(f"12 MLPs: {of_mlps:.1f} s; {count:,} neurons: {of_neurons:.1f} s ({ratio:.2f})")
 
 
 if __name__ == "__main__":

@@ -64,3 +64,13 @@ def test_a_folder_refuses_another_method(folder, tmp_path, capsys):
 )
 def test_bad_flags_fail_before_the_weights_load(folder, tmp_path, capsys, flags, cause):
     assert cause in error_of(patch(folder, tmp_path, *flags), capsys)
+
+
+def test_a_folder_keeps_its_gradient(folder, tmp_path):
+    results = {}
+    for name, flags in ("relp", []), ("plain", ["--gradient=plain"]), ("plain", []):
+        argv = patch(folder, tmp_path / name, "--tokens=last", "--method=attribution", *flags)
+        assert main(argv) == 0
+        written = (tmp_path / name / "results.csv").read_text()
+        assert results.setdefault(name, written) == written
+    assert results["relp"] != results["plain"]

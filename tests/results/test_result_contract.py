@@ -25,7 +25,7 @@ PARTS["overlap"] = lambda **_: iv.overlap(*(iv.Rotation(8, {"X": 2}, seed=n) for
 # The three that are left out give tensors, examples and an intervention.
 NAMES = (ANALYSES | EFFECTS | PARTS).keys() - {"collect", "keep_correct", "steer"}
 WITHOUT_EXAMPLES = {"Circuit.curve", "explain", "patch_edges", "train", "train_das", "train_iit"}
-WITHOUT_EXAMPLES |= {"screen", "overlap"}
+WITHOUT_EXAMPLES |= {"screen", "overlap", "patch_features", "check_autoencoder"}
 every_result = pytest.mark.parametrize("name", sorted(NAMES))
 
 
@@ -54,7 +54,7 @@ def test_it_prints_one_text_and_shows_a_table(name):
 @every_result
 def test_its_rows_have_values_within_their_intervals(name, tmp_path):
     result = result_of(name)
-    assert name in EFFECTS | PARTS or result.metric == "logit_difference"
+    assert name in [*EFFECTS, *PARTS, "check_autoencoder"] or result.metric == "logit_difference"
     for row in result.rows:
         assert row.keys() == result.rows[0].keys()
         assert not any("iia" in key for key in row)

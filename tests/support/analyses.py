@@ -2,6 +2,8 @@
 
 import functools
 
+import torch
+
 import intervene as iv
 from tests.support import zoo
 
@@ -49,6 +51,25 @@ def _call(function, *arguments, **defaults):
     return call
 
 
+class Signs(torch.nn.Module):
+    """An autoencoder with a feature for each sign of each dimension, times `gain`."""
+
+    def __init__(self, gain=1.0):
+        super().__init__()
+        self.W_enc = torch.nn.Parameter(torch.cat([torch.eye(zoo.WIDTH), -torch.eye(zoo.WIDTH)], 1))
+        self.W_dec = torch.nn.Parameter(gain * self.W_enc.data.T)
+
+    def encode(self, x):
+        return (x @ self.W_enc).relu()
+
+    def decode(self, features):
+        return features @ self.W_dec
+
+
+def _autoencoder():
+    return iv.SparseAutoencoder(Signs(0.9))
+
+
 def _steering():
     return [iv.SteeringVector(SITE, zoo.WIDTH), iv.Swap(FIRST_TOKEN, iv.SourceOf("X"))]
 
@@ -67,6 +88,7 @@ ANALYSES = TRAININGS | {
     "Circuit.evaluate": lambda **options: circuit().top(50).evaluate(model(), EXAMPLES, **options),
     "audit": _call(iv.audit, alignment, EXAMPLES, **METRIC),
     "brute_force": _call(iv.brute_force, alignment, EXAMPLES, starts=[0, 4], **METRIC),
+    "check_autoencoder": _call(iv.check_autoencoder, _autoencoder, PROMPTS, site=SITE),
     "collect": _call(iv.collect, PROMPTS, {"last": SITE}),
     "evaluate": _call(iv.evaluate, alignment, EXAMPLES, **METRIC),
     "explain": _call(iv.explain, alignment, EXAMPLES, check=2),
@@ -74,6 +96,7 @@ ANALYSES = TRAININGS | {
     "logit_lens": _call(iv.logit_lens, EXAMPLES),
     "patch": _call(iv.patch, EXAMPLES, [SITE, iv.Site("mlp_output", layer=0, token=1)]),
     "patch_edges": _call(iv.patch_edges, EXAMPLES, method="eap", check=2),
+    "patch_features": _call(iv.patch_features, EXAMPLES, lambda: {SITE: _autoencoder()}, check=2),
     "patch_heads": _call(iv.patch_heads, EXAMPLES, layers=1, heads="all"),
     "patch_tokens": _call(iv.patch_tokens, EXAMPLES, layers=[0, 1]),
     "site_ace": _call(

@@ -26,7 +26,7 @@ def patched_logits(batch: HookedBatch, trace: Trace, readers: Ints, changes: Cha
         heads = graph.head_readers(layer)
         in_layer = readers[(readers >= heads.start) & (readers < heads.stop)] - heads.start
         if len(in_layer):
-            hooks += block.ungrouping(overrides)
+            hooks += block.ungrouping(overrides, {})
             for projection in block.projections:
                 served = in_layer[np.isin(in_layer, projection.readers)]
                 if len(served):
@@ -100,7 +100,7 @@ class ReaderGradients:
         hooks, overrides = [*edits, *trace.hooks], dict(trace.overrides)
         points = [trace.stream.end]
         for block in trace.stream.blocks[start:]:
-            hooks += block.ungrouping(overrides)
+            hooks += block.ungrouping(overrides, self._rules)
             points.append(block.points["mlp_input"])
             points += [projection.point for projection in block.projections]
         gradients = Gradients(points)

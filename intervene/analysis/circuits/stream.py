@@ -27,6 +27,7 @@ from intervene.sites import Site
 from intervene.utils.activations import Ints
 from intervene.utils.tolerance import rounding
 
+Rules = Mapping[nn.Module, Override]  # that correct gradients
 _QKV = ("query_output", "key_output", "value_output")
 _COMPONENTS = (
     "block_input",
@@ -71,7 +72,7 @@ class Norm:
         )
         return normed
 
-    def with_rules(self, gradient_rules: Mapping[nn.Module, Override]) -> "Norm":
+    def with_rules(self, gradient_rules: Rules) -> "Norm":
         """The same norm, with its gradient corrected as in the model's own pass."""
         return replace(self, rule=gradient_rules.get(self.module)) if self.module else self
 
@@ -127,32 +128,34 @@ class Block:
     reading: Tensor
     writing: Tensor
 
-    def ungrouping(self, overrides: dict[nn.Module, Override]) -> list[Hook]:
+    def ungrouping(self, overrides: dict[nn.Module, Override], gradient_rules: Rules) -> list[Hook]:
         """The hooks that give each query head its own keys and values. Adds to `overrides`."""
         if not any(projection.is_grouped for projection in self.projections):
             return []
-        overrides[self.attention] = self._attend_ungrouped
+        overrides[self.attention] = partial(self._attend_ungrouped, gradient_rules)
         return [Hook(projection.point, projection.ungrouped) for projection in self.projections]
 
-    def _attend_ungrouped(self, original: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def _attend_ungrouped(self, rules: Rules, original: Any, /, *args: Any, **kwargs: Any) -> Any:
         """The attention's `forward`, for projections whose outputs have been `ungrouped`."""
         attention: Any = copy.copy(self.attention)  # it shares the submodules and their hooks
         attention.num_key_value_groups = 1
         attention.num_key_value_heads = len(self.writing)
         if isinstance(getattr(attention, "k_norm", None), nn.Module):
-            vars(attention)["k_norm"] = self._normalise_ungrouped_keys
+            vars(attention)["k_norm"] = partial(self._normalise_ungrouped_keys, rules)
         return type(attention).forward(attention, *args, **kwargs)
 
-    def _normalise_ungrouped_keys(self, keys: Tensor) -> Tensor:
+    def _normalise_ungrouped_keys(self, rules: Rules, keys: Tensor) -> Tensor:
         """The keys' norm. One that spans all heads, as in OLMo 2, has its weights ungrouped too."""
         norm: Any = self.attention.k_norm
         by_point = {projection.point: projection for projection in self.projections}
         projection = by_point[self.points["key_output"]]
         if keys.shape[-1] == projection.columns.size:
+            rule = rules.get(norm)
             weights = norm.named_parameters(recurse=False)
             norm = copy.copy(norm)
             vars(norm).pop("forward", None)  # an override would call the original
             norm._parameters = {name: projection.ungrouped(weight) for name, weight in weights}
+            return Norm(norm, rule)(keys)
         normed: Tensor = norm(keys)
         return normed
 
@@ -205,7 +208,7 @@ class ResidualStream:
     def _require_ungrouped_alike(self, network: Network, inputs: Inputs) -> None:
         """Raise unless the model computes the same when no heads share their keys and values."""
         overrides: dict[nn.Module, Override] = {}
-        hooks = [hook for block in self.blocks for hook in block.ungrouping(overrides)]
+        hooks = [hook for block in self.blocks for hook in block.ungrouping(overrides, {})]
         if not hooks:
             return
         expected = self._seen[self.end]

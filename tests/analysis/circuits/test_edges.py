@@ -32,7 +32,7 @@ def test_exact_edges_equal_hooks_and_eap_equals_their_derivative(name):
     _, _, is_parallel = by_hand.NORMS[name]
     edges = EDGES if is_parallel else [*EDGES, "a1.h3->m1"]
     exact = iv.patch_edges(model, examples, method="exact", edges=edges, **QUIET).scores
-    eap = iv.patch_edges(model, examples, method="eap", check=0, **QUIET).scores
+    eap = iv.patch_edges(model, examples, method="eap", gradient="plain", check=0, **QUIET).scores
     close([exact[x] for x in edges], [mean(hand.effect(x, e) for e in examples) for x in edges])
     close([eap[x] for x in edges], [mean(hand.slope(x, e) for e in examples) for x in edges])
     assert min(abs(exact[edge]) for edge in edges[:5]) > 2e-4
@@ -169,7 +169,10 @@ def test_a_function_is_a_metric():
 
 def test_batches_shrink_to_the_budget(unseen_hooks):
     net, examples, rows = by_hand.build("gpt2"), pairs(12), []
-    model, options = iv.IntervenableModel(net), {"method": "eap", "check": 0, **QUIET}
+    model, options = (
+        iv.IntervenableModel(net),
+        {"method": "eap", "gradient": "plain", "check": 0, **QUIET},
+    )
     whole = iv.patch_edges(model, examples, **options)
     with net.transformer.wte.register_forward_pre_hook(lambda _, x: rows.append(len(x[0]))):
         small = iv.patch_edges(model, examples, budget=iv.Budget(host=3.5e5), **options)

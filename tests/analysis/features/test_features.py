@@ -4,13 +4,13 @@ from dataclasses import replace
 
 import pytest
 import torch
-from torch import nn
 from torch.nn import functional
 from torch.testing import assert_close
 
 import intervene as iv
 from intervene.interventions.bases.autoencoders import basis
 from tests.support import zoo
+from tests.support.analyses import Signs
 from tests.support.helpers import wrap
 from tests.support.written_autoencoders import folder_of
 
@@ -118,21 +118,6 @@ def test_the_top_units_are_checked_and_make_an_alignment(tmp_path):
     assert sweep.plot_methods().axes
     with pytest.raises(iv.StorageError, match="alignments"):
         iv.sweep_das(model, examples, test, alignments={"units": units.top(3)}, **sweeping)
-
-
-class Signs(nn.Module):
-    """A feature for each sign of each dimension, which it gives back times `gain`."""
-
-    def __init__(self, gain=1.0):
-        super().__init__()
-        self.W_enc = nn.Parameter(torch.cat([torch.eye(16), -torch.eye(16)], 1))
-        self.W_dec = nn.Parameter(gain * self.W_enc.data.T)
-
-    def encode(self, x):
-        return (x @ self.W_enc).relu()
-
-    def decode(self, features):
-        return features @ self.W_dec
 
 
 @torch.no_grad()

@@ -9,7 +9,7 @@ import intervene as iv
 from tests.support import circuits_by_hand as by_hand, families, zoo
 from tests.support.pairs import QUIET, pairs
 
-OPTIONS = {"method": "attribution", "check": 0, **QUIET}
+OPTIONS = {"method": "attribution", "gradient": "plain", "check": 0, **QUIET}
 
 
 def slope(hand, component, layer, index, example, metric, mean=False):
@@ -100,7 +100,9 @@ def test_it_meets_exact_patching_where_the_source_is_near(name, options):
         for x in ([11], [12, 13])
     ]
     model = iv.IntervenableModel(net)
-    grid = iv.patch_heads(model, examples, method="attribution", **options, **QUIET)
+    grid = iv.patch_heads(
+        model, examples, method="attribution", gradient="plain", **options, **QUIET
+    )
     exact = iv.patch_heads(model, examples, **options, **QUIET)
     assert (changes(grid) - changes(exact)).norm() < 0.05 * changes(exact).norm()
     assert grid.agreement.error < 0.05
