@@ -25,6 +25,7 @@ HEADS = {
     "SequenceClassification": modeling_auto.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES,
 }
 LAYERS, MOST_PARAMETERS = 4, 30_000_000
+_ROWS, _TOKENS = 3, 7
 SIZES = {
     **dict.fromkeys("hidden_size d_model n_embd embedding_size word_embed_proj_dim".split(), 32),
     **dict.fromkeys("num_hidden_layers num_layers n_layer num_decoder_layers".split(), LAYERS),
@@ -84,7 +85,7 @@ def tiny(family: str, head: str) -> tuple[Any, list[dict[str, torch.Tensor]]]:
         if build(config).num_parameters() > MOST_PARAMETERS:
             raise ValueError("it is still too large")
     net = build(config, dtype=torch.float32).eval()
-    ids = torch.randint(3, 99, (2, 3, 7))
+    ids = torch.randint(3, 99, (2, _ROWS, _TOKENS))
     ids[..., -1] = 2  # some classifiers read the end token
     inputs = [{"input_ids": batch, "attention_mask": torch.ones_like(batch)} for batch in ids]
     if not torch.equal(net(**inputs[0]).logits, net(**inputs[0]).logits):
@@ -102,7 +103,10 @@ def verdict(family: str, head: str) -> tuple[str, str]:
     two_stacks = "encoder_hidden_states" in clean
     key = "encoder_hidden_states" if two_stacks else "hidden_states"
     model = iv.IntervenableModel(net)
-    site = iv.Site("block_output", layer=0, stack="encoder" if two_stacks else None)
+    stack = "encoder" if two_stacks else None
+    if not two_stacks and iv.Site("block_output", layer=0, stack="decoder") in model.sites():
+        stack = "decoder"  # an encoder-decoder that reports only its decoder's states
+    site = iv.Site("block_output", layer=0, stack=stack)
     try:
         same = model(base, [iv.Swap(site, base)], read={"x": site})
         swapped = model(
@@ -119,14 +123,54 @@ def verdict(family: str, head: str) -> tuple[str, str]:
     # Most families list the embeddings first, and a few leave them out.
     for index in (1, 0):
         with contextlib.suppress(KeyError, IndexError):
-            is_read = torch.equal(same.reads["x"], clean[key][index])
+            is_read = torch.equal(same.reads["x"], _side_by_side(clean[key][index]))
             if is_read and torch.equal(swapped.output[key][index], other[key][index]):
-                return "right", ""
+                return _verdict_on_middle(model, base, source, site.stack)
     return "wrong", "it is not the hidden state that the model reports"
 
 
+def _side_by_side(hidden: torch.Tensor) -> torch.Tensor:
+    """A hidden state as `[batch, tokens, width]`, also where there are several streams."""
+    is_streams_first = hidden.ndim == 4 and hidden.shape[1:3] == (_ROWS, _TOKENS)
+    return (hidden.movedim(0, 2) if is_streams_first else hidden).flatten(2)
+
+
+def _verdict_on_middle(
+    model: iv.IntervenableModel, base: Any, source: Any, stack: str | None
+) -> tuple[str, str]:
+    """What is added at `block_middle` must stay in the stream, and reach the MLP too."""
+    names = "block_middle", "attention_output", "mlp_output", "block_output"
+    middle, attention, mlp, output = (iv.Site(name, layer=1, stack=stack) for name in names)
+    width = model.sites().get(middle)
+    if width is None:
+        return "right", ""
+    vector = torch.linspace(-1, 1, width)
+
+    def read(*edits: iv.Edit) -> dict[str, torch.Tensor]:
+        return model(base, edits, read={"middle": middle, "output": output}).reads
+
+    try:
+        without_mlp = read(iv.Add(middle, vector), iv.Zero(mlp))
+    except iv.InterveneError as error:
+        return "refuses", str(error)
+    if torch.allclose(without_mlp["middle"], without_mlp["output"], atol=1e-4):
+        return "right", ""
+    # Some blocks do more after their MLP. There it must equal adding to the attention's output.
+    if attention in model.sites():
+        first, second = (read(iv.Add(site, vector))["output"] for site in (middle, attention))
+        if torch.allclose(first, second, atol=1e-4):
+            return "right", ""
+    # Others scale the stream as they add to it. There a swap must bring along all that follows.
+    later = {"mlp": mlp, "output": output}
+    swapped = model(base, iv.Swap(middle, source), read=later).reads
+    theirs = model(source, read=later).reads
+    if all(torch.allclose(swapped[name], theirs[name], atol=1e-5) for name in later):
+        return "right", ""
+    return "wrong", "block_middle is not the residual stream"
+
+
 def main(argv: list[str] | None = None) -> int:
-    """Print the verdicts. Returns 1 if any is wrong, or if under 90% of those tried are right."""
+    """Print the verdicts. Returns 1 if any is wrong, or if under 95% of those tried are right."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("families", nargs="*", help="the default is all of them")
     args = parser.parse_args(argv)
@@ -145,7 +189,7 @@ def main(argv: list[str] | None = None) -> int:
     print(
         f"\ntransformers {transformers.__version__}: {counts}; {share:.1%} of those tried are right"
     )
-    return int(counts["wrong"] > 0 or share < 0.9)
+    return int(counts["wrong"] > 0 or share < 0.95)
 
 
 if __name__ == "__main__":

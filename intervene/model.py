@@ -70,6 +70,8 @@ class IntervenableModel:
     Args:
         net: The model. It is neither copied nor changed.
         tokenizer: A Hugging Face tokenizer. It is needed only for text inputs and text labels.
+        processor: A Hugging Face processor, for images. It brings its own tokenizer. An image, an
+            `(image, text)` pair or a conversation with images is then an input, as a text is.
         chat_options: Keywords for its chat template, such as `{"enable_thinking": False}`. They
             apply to every conversation.
 
@@ -90,13 +92,20 @@ class IntervenableModel:
         net: nn.Module,
         *,
         tokenizer: Any = None,
+        processor: Any = None,
         chat_options: Mapping[str, Any] | None = None,
     ) -> None:
         if not isinstance(net, nn.Module):
             raise InputError(f"net must be a loaded torch.nn.Module, not {type(net).__name__}.")
         if tokenizer is not None and not callable(tokenizer):
             raise InputError(f"tokenizer must be a loaded one, not {type(tokenizer).__name__}.")
-        self._network = Network(net, tokenizer, chat_options)
+        if processor is not None and not callable(processor):
+            raise InputError(f"processor must be a loaded one, not {type(processor).__name__}.")
+        if hasattr(tokenizer, "image_processor"):
+            raise InputError("tokenizer is a processor. Give it as processor=.")
+        if tokenizer is None:
+            tokenizer = getattr(processor, "tokenizer", None)
+        self._network = Network(net, tokenizer, chat_options, processor)
 
     @property
     def net(self) -> nn.Module:
@@ -107,6 +116,11 @@ class IntervenableModel:
     def tokenizer(self) -> Any:
         """The tokenizer, or `None`."""
         return self._network.collator.tokenizer
+
+    @property
+    def processor(self) -> Any:
+        """The processor, or `None`."""
+        return self._network.collator.processor
 
     def __call__(
         self,

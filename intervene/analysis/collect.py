@@ -68,7 +68,7 @@ def collect(
         raise InputError("read must name at least one site, as in {'h': site}.")
     sites, network = list(read.values()), network_of(model)
     blank: dict[str, Any] = {"label": 0, "base_label": None, "choices": None}
-    examples = [replace(example, **blank) for example in as_examples(inputs)]
+    examples = [replace(example, **blank) for example in as_examples(network, inputs)]
     intervention = (
         Intervention() if edits is None else for_examples(model, edits, "edits", examples, config)
     )
@@ -84,7 +84,7 @@ def collect(
         data = executor.data
         batches = _unedited(executor, sites)
         if intervention.locations:
-            batches = executor.read_edited(sites, intervention, "collecting")
+            batches = executor.read_edited(sites, intervention, "collecting", np.arange(len(data)))
         for places, activations in batches:
             for (name, site), at_site in zip(read.items(), activations, strict=True):
                 values = as_read(site, at_site)[0].cpu()

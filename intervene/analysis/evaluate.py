@@ -8,6 +8,7 @@ from typing import Any, Unpack
 import numpy as np
 from torch import Tensor
 
+from intervene.analysis import routing
 from intervene.analysis.mean_ablation import for_examples
 from intervene.architectures.network import network_of
 from intervene.data.encoding import checked_examples, rereadable
@@ -45,6 +46,8 @@ class Evaluation(AnalysisResult, Score):
         unedited_texts: What it wrote with no intervention.
         predictions: With a metric of the logits, each example's likeliest choice. With no choices,
             it is the top class or next token: as text if the label is text, and else its number.
+        routing_moved: In a mixture of experts, the share of the routers' choices after the edit
+            that it changes, over the prompts of up to 32 examples. Otherwise it is `None`.
     """
 
     by_variable: dict[str, Score]
@@ -55,6 +58,7 @@ class Evaluation(AnalysisResult, Score):
     texts: list[str] | None = None
     unedited_texts: list[str] | None = None
     predictions: list[Any] | None = None
+    routing_moved: float | None = None
     _scores: ExampleScores
     _is_edited: bool
 
@@ -100,12 +104,17 @@ class Evaluation(AnalysisResult, Score):
         return Table((), body)
 
     def _notes(self) -> list[str]:
-        if not {AMONG_ANSWERS, "accuracy"} <= self.metrics.keys():
-            return []
-        return [
-            f"accuracy is over the whole vocabulary. {AMONG_ANSWERS} takes the examples' "
-            "distinct answers as choices."
-        ]
+        notes = []
+        if {AMONG_ANSWERS, "accuracy"} <= self.metrics.keys():
+            notes.append(
+                f"accuracy is over the whole vocabulary. {AMONG_ANSWERS} takes the examples' "
+                "distinct answers as choices."
+            )
+        if self.routing_moved is not None:
+            notes.append(
+                f"After the edit, {self.routing_moved:.1%} of the choices of experts moved."
+            )
+        return notes
 
 
 def evaluate(
@@ -115,6 +124,7 @@ def evaluate(
     *,
     batch_size: int = 32,
     metric: MetricsLike | None = None,
+    hold_routing: bool = False,
     **options: Unpack[RunOptions],
 ) -> Evaluation:
     """Measure an alignment's interchange intervention accuracy (IIA).
@@ -131,6 +141,8 @@ def evaluate(
         metric: What to score: a name such as `"accuracy"` (the default) or `"log_odds"`, an
             `iv.Judge`, an `iv.Metric`, a function from `(logits, labels)` to one score for each
             label, or a list of those, which all come from one pass.
+        hold_routing: In a mixture of experts, whether each token of a prompt keeps the experts and
+            the weights that it has with no edit.
         **options: The run options: `replay`, `cache`, `budget` and `progress`.
 
     Returns:
@@ -151,8 +163,11 @@ def evaluate(
     test = rereadable(test, "test")
     if alignment is not None:
         interventions.append(for_examples(model, alignment, "alignment", test, config))
-    metrics, groups = as_metrics(metric), [interventions[-1].locations]
     network, swaps = network_of(model), alignment is not None
+    edited_at = interventions[-1].locations
+    if hold_routing:
+        interventions[-1], test = routing.with_routing_held(network, interventions[-1], test)
+    metrics, groups = as_metrics(metric), [interventions[-1].locations]
     with Executor.open(
         network, {"test": test}, groups, config, metrics, with_sources=swaps
     ) as executor:
@@ -162,6 +177,7 @@ def evaluate(
         added = [TopAnswer()] if reads_logits and data.labels.are_classes else []
         with evaluating(interventions[-1]):
             by_metric = score_examples(executor, interventions, examples, scored_metrics + added)
+            moved = routing.share_moved(executor, interventions[-1], edited_at)
     predictions = None
     if added:
         top = by_metric.pop(TopAnswer.name)[-1].values
@@ -171,6 +187,7 @@ def evaluate(
 
     changes = data.changes[examples]
     swapped = {name: rows[examples] >= 0 for name, rows in data.sources.items()}
+    swapped.pop(routing.BASE, None)
     results = {}
     for name, by_intervention in by_metric.items():
         unedited, edited = by_intervention[0], by_intervention[-1]
@@ -191,6 +208,7 @@ def evaluate(
             texts=executor.texts(writer, interventions[-1], examples),
             unedited_texts=executor.texts(writer, interventions[0], examples),
             predictions=predictions,
+            routing_moved=moved,
             _scores=edited,
             _is_edited=alignment is not None,
         )

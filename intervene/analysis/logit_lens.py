@@ -201,7 +201,7 @@ def logit_lens(
     network, config = network_of(model), ExecutionConfig.of(logit_lens, options, batch_size)
     if not network.architecture.continues_text:
         raise InputError("The logit lens needs a causal language model.")
-    examples = as_examples([prompts] if isinstance(prompts, str) else prompts)
+    examples = as_examples(network, [prompts] if isinstance(prompts, str) else prompts)
     metrics: list[Metric] = []
     if metric is not None or any(example.label is not None for example in examples):
         metrics = metrics_for_pairs(metric, examples)

@@ -57,7 +57,9 @@ def with_fixed_means(
     for means in by_reference.values():
         reference = bases if means[0].reference is None else means[0].reference
         with error_context(f"The reference for the mean at {means[0].site}"):
-            examples = as_examples([reference] if isinstance(reference, str) else reference)
+            examples = as_examples(
+                network, [reference] if isinstance(reference, str) else reference
+            )
             inputs = [example.base for example in examples]
             values = mean_features(network, means, inputs, config)
         for mean, value in zip(means, values, strict=True):

@@ -9,12 +9,18 @@ from typing import Any
 
 from torch import nn
 
-from intervene.architectures.components import COMPONENTS, Component
-from intervene.architectures.families import FAMILIES
+from intervene.architectures.components import COMPONENTS, CONNECTOR, Component
+from intervene.architectures.families import FAMILIES, Family
 from intervene.architectures.modifications import custom_classes
 from intervene.architectures.points import HookPoint, TensorSpec
 from intervene.architectures.rope import static_rope_length
-from intervene.architectures.stacks import Stack, find_stacks, modules_along, stream_at
+from intervene.architectures.stacks import (
+    Stack,
+    find_connector,
+    find_stacks,
+    modules_along,
+    stream_at,
+)
 from intervene.architectures.wrappers import core_of, unparallel
 from intervene.errors import Argument, PythonOnly, SiteError, suggest
 from intervene.inputs.arguments import has_hf_config
@@ -117,9 +123,20 @@ class Architecture:
 
     @cached_property
     def is_causal(self) -> bool:
-        """Whether every attention module declares that no token sees a later one."""
-        flags = [getattr(module, "is_causal", None) for module in self.net.modules()]
-        return {flag for flag in flags if isinstance(flag, bool)} == {True}
+        """Whether every attention declares that no token sees a later one, images aside."""
+        flags = {
+            module.is_causal
+            for path, module in self.core.named_modules()
+            if isinstance(getattr(module, "is_causal", None), bool)
+            and stream_at(self.core, path) != "unmasked"
+        }
+        return flags == {True} and self.answer_token_type is None
+
+    @property
+    def answer_token_type(self) -> int | None:
+        """The `token_type_ids` of an answer, if the tokens of the prompt all see one another."""
+        model_type = getattr(getattr(self.core, "config", None), "model_type", "")
+        return FAMILIES.get(model_type, Family()).answer_token_type
 
     @property
     def is_masked_lm(self) -> bool:
@@ -221,7 +238,7 @@ class Architecture:
     def stream_of(self, module: nn.Module) -> Stream:
         """Which token sequence `module` works on."""
         streams = {stack.stream for stack in self._stacks.values()}
-        if streams <= {"main"} and not self.is_encoder_decoder:
+        if streams <= {"main"} and not self.is_encoder_decoder and not find_connector(self.core):
             return "main"
         path = next(
             (path for path, candidate in self.core.named_modules() if candidate is module), ""
@@ -241,14 +258,19 @@ class Architecture:
             if stack.family.unsupported_reason:
                 continue
             selector = None if stack is self._default else stack_name
-            sites[Site("embedding_output", stack=selector)] = stack.config.hidden_size
+            sites[Site("embedding_output", stack=selector)] = stack.components(0)[
+                "block_input"
+            ].width
             for layer in range(len(stack.blocks)):
                 for name, component in stack.components(layer).items():
                     width = component.width
                     if component.heads:
                         width = sum(len(head) for head in component.heads)
-                    site = Site(name, layer=layer, stack=selector)
-                    sites[site] = None if component.side == "weights" else width
+                    token = -1 if component.side == "state" else None
+                    site = Site(name, layer=layer, token=token, stack=selector)
+                    sites[site] = None if component.side in ("weights", "state") else width
+        if self._main and find_connector(self.core):
+            sites[Site(CONNECTOR)] = self._main.width
         if sites and (head := self.language_head) is not None:
             sites[Site("logits")] = getattr(head, "out_features", None)
         return sites
@@ -281,7 +303,12 @@ class Architecture:
                 raise SiteError(f"{site}: the logits have no layer, head or stack. Leave it out.")
             view = TensorSpec(self.output_stream, is_logits=True)
             return HookPoint(self.core, "output", "logits", label=site, view=view)
+        if site.component == CONNECTOR:
+            return self._connector(site)
         stack, component = self._component(site)
+        if component.side == "state":
+            view = TensorSpec("state", token=site.token)
+            return HookPoint(component.module, "state", repr(site.token), label=site, view=view)
         columns = None
         if component.heads or site.head is not None:
             heads = _require_heads(site, component)
@@ -290,6 +317,10 @@ class Architecture:
                 columns = tuple(dim for head in selected for dim in heads[head])
             except IndexError as error:
                 raise SiteError(f"{site}: head {error} for {len(heads)} heads.") from None
+            if component.side == "experts":  # only the chosen ones are computed
+                view = TensorSpec(stack.stream, len(columns), may_be_flat=True)
+                key = ",".join(map(str, selected))
+                return HookPoint(component.module, "experts", key, label=site, view=view)
         view = TensorSpec(
             "main" if site.component in _ENCODER_TOKEN_COMPONENTS else stack.stream,
             component.width,
@@ -298,10 +329,23 @@ class Architecture:
             is_residual=site.component == "block_output",
             is_in_place=site.component == "block_middle",
         )
+        if component.module in stack.blocks:
+            several = "batch token stream width" if component.width > stack.width else None
+            view = replace(view, axes=stack.family.stream_axes or several)
         if component.side == "weights":
             is_cross = site.component.startswith("cross")
             view = replace(view, keys="main" if is_cross else stack.stream)
         return HookPoint(component.module, component.side, label=site, view=view)
+
+    def _connector(self, site: Site) -> HookPoint:
+        connector = find_connector(self.core)
+        if connector is None or self._main is None:
+            raise SiteError(f"{site}: no module was found that joins a vision tower to this model.")
+        if (site.layer, site.head, site.stack) != (None, None, None):
+            raise SiteError(f"{site}: the connector has no layer, head or stack. Leave it out.")
+        return HookPoint(
+            connector, "output", label=site, view=TensorSpec("unmasked", self._main.width)
+        )
 
     def _pair(self, site: Site) -> HookPoint:
         """The point that a transcoder writes, which also gives the one that it reads."""
@@ -332,7 +376,7 @@ class Architecture:
         if site.component == "embedding_output":
             if site.layer is not None:
                 raise SiteError(f"{site}: the embeddings have no layer. Leave layer= out.")
-            return stack, Component(stack.blocks[0], "input", stack.config.hidden_size)
+            return stack, stack.components(0)["block_input"]
         count = len(stack.blocks)
         if site.layer is None or not -count <= site.layer < count:
             raise SiteError(

@@ -12,15 +12,21 @@ from intervene.architectures.points import HookSide
 
 _QKV = ("query_output", "key_output", "value_output")
 _ATTENTION = ("attention_input", *_QKV, "attention_weights", "head_output", "attention_output")
+CONNECTOR, ROUTER = "connector_output", "router_weights"
 COMPONENTS = (
+    CONNECTOR,
     "embedding_output",
     "block_input",
     *_ATTENTION,
     *(f"cross_{name}" for name in _ATTENTION),
     "mixer_input",
+    "recurrent_state",
     "mixer_output",
     "block_middle",
     "mlp_input",
+    ROUTER,
+    "expert_output",
+    "shared_expert_output",
     "mlp_activation",
     "mlp_output",
     "block_output",
@@ -46,47 +52,84 @@ class Component:
 Components = dict[str, Component]
 
 
-def find_components(block: nn.Module, family: Family, config: Any, decoder: bool) -> Components:
+def find_components(
+    block: nn.Module, family: Family, config: Any, width: int, decoder: bool
+) -> Components:
     """The components of `block` that can be identified for certain, in the order of a pass.
 
     Only the block of a `decoder` is searched for cross-attention.
     """
-    width = config.hidden_size
-    components = {"block_input": Component(block, "input", width)}
+    components: Components = {}
     # Some families, such as Gemma 2, normalise a branch again before adding it to the residual.
     after_mlp = _child(block, ["post_feedforward_layernorm", "post_mlp_layernorm"])
     after_attention = None
     if after_mlp:
         after_attention = _child(block, ["post_self_attn_layernorm", "post_attention_layernorm"])
     if attention := _child(block, family.aliases("attention")):
-        components |= _attention(attention, family, config, after_attention)
+        components |= _attention(attention, family, config, width, after_attention)
         if "key" in inspect.signature(attention.forward).parameters:
             # It is given its input once for the queries and again for the keys and the values, as
             # in DistilBERT before transformers 5. An edit of the first would miss the others.
             components.pop("attention_input", None)
     cross_attention = _child(block, family.aliases("cross_attention")) if decoder else None
     if cross_attention:
-        parts = _attention(cross_attention, family, config, None)
+        parts = _attention(cross_attention, family, config, width, None)
         components |= {f"cross_{name}": part for name, part in parts.items()}
     if mixer := _child(block, family.aliases("mixer")):
         components["mixer_input"] = Component(mixer, "input", width)
+        if hasattr(mixer, "A_log") and "cache" in inspect.signature(mixer.forward).parameters:
+            components["recurrent_state"] = Component(mixer, "state", 0)
         components["mixer_output"] = Component(mixer, "output", width)
     mlp = _mlp(block, family, width, after_mlp)
-    if mlp and (reader := _middle_norm(block, config, after_mlp)):
+    if mlp and (reader := _middle_norm(block, family, config, after_mlp)):
         components["block_middle"] = Component(reader, "input", width)
-    components |= mlp
-    return components | {"block_output": Component(block, "output", width)}
+    components |= mlp | _experts(block, width)
+    streams = stream_count(config)
+    if streams > 1:  # no one tensor is "the" stream between the branches
+        components.pop("block_middle", None)
+    components["block_input"] = Component(block, "input", streams * width)
+    components["block_output"] = Component(block, "output", streams * width)
+    return {name: components[name] for name in COMPONENTS if name in components}
+
+
+def stream_count(config: Any) -> int:
+    """How many residual streams run side by side, as with hyper-connections."""
+    return _int_attribute(config, "hc_mult hc_count altup_num_inputs") or 1
+
+
+def has_mixer(block: nn.Module, family: Family) -> bool:
+    """Whether `block` mixes its tokens by something other than attention."""
+    return _child(block, family.aliases("mixer")) is not None
+
+
+def _experts(block: nn.Module, width: int) -> Components:
+    """Those of a mixture whose experts are one module, which is told each token's choice."""
+    owner = _child(block, ["mlp", "block_sparse_moe", "feed_forward", "mixer", "moe"])
+    experts = _child(block, ["experts"]) or (None if owner is None else _child(owner, ["experts"]))
+    if experts is None:
+        return {}
+    components = {}
+    count = _int_attribute(experts, "num_experts")
+    arguments = list(inspect.signature(type(experts).forward).parameters)
+    if count and len(arguments) == 4 and "weights" in arguments[3]:
+        components[ROUTER] = Component(experts, "routing", count)
+        heads = _heads(0, count, width)
+        components["expert_output"] = Component(experts, "experts", count * width, heads)
+    names = ["shared_expert", "shared_experts", "shared_mlp"]
+    shared = _child(block, names) or (None if owner is None else _child(owner, names))
+    if shared is not None:
+        components["shared_expert_output"] = Component(shared, "output", width)
+    return components
 
 
 def _attention(
-    attention: nn.Module, family: Family, config: Any, norm: nn.Module | None
+    attention: nn.Module, family: Family, config: Any, width: int, norm: nn.Module | None
 ) -> Components:
     # BERT's attention has one module that attends, and another that projects the result.
     mixer = _child(attention, ["self", "attention"]) or attention
     names = family.aliases("attention_out")
     out = _child(attention, names) or _child(mixer, names)
     inner, outer = _in_out_widths(out)
-    width = config.hidden_size
     if out is None or inner is None or outer != width:
         return {}
     components = {}
@@ -106,7 +149,9 @@ def _projections(mixer: nn.Module, family: Family, count: int, size: int) -> Com
     modules = [_child(mixer, family.aliases(name)) for name in ("query", "key", "value")]
     widths = [_in_out_widths(module)[1] or 0 for module in modules]
     query, key, value = widths
-    if query == count * size and key == value > 0 and key % size == 0 and query % key == 0:
+    if key == value > 0 and key % size == 0 and count * size % key == 0:
+        if query != count * size:  # it holds more than the queries, such as a gate for each head
+            modules[0] = None
         return {
             name: Component(module, "output", width, _heads(0, width // size, size))
             for name, module, width in zip(_QKV, modules, widths, strict=True)
@@ -158,12 +203,16 @@ def _mlp(block: nn.Module, family: Family, width: int, norm: nn.Module | None) -
     return {}
 
 
-def _middle_norm(block: nn.Module, config: Any, after_mlp: nn.Module | None) -> nn.Module | None:
+def _middle_norm(
+    block: nn.Module, family: Family, config: Any, after_mlp: nn.Module | None
+) -> nn.Module | None:
     """The norm that is given the very tensor to which the block then adds its MLP's output."""
     runs_in_parallel = ("use_parallel_residual", "parallel_attn", "new_decoder_architecture")
     if any(getattr(config, name, False) for name in runs_in_parallel):
         return None
-    is_post_norm = not getattr(config, "do_layer_norm_before", True)
+    if _child(block, ["mlp_input"]):  # it mixes the outputs of earlier blocks for the MLP
+        return None
+    is_post_norm = family.is_post_norm or not getattr(config, "do_layer_norm_before", True)
     if is_post_norm or getattr(config, "apply_residual_connection_post_layernorm", False):
         return None
     names = ["pre_feedforward_layernorm", "pre_mlp_layernorm", "pre_ff_layernorm"]
@@ -174,7 +223,8 @@ def _middle_norm(block: nn.Module, config: Any, after_mlp: nn.Module | None) -> 
         names.append("post_attention_layernorm")
     if hasattr(config, "do_layer_norm_before"):
         names.append("final_layer_norm")
-    return _child(block, names)
+    norm = _child(block, names)
+    return None if isinstance(norm, nn.ModuleList) else norm
 
 
 def _head_count(attention: nn.Module, config: Any, inner: int) -> int | None:

@@ -18,14 +18,25 @@ ALIASES: Mapping[str, tuple[str, ...]] = {
     "fused": ("c_attn", "qkv_proj", "query_key_value", "Wqkv"),
     "attention_out": (
         *("o_proj", "out_proj", "c_proj", "dense"),
-        *("out_lin", "o", "Wo", "output.dense"),
+        *("out_lin", "o", "Wo", "output.dense", "proj"),
     ),
     "mlp": (
-        *("mlp", "ffn", "feed_forward", "block_sparse_moe"),
+        *("mlp", "ffn", "feed_forward", "block_sparse_moe", "mlp_block"),
         *("layer.1.DenseReluDense", "layer.2.DenseReluDense"),
     ),
-    "mlp_out": ("down_proj", "c_proj", "dense_4h_to_h", "fc_out", "fc2", "lin2", "Wo", "wo"),
-    "mixer": ("mixer",),
+    "mlp_out": (
+        "down_proj",
+        "c_proj",
+        "dense_4h_to_h",
+        "fc_out",
+        "fc2",
+        "lin2",
+        "Wo",
+        "wo",
+        "linear_fc2",
+        "w2",
+    ),
+    "mixer": ("mixer", "linear_attn", "mamba", "conv", "temporal_block"),
 }
 QKVOrder = Literal["stacked", "interleaved"]
 
@@ -44,6 +55,11 @@ class Family:
         after_attention: For a family whose classifier reads only the first token: the submodule of
             a block from which on tokens no longer interact. The rest of the block depends only on
             its two arguments.
+        is_post_norm: Whether its norms follow each branch, though they have a pre-norm's names.
+        answer_token_type: For a family whose prompt is not causal: the `token_type_ids` that make
+            an answer's tokens so.
+        stream_axes: The axes of the residual stream, if they are not `"batch token width"`. Several
+            streams have the axis `stream`, which by default is the third.
         unsupported_reason: Why the family has no named components, if it has none.
     """
 
@@ -52,6 +68,9 @@ class Family:
     is_padding_invariant: bool = False
     takes_full_mask: bool = False
     after_attention: str | None = None
+    is_post_norm: bool = False
+    answer_token_type: int | None = None
+    stream_axes: str | None = None
     unsupported_reason: str | None = None
 
     def aliases(self, part: str) -> tuple[str, ...]:
@@ -61,7 +80,6 @@ class Family:
 
 _PADDING_SAFE = Family(is_padding_invariant=True)
 _PLAIN_MASK = replace(_PADDING_SAFE, takes_full_mask=True)
-_TIME_FIRST = Family(unsupported_reason="its activations have the tokens on their first axis")
 
 # Keyed by the config's `model_type`. Any other family is found by the aliases alone.
 FAMILIES: dict[str, Family] = {
@@ -73,8 +91,11 @@ FAMILIES: dict[str, Family] = {
     "gpt_neox": replace(_PLAIN_MASK, qkv="interleaved"),
     "bloom": replace(_PADDING_SAFE, qkv="interleaved"),
     **dict.fromkeys(["falcon", "gpt_bigcode"], Family(qkv="interleaved")),
-    "xlnet": _TIME_FIRST,
-    "fsmt": _TIME_FIRST,
+    "openai-gpt": Family(is_post_norm=True),
+    "paligemma": Family(answer_token_type=1),
+    "gemma3n_text": Family(stream_axes="stream batch token width"),
+    "xlnet": Family(stream_axes="token batch width"),
+    "fsmt": Family(unsupported_reason="its activations have the tokens on their first axis"),
 }
 
 

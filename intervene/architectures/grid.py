@@ -1,5 +1,6 @@
 """The axes of a grid of sites, from a user's arguments."""
 
+import logging
 from collections.abc import Iterable
 from typing import Any
 
@@ -27,13 +28,18 @@ def layers_of(
     architecture: Architecture, component: str, requested: Any, stack: str | None = None
 ) -> list[int | None]:
     """The layers `requested`, counted from 0, or else all that have `component`."""
-    if component in ("embedding_output", "logits"):
+    if component in ("embedding_output", "connector_output", "logits"):
         return [None]
     count = architecture.depth(Site(component, stack=stack))
     if requested is None:
         sites = [Site(component, layer=layer, stack=stack) for layer in range(count)]
         # If no layer has the component, locating it in layer 0 raises the error that says why.
         requested = [site.layer for site in sites if architecture.has(site)] or [0]
+        lacking = [str(site.layer) for site in sites if not architecture.has(site)]
+        if 0 < len(lacking) < count:
+            logging.getLogger("intervene").warning(
+                "Skipping the layers that have no %s: %s.", component, ", ".join(lacking)
+            )
     layers = [whole_number(layer, "Each of layers") for layer in listed(requested, "layers")]
     for layer in layers:
         architecture.locate(Site(component, layer=layer, stack=stack))

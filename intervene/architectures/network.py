@@ -23,7 +23,11 @@ class Network:
     """
 
     def __init__(
-        self, net: nn.Module, tokenizer: Any, chat_options: Mapping[str, Any] | None = None
+        self,
+        net: nn.Module,
+        tokenizer: Any,
+        chat_options: Mapping[str, Any] | None = None,
+        processor: Any = None,
     ) -> None:
         require_no_pipeline(net)
         architecture = Architecture(net)
@@ -37,7 +41,8 @@ class Network:
             context=architecture.context,
             continues_text=architecture.continues_text,
             decoder_start=architecture.decoder_start,
-            chat_options=checked_options(tokenizer, chat_options),
+            chat_options=checked_options(processor or tokenizer, chat_options),
+            processor=processor,
         )
         self._is_harmless: dict[tuple[Padding, bool], bool] = {}
 

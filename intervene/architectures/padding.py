@@ -48,6 +48,8 @@ def is_harmless(
         kwargs = {"input_ids": ids, "attention_mask": mask}
         if with_positions:
             kwargs["position_ids"] = positions_from(mask)
+        if architecture.answer_token_type is not None:
+            kwargs["token_type_ids"] = torch.zeros_like(ids)
         if architecture.is_encoder_decoder:
             kwargs["decoder_input_ids"] = ids.new_full((len(ids), 1), words[0])
         args, kwargs = collator.as_arguments(kwargs)

@@ -6,10 +6,12 @@ from typing import Literal
 from torch import nn
 
 from intervene.inputs.layout import Stream
+from intervene.utils.indexing import Token
 
 # Attention weights are neither the input nor the output of a module, but arise inside one. So
-# does their mask, which is true for each pair of a query and a key that is knocked out.
-HookSide = Literal["input", "output", "weights", "mask"]
+# does their mask, which is true for each pair of a query and a key that is knocked out. A mixture
+# of experts has its routing and its experts' outputs inside, and a recurrent layer its state.
+HookSide = Literal["input", "output", "weights", "mask", "routing", "experts", "state"]
 
 
 @dataclass(frozen=True)
@@ -27,6 +29,8 @@ class TensorSpec:
             tensor of the same shape.
         is_logits: Whether it is the logits, wherever the model's output holds them.
         is_in_place: Whether a change must overwrite the tensor, as the block holds on to it.
+        axes: The names of its axes, if hooks must get it rearranged as `[batch, tokens, width]`.
+        token: For a recurrent state, the token after which it is taken.
     """
 
     stream: Stream = "main"
@@ -37,6 +41,8 @@ class TensorSpec:
     is_residual: bool = False
     is_logits: bool = False
     is_in_place: bool = False
+    axes: str | None = None
+    token: Token = None
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """Finding a model's lists of blocks, and telling them apart."""
 
+import contextlib
 import re
 from collections import Counter
 from dataclasses import dataclass, replace
@@ -8,12 +9,13 @@ from typing import Any
 
 from torch import nn
 
-from intervene.architectures.components import Component, find_components
+from intervene.architectures.components import Component, find_components, has_mixer
 from intervene.architectures.families import FAMILIES, Family
 from intervene.inputs.arguments import has_hf_config
 from intervene.inputs.layout import Stream
 
 _DEPTHS = "num_hidden_layers num_layers depth encoder_layers decoder_layers num_decoder_layers"
+_CONNECTORS = ("multi_modal_projector", "connector", "visual.merger", "embed_vision")
 _MODALITIES = {"vision": "vision|visual|image", "audio": "audio|speech"}
 
 
@@ -34,10 +36,26 @@ class Stack:
     family: Family
     blocks: nn.ModuleList
 
+    @property
+    def width(self) -> int:
+        """That of the residual stream. Some towers call their output's width `hidden_size`."""
+        inner = getattr(self.config, "embed_dim", None) if self.name == "vision" else None
+        return int(inner or self.config.hidden_size)
+
     def components(self, layer: int) -> dict[str, Component]:
         """The components of one block. They are looked up anew, as adapters replace modules."""
         is_decoder = self.stream == "decoder"
-        return find_components(self.blocks[layer], self.family, self.config, is_decoder)
+        block = self.blocks[layer]
+        components = find_components(block, self.family, self.config, self.width, is_decoder)
+        if self._is_hybrid:  # where attention mixes the tokens, it has the mixer's names too
+            for end in ("input", "output"):
+                if attention := components.get(f"attention_{end}"):
+                    components.setdefault(f"mixer_{end}", attention)
+        return components
+
+    @cached_property
+    def _is_hybrid(self) -> bool:
+        return any(has_mixer(block, self.family) for block in self.blocks)
 
     @cached_property
     def positions(self) -> nn.Embedding | None:
@@ -97,7 +115,20 @@ def stream_at(net: nn.Module, path: str) -> Stream:
     name = _stack_name(net, path)
     if name == "decoder":
         return "decoder"
-    return "unmasked" if name in _MODALITIES else "main"
+    is_connector = any(f".{name}." in f".{path}." for name in _CONNECTORS)
+    return "unmasked" if name in _MODALITIES or (is_connector and _owners(net, path)) else "main"
+
+
+def find_connector(net: nn.Module) -> nn.Module | None:
+    """The module whose output takes the place of the image tokens."""
+    model: Any = net
+    if not has_hf_config(net) or not hasattr(model.config, "vision_config"):
+        return None
+    for path in _CONNECTORS:
+        with contextlib.suppress(AttributeError):
+            connector: nn.Module = model.base_model.get_submodule(path)
+            return connector
+    return None
 
 
 def modules_along(net: nn.Module, path: str) -> list[nn.Module]:

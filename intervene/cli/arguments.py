@@ -361,6 +361,12 @@ def _add_run_flags(command: argparse.ArgumentParser) -> None:
         choices=("float32", "bfloat16", "float16", "auto"),
         help="auto keeps the checkpoint's dtype (default: float32 on a CPU, else auto)",
     )
+    add(
+        "--image-options",
+        type=_json_object,
+        metavar="JSON",
+        help="""for the processor of images, as in '{"do_image_splitting": false}'""",
+    )
     add = command.add_argument_group("output").add_argument
     add(
         "--out",

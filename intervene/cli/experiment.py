@@ -35,6 +35,7 @@ from intervene.errors import InputError
 from intervene.example_files.reading import Pairs, read_pairs
 from intervene.execution.distributed import launched_processes
 from intervene.inputs.batch import as_batch
+from intervene.inputs.images.reading import with_digests
 from intervene.model import IntervenableModel
 from intervene.report import Provenance
 from intervene.report.tokens import TokenColumns, tokens_of
@@ -85,7 +86,11 @@ class Experiment:
         uses_masks = self.checkpoint.is_masked and MASK in spans
         if uses_masks:
             spans.remove(MASK)  # this span is found in the prompts, and needs no column
-        self.pairs = {flag: _read(file, args, spans) for flag, file in self.files.items()}
+        takes_images = self.checkpoint.takes_images
+        self.pairs = {
+            flag: _read(file, args, spans, takes_images) for flag, file in self.files.items()
+        }
+        self.checkpoint.uses_images = any(pairs.has_images for pairs in self.pairs.values())
         scored = next(self.pairs[flag] for flag in ("test", "train", "pairs") if flag in self.pairs)
         self.by = requirements.breakdown_columns(args.by or [], scored)
         self.metrics: list[str] = args.metric or []
@@ -290,7 +295,7 @@ def _span_names(tokens: Iterable[int | str]) -> list[str]:
     return list(dict.fromkeys(re.sub(r"(?<=.):(first|last)$", "", token) for token in named))
 
 
-def _read(file: Path, args: argparse.Namespace, spans: Sequence[str]) -> Pairs:
+def _read(file: Path, args: argparse.Namespace, spans: Sequence[str], with_images: bool) -> Pairs:
     return read_pairs(
         file,
         _column_names(args),
@@ -298,6 +303,7 @@ def _read(file: Path, args: argparse.Namespace, spans: Sequence[str]) -> Pairs:
         labels_are_ids=bool(args.labels_are_ids),
         label_lists=args.label_lists,
         prompts_are_ids=bool(args.prompts_are_ids),
+        with_images=with_images,
         choices=args.choices,
         occurrence=args.occurrence,
         encoding=args.encoding,
@@ -323,7 +329,7 @@ def _digest(examples: Iterable[Example]) -> str:
     def prompt(inputs: object) -> object:
         batch = as_batch(inputs)
         content = batch.inputs.tolist() if hasattr(batch.inputs, "tolist") else batch.inputs
-        return content, sorted((batch.spans or {}).items())
+        return with_digests(content), sorted((batch.spans or {}).items())
 
     rows = []
     for example in examples:

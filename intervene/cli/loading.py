@@ -16,7 +16,7 @@ from transformers.utils import logging as hf_logging
 
 from intervene.cli.adapters import Adapter, is_adapter
 from intervene.cli.placement import Placement
-from intervene.errors import InputError
+from intervene.errors import InputError, suggest
 from intervene.model import IntervenableModel
 from intervene.utils.warn import warn
 
@@ -30,6 +30,7 @@ class Checkpoint:
     Attributes:
         name: Its id or folder.
         base: Where its config and weights are. For an adapter, that is the model that it adapts.
+        uses_images: Whether the command's prompts have images, so that a processor is needed.
     """
 
     def __init__(self, args: argparse.Namespace) -> None:
@@ -37,6 +38,8 @@ class Checkpoint:
         self.options = {"revision": args.revision, "trust_remote_code": args.trust_remote_code}
         self.is_quiet: bool = getattr(args, "quiet", False)
         self.adapter: Adapter | None = None
+        self.uses_images = False
+        self.image_options: dict[str, Any] = getattr(args, "image_options", None) or {}
         is_path = _is_path(self.name)
         self.base = self.name = _expanded(self.name)
         if is_adapter(Path(self.name)):
@@ -63,6 +66,12 @@ class Checkpoint:
     def is_masked(self) -> bool:
         """Whether the model is a masked language model."""
         return self._auto_class() is transformers.AutoModelForMaskedLM
+
+    @property
+    def takes_images(self) -> bool:
+        """Whether the model is a vision-language model."""
+        is_known = type(self.config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+        return is_known and not self.config.is_encoder_decoder
 
     @property
     def commit(self) -> str | None:
@@ -106,7 +115,22 @@ class Checkpoint:
             raise InputError(f"{self.name} has no tokenizer. Save one beside the model.")
         if self.adapter and self.adapter.classifies and self.config.pad_token_id is None:
             self.config.pad_token_id = tokenizer.pad_token_id  # an adapter saves no config
+        if self.uses_images:
+            return IntervenableModel(self.without_weights().net, processor=self._processor())
+        if self.image_options:
+            raise InputError("--image-options needs a vision-language model and columns of images.")
         return IntervenableModel(self.without_weights().net, tokenizer=tokenizer)
+
+    def _processor(self) -> Any:
+        with self._loading():
+            processor = transformers.AutoProcessor.from_pretrained(self.base, **self.options)
+        settings = processor.image_processor.to_dict()
+        for name, value in self.image_options.items():
+            if name not in settings:
+                raise InputError(f"--image-options has {name!r}. {suggest(name, settings)}")
+            settings[name] = value
+        processor.image_processor = type(processor.image_processor).from_dict(settings)
+        return processor
 
     def load(
         self, unloaded: IntervenableModel, placement: Placement, dtype: str | None
@@ -145,7 +169,7 @@ class Checkpoint:
                 f"weights for {', '.join(dropped)}."
             )
         placement.shard(net)
-        return IntervenableModel(net, tokenizer=unloaded.tokenizer)
+        return IntervenableModel(net, tokenizer=unloaded.tokenizer, processor=unloaded.processor)
 
     def _pin_code(self) -> None:
         """Make every later load use one commit, and refuse code that the commit does not hold."""
@@ -174,6 +198,8 @@ class Checkpoint:
     def _auto_class(self) -> Any:
         """The `AutoModel` class for a language model or a classifier, else `None`."""
         family = type(self.config)
+        if self.uses_images:
+            return transformers.AutoModelForImageTextToText
         if self.config.is_encoder_decoder:
             is_text = family in transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING
             if is_text and not _OTHER_TASK.search(self.architecture):
@@ -192,7 +218,7 @@ class Checkpoint:
         is_encoder = family in transformers.MODEL_FOR_MASKED_LM_MAPPING and not is_decoder
         if family in transformers.MODEL_FOR_CAUSAL_LM_MAPPING and not is_encoder:
             return transformers.AutoModelForCausalLM
-        return None
+        return transformers.AutoModelForImageTextToText if self.takes_images else None
 
     @contextlib.contextmanager
     def _loading(self) -> Iterator[None]:

@@ -32,6 +32,7 @@ from intervene.data.examples import Example
 from intervene.errors import InputError
 from intervene.example_files.texts import read_texts
 from intervene.execution.distributed import launched_processes
+from intervene.inputs.images.reading import is_image_prompt, with_digests
 from intervene.metrics import MetricLike
 from intervene.metrics.judge import Judge
 from intervene.model import IntervenableModel
@@ -61,7 +62,8 @@ def run(args: argparse.Namespace) -> None:
     """Sweep the layers and strengths, test the best, and save it with a report."""
     matplotlib.use("Agg")
     placement, checkpoint = Placement(args, launched_processes()), Checkpoint(args)
-    pairs, notes = _read_pairs(args)
+    pairs, notes = _read_pairs(args, checkpoint.takes_images)
+    checkpoint.uses_images = any(map(is_image_prompt, pairs[0]))
     neutral = _NEUTRAL
     if args.neutral:
         rows, neutral_notes = read_texts(args.neutral, ["text"], args.encoding, args.sheet)
@@ -75,7 +77,7 @@ def run(args: argparse.Namespace) -> None:
     model = _for_chat(checkpoint.load(unloaded, placement, args.dtype), args)
     fingerprint = fingerprint_of(model._network, [])
     digests = {
-        "prompts": hashlib.sha256(ascii([pairs, neutral]).encode()).hexdigest(),
+        "prompts": hashlib.sha256(ascii([with_digests(pairs), neutral]).encode()).hexdigest(),
         WEIGHTS: fingerprint.facts["weights"],
     }
     held_out = round(_HELD_OUT * len(pairs))
@@ -188,10 +190,12 @@ def _best(sweep: SteeringSweep, max_damage: float) -> dict[str, Any]:
     return max(harmless, key=lambda row: (row["effect"], -row["kl"]))
 
 
-def _read_pairs(args: argparse.Namespace) -> tuple[list[Pair], list[str]]:
+def _read_pairs(args: argparse.Namespace, with_images: bool) -> tuple[list[Pair], list[str]]:
     """The distinct pairs in a random order, and notes on how they were read."""
     columns = [args.positive_column, args.negative_column]
-    rows, notes = read_texts(args.pairs, columns, args.encoding, args.sheet)
+    rows, notes = read_texts(
+        args.pairs, columns, args.encoding, args.sheet, with_images=with_images
+    )
     # A negative prompt that made the vector must not also test it.
     by_negative = {negative: (positive, negative) for positive, negative in reversed(rows)}
     pairs: list[Pair] = sorted(by_negative.values())
@@ -208,22 +212,30 @@ def _read_pairs(args: argparse.Namespace) -> tuple[list[Pair], list[str]]:
     return pairs, notes
 
 
-def _as_turn(text: str) -> list[dict[str, str]]:
-    return [{"role": "user", "content": text}]
+def _as_turn(prompt: Any) -> Any:
+    """An image with its text is a user's turn already."""
+    return prompt if is_image_prompt(prompt) else [{"role": "user", "content": prompt}]
 
 
 def _text_of(prompt: Any) -> str:
+    if is_image_prompt(prompt):
+        return f"{prompt[0].name}: {prompt[1]}"
     return prompt if isinstance(prompt, str) else str(prompt[0]["content"])
 
 
 def _for_chat(model: IntervenableModel, args: argparse.Namespace) -> IntervenableModel:
     if not model._network.architecture.continues_text:
         raise InputError(f"Steering needs a causal language model, which {args.model} is not.")
-    if args.chat and not model.tokenizer.chat_template:
+    if args.chat and not (model.processor or model.tokenizer).chat_template:
         raise InputError(f"{args.model} has no chat template. Leave --chat out.")
     if args.chat_options and not args.chat:
         raise InputError("--chat-options needs --chat.")
-    return IntervenableModel(model.net, tokenizer=model.tokenizer, chat_options=args.chat_options)
+    return IntervenableModel(
+        model.net,
+        tokenizer=model.tokenizer,
+        processor=model.processor,
+        chat_options=args.chat_options,
+    )
 
 
 def _layers(model: IntervenableModel, args: argparse.Namespace) -> list[int]:

@@ -100,7 +100,7 @@ class EncodedDataset:
         if not isinstance(self.table, TokenTable):
             return [column[place] for column in self.table.columns.values()]
         row = self.table.rows[place]
-        return [torch.tensor(row.fields["input_ids"][: row.length])]
+        return [torch.tensor(row.content)]
 
     def rows_of(self, examples: Ints) -> Ints:
         """How many rows each of `examples` runs as: itself, and its extra examples."""
@@ -150,11 +150,13 @@ class EncodedDataset:
         return scores
 
     def starts(self, locations: Locations, examples: Ints) -> Ints:
-        """The first token of each base that is edited or whose output is used."""
+        """The first token of each base that is edited or whose output is used, or one before it."""
         tokens = [self.ends[examples]]
         if self.first_tokens:
             tokens += [self.first_tokens[location][0, examples] for location in locations]
         earliest: Ints = np.min(tokens, axis=0)
+        if isinstance(self.table, TokenTable):  # a pass takes all of a row's images, or none
+            earliest = earliest * (earliest >= self.table.image_ends[self.bases[examples]])
         return earliest
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from intervene.architectures.network import Network
 from intervene.data.examples import Example
-from intervene.inputs.batch import Batch, as_batch
+from intervene.inputs.batch import Batch, as_batch, needs_text
 from intervene.inputs.tables import token_rows
 from intervene.inputs.tokens import TokenRow
 from intervene.sites import Site
@@ -33,7 +33,7 @@ def tokenised(
         for inputs in (example.base, *example.sources.values()):
             item = as_batch(inputs)
             names.append(f"an input of {example.origin or f'{part}[{index}]'}")
-            if isinstance(item.inputs, list):
+            if needs_text(item):
                 text = network.collator.with_text(item.inputs, names[-1])
                 item = Batch(text, spans=item.spans)
             items.append(item)
@@ -61,7 +61,7 @@ def with_differences(network: Network, examples: Iterable[Example], part: str) -
 
 def common_start(rows: Sequence[TokenRow]) -> int:
     """How many tokens all of `rows` begin with."""
-    return _common_length([row.fields["input_ids"][: row.length] for row in rows])
+    return _common_length([row.content for row in rows])
 
 
 def _spans(rows: Sequence[TokenRow]) -> list[dict[str, Any]]:
@@ -70,7 +70,7 @@ def _spans(rows: Sequence[TokenRow]) -> list[dict[str, Any]]:
     Where that is nothing in some row, as beside an insertion, every span takes one token more.
     """
     start = min(common_start(rows), min(row.length for row in rows) - 1)
-    rests = [row.fields["input_ids"][start + 1 : row.length][::-1] for row in rows]
+    rests = [row.content[start + 1 :][::-1] for row in rows]
     shared_end = _common_length(rests)
     stops = [row.length - shared_end for row in rows]
     return [

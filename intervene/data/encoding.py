@@ -18,7 +18,7 @@ from intervene.data.differences import needs_differences, with_differences
 from intervene.data.examples import AnyOf, Example
 from intervene.data.labels import Labels
 from intervene.errors import Argument, InputError, SiteError, error_context, suggest
-from intervene.inputs.batch import Batch, as_batch
+from intervene.inputs.batch import Batch, as_batch, needs_text
 from intervene.inputs.layout import positions
 from intervene.inputs.tables import (
     Table,
@@ -83,7 +83,7 @@ def build(
         return called(example, variable=variable)
 
     items = [
-        with_text(network, item, who(i)) if isinstance(item.inputs, list) else item
+        with_text(network, item, who(i)) if needs_text(item) else item
         for i, item in enumerate(items)
     ]
     is_answer = (
@@ -149,7 +149,7 @@ def _teacher_forced(network: Network, row: TokenRow, answer: Sequence[int]) -> T
     """`row` with all but the last token of `answer`, so that one run predicts all of them."""
     if network.architecture.is_encoder_decoder:
         return replace(row, answer=tuple(answer[:-1]))
-    return row.followed_by(answer[:-1])
+    return row.followed_by(answer[:-1], network.architecture.answer_token_type)
 
 
 def _are_token_pairs(answers: Answers) -> bool:
@@ -215,7 +215,7 @@ def _mask_tokens(
 
 def with_text(network: Network, item: Batch, who: str = "the conversation") -> Batch:
     """`item`, with a conversation written out as text."""
-    if not isinstance(item.inputs, list):
+    if not needs_text(item):
         return item
     return Batch(network.collator.with_text(item.inputs, who), spans=item.spans)
 

@@ -1,15 +1,18 @@
 """Holding some examples out, so that no input is on both sides."""
 
 import random
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
+import torch
 from scipy.sparse import coo_array, csgraph
 
 from intervene.data.causal.data import Counterfactuals
 from intervene.data.examples import Example
 from intervene.inputs.batch import as_batch
+from intervene.inputs.images.reading import with_digests
+from intervene.inputs.images.rows import Pixels
 from intervene.utils.indexing import to_python
 
 Split = tuple[list[Example], list[Example]]
@@ -96,5 +99,9 @@ class Splitter:
 
 def _key(prompt: object) -> str:
     """Letter case and spacing do not count, since some tokenizers do not see them."""
-    inputs = to_python(as_batch(prompt).inputs)  # The repr of a long tensor leaves numbers out.
+    inputs = with_digests(as_batch(prompt).inputs)
+    # The repr of a long tensor leaves numbers out.
+    if isinstance(inputs, Mapping):
+        inputs = Pixels.of({name: torch.as_tensor(x) for name, x in inputs.items()}).digest
+    inputs = to_python(inputs)
     return " ".join((inputs if isinstance(inputs, str) else repr(inputs)).casefold().split())

@@ -3,12 +3,13 @@
 import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from intervene.data.differences import names_a_difference
 from intervene.data.values import info_keys
 from intervene.errors import Argument, InputError, suggest
 from intervene.example_files.records import Records, column_key
+from intervene.inputs.images.regions import IMAGE, names_an_image
 
 ROLES = ("base", "source", "label", "base_label", "choices")
 _DEFAULT_VARIABLE = "X"
@@ -16,11 +17,12 @@ _DEFAULT_VARIABLE = "X"
 
 @dataclass(frozen=True)
 class PromptColumns:
-    """The index of a prompt's column, and those of each span's text and of its occurrence."""
+    """The index of a prompt's column, of each span's text and occurrence, and of any image."""
 
     text: int
     spans: dict[str, int]
     occurrences: dict[str, int]
+    image: int | None = None
 
 
 @dataclass(frozen=True)
@@ -48,6 +50,8 @@ class Columns:
             indices.add(self.base_label)
         for prompt in (self.base, *self.sources.values()):
             indices |= {prompt.text, *prompt.spans.values(), *prompt.occurrences.values()}
+            if prompt.image is not None:
+                indices.add(prompt.image)
         return indices
 
     def others(self, header: Sequence[str]) -> dict[str, int]:
@@ -88,7 +92,11 @@ def checked_names(names: Mapping[str, str | None] | None) -> dict[str, str]:
 
 
 def find_columns(
-    records: Records, names: Mapping[str, str], spans: Sequence[str], needs_source: bool
+    records: Records,
+    names: Mapping[str, str],
+    spans: Sequence[str],
+    needs_source: bool,
+    with_images: bool,
 ) -> Columns:
     """Match the header, where `names` has the user's own names for some columns."""
     keys = [column_key(column) for column in records.header]
@@ -116,10 +124,15 @@ def find_columns(
         )
 
     def prompt(role: str, column: str) -> PromptColumns:
+        owners = (column, role, role.partition("_")[0])
+        image = find(*(f"{owner}_{IMAGE}" for owner in owners), IMAGE) if with_images else None
+        if role != "base" and find(f"{role}_{IMAGE}") == image is not None and find(column) is None:
+            return replace(base, image=image)  # the same text, with another image
         text = required(role, column)
         span_columns, occurrences = {}, {}
         for span in spans:
-            owners = (column, role, role.partition("_")[0])
+            if image is not None and names_an_image(span):
+                continue
             candidates = dict.fromkeys([*(f"{owner}_{span}" for owner in owners), span])
             if names_a_difference(span) and find(*candidates) is None:
                 continue  # the library finds this one in each pair
@@ -128,7 +141,7 @@ def find_columns(
             occurrence = find(*(f"{name}_occurrence" for name in candidates))
             if occurrence is not None:
                 occurrences[span] = occurrence
-        return PromptColumns(text, span_columns, occurrences)
+        return PromptColumns(text, span_columns, occurrences, image)
 
     base = prompt("base", names.get("base", "base"))
     roles = {role: name for role, name in names.items() if role.startswith("source")}
@@ -136,8 +149,9 @@ def find_columns(
         # The column "source" of a table of translations, say, may have been named as the base.
         taken = {column_key(name) for name in names.values()}
         free = [column for column in records.header if column_key(column) not in taken]
-        roles = _source_columns(free, spans)
-    if not roles and needs_source:
+        roles = _source_columns(free, [*spans, IMAGE] if with_images else spans)
+    has_source_images = with_images and find(f"source_{IMAGE}") is not None
+    if not roles and (needs_source or has_source_images):
         roles = {"source": "source"}
     sources = {
         role[len("source_") :] or _DEFAULT_VARIABLE: prompt(role, column)

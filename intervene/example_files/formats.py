@@ -36,6 +36,14 @@ def read_records(
     if not isinstance(source, str | os.PathLike):
         return read_table(source)
     file = Path(source)
+    records = _read_file(file, wanted, encoding, sheet)
+    records.folder = file.expanduser().parent
+    return records
+
+
+def _read_file(
+    file: Path, wanted: Iterable[str], encoding: str | None, sheet: str | None
+) -> Records:
     name = str(file)
     suffix = file.suffix.lower()
     data = _read_bytes(file)

@@ -10,6 +10,7 @@ from intervene.example_files.columns import Columns
 from intervene.example_files.labels import LabelForm
 from intervene.example_files.records import Records, text_of
 from intervene.inputs.batch import as_batch
+from intervene.inputs.images.reading import is_image_prompt
 
 _MOST_LISTED = 12
 _PLAIN_NUMBER = re.compile(r"-?\d+(\.\d*[1-9])?", re.ASCII)
@@ -104,7 +105,7 @@ def _list_notes(records: Records, examples: Sequence[Example], are_ids: bool) ->
             "answer, give label_lists='sequence' in Python, or --label-lists to a command."
         )
     pairs = [example for example in examples if isinstance(as_batch(example.base).inputs, tuple)]
-    if pairs and not records.can_hold_lists:
+    if pairs and not records.can_hold_lists and not is_image_prompt(as_batch(pairs[0].base).inputs):
         yield (
             f"A list of two texts is a sentence pair, in {_rows_of(pairs)}. For one prompt in "
             "brackets, use JSON Lines."

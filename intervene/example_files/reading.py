@@ -35,6 +35,7 @@ def read_examples(
     label_lists: str | None = None,
     choices: str | Sequence[Any] | None = None,
     prompts_are_ids: bool = False,
+    images: bool | None = None,
     occurrence: int | str | None = None,
     encoding: str | None = None,
     sheet: str | None = None,
@@ -70,6 +71,9 @@ def read_examples(
         choices: The choices of every row, in place of a column: a list, or text as in a cell.
         prompts_are_ids: Whether a prompt such as `"[464, 8251]"` is token ids. A real list of
             numbers, as in JSON or Parquet, always is.
+        images: Whether the columns `base_image` and `source_image`, or else `image`, have each
+            prompt's image, by its path from the table's folder. By default they do if `model` has
+            a processor. With `source_image` and no `source`, the source has the base's text.
         occurrence: Which one is meant where a span's text occurs several times: `"first"`,
             `"last"`, or a number from 1. A column such as `subject_occurrence` sets it for a row.
         encoding: That of a text file, such as `"shift-jis"`. By default a file is read as UTF-8,
@@ -102,6 +106,7 @@ def read_examples(
         labels_are_ids=labels_are_ids,
         label_lists=label_lists,
         prompts_are_ids=prompts_are_ids,
+        with_images=bool(model and model.processor) if images is None else images,
         choices=choices,
         occurrence=occurrence,
         encoding=encoding,
@@ -127,6 +132,7 @@ class Pairs:
     examples: list[Example]
     notes: list[str]
     labels_are_ids: bool
+    has_images: bool
 
     def check(self, network: Network, sites: Sequence[Site]) -> EncodedDataset:
         """Raise if a prompt does not suit the model or `sites`. This needs no weights."""
@@ -203,6 +209,7 @@ def read_pairs(
     labels_are_ids: bool,
     label_lists: str | None = None,
     prompts_are_ids: bool,
+    with_images: bool,
     choices: str | Sequence[Any] | None,
     occurrence: int | str | None,
     encoding: str | None,
@@ -221,7 +228,12 @@ def read_pairs(
     records = read_records(source, [*ROLES, *filter(None, roles.values())], encoding, sheet)
     if not (records.header or records.rows):
         raise InputError(f"{records.name} has no rows.")
-    columns = find_columns(records, roles, spans, needs_source)
+    columns = find_columns(records, roles, spans, needs_source, with_images)
+    if len({prompt.image is None for prompt in (columns.base, *columns.sources.values())}) > 1:
+        raise InputError(
+            f"{records.name} has an image for only some of a row's prompts. Give the columns "
+            "base_image and source_image, or one column image for both."
+        )
     if not records.rows:
         raise InputError(f"{records.name} has a header, but no rows.")
     if not any(columns.base_label in cells for _, cells in records.rows):
@@ -250,4 +262,4 @@ def read_pairs(
         )
         examples.append(with_choices(example, row_choices) if row_choices else example)
     messages = [*records.notes, *notes.table_notes(records, columns, examples, form)]
-    return Pairs(records.name, examples, messages, labels_are_ids)
+    return Pairs(records.name, examples, messages, labels_are_ids, columns.base.image is not None)

@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from numbers import Number
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -65,6 +66,7 @@ class Records:
         notes: What a user should know of how it was read.
         why_empty: For messages, why a cell may be empty though the user wrote something in it.
         can_hold_lists: Whether the format has lists, so that text in brackets is only text.
+        folder: Where the paths in its cells start from.
     """
 
     name: str
@@ -73,6 +75,7 @@ class Records:
     notes: list[str] = field(default_factory=list)
     why_empty: str = ""
     can_hold_lists: bool = False
+    folder: Path = Path()
 
 
 def column_key(column: str) -> str:

@@ -5,9 +5,11 @@ import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from numbers import Number
+from pathlib import Path
 from typing import Any
 
 import torch
+from PIL import Image
 
 from intervene.errors import InputError
 from intervene.example_files import answers
@@ -24,6 +26,7 @@ from intervene.example_files.records import (
     text_of,
 )
 from intervene.inputs.batch import Batch, Occurrence
+from intervene.inputs.images.reading import GivenImage
 
 
 def occurrence_number(value: object, who: str) -> int:
@@ -113,10 +116,12 @@ class Row:
         }
 
     def prompt(self, prompt: PromptColumns, is_ids: bool, occurrence: int | None) -> Any:
-        """Text, a sentence pair, a conversation or token ids, with its spans if it has any."""
+        """Text, a sentence pair, a conversation or token ids, with any image and spans."""
         value: Any = self.values[prompt.text]
         parts = self._list(prompt.text) or []
         are_numbers = [isinstance(part, Number | JSONNumber) for part in parts]
+        if prompt.image is not None and (is_ids or isinstance(value, list | tuple)):
+            raise InputError(f"{self._cell(prompt.text)} must be text, since it has an image.")
         if is_ids or (parts and all(are_numbers) and not isinstance(value, str)):
             ids = torch.tensor(self._numbers(prompt.text, "token ids, such as [464, 8251]"))
             what = "token positions, such as 3 or [3, 4], which a prompt of token ids needs"
@@ -132,6 +137,8 @@ class Row:
             value = parts
         else:
             value = self.text(prompt.text)
+        if prompt.image is not None:
+            value = self.image(prompt.image), self.text(prompt.text)
         spans: dict[str, str | Occurrence] = {}
         for name, column in prompt.spans.items():
             text = self.text(column).strip()
@@ -141,6 +148,16 @@ class Row:
                 number = occurrence_number(self.values[number_column], self._cell(number_column))
             spans[name] = text if number is None else Occurrence(text, number)
         return Batch(value, spans=spans) if spans else value
+
+    def image(self, column: int) -> GivenImage:
+        """A cell that holds an image, or its path from the table's own folder."""
+        value = self.values[column]
+        if isinstance(value, Image.Image):
+            return value
+        path = self.records.folder / Path(self.text(column).strip()).expanduser()
+        if not path.is_file():
+            raise InputError(f"{self._cell(column)} names the image {path}, which is not a file.")
+        return path
 
     def _list(self, column: int, is_asked: bool = False) -> list[Any] | None:
         """A cell's list. Text counts as one if `is_asked`, or if the format has no other way."""

@@ -44,19 +44,20 @@ class ActivationReader:
             yield batch, [capture.activations for capture in captures]
 
     def edited(
-        self, sites: Sequence[Site], intervention: Intervention, title: str
+        self, sites: Sequence[Site], intervention: Intervention, title: str | None, examples: Ints
     ) -> Iterator[tuple[Ints, list[Activations]]]:
-        """Run every example under `intervention`. Yields some of them, and their values."""
+        """Run `examples` under `intervention`. Yields some of them, and their values."""
         data, plain, config = self._data, self._runners.plain, self._runners.config
-        lengths = [-data.lengths[rows] for rows in (data.bases, *data.sources.values())]
+        lengths = [-data.lengths[rows[examples]] for rows in (data.bases, *data.sources.values())]
         groups = [np.argsort(lengths[0], kind="stable")]
         if plain.sees_padding:
             groups = groups_with_equal(*lengths)
         bound = BoundBases()
         batches = in_batches(groups, config.batch_size)
-        for examples in tqdm(batches, desc=title, leave=False, disable=not config.progress):
-            one_pass = PlainPass(self._network, plain.batch(examples), intervention)
-            yield examples, one_pass.read(sites, bound)
+        shows_progress = bool(title) and config.progress
+        for places in tqdm(batches, desc=title, leave=False, disable=not shows_progress):
+            one_pass = PlainPass(self._network, plain.batch(examples[places]), intervention)
+            yield examples[places], one_pass.read(sites, bound)
 
     def selected(self, site: Site, rows: Ints) -> Activations:
         """The activations of `rows` at the tokens that `site` selects."""

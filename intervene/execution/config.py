@@ -3,12 +3,13 @@
 import difflib
 import inspect
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Self, TypedDict
 
 from intervene.errors import Argument, InputError
 from intervene.execution.storage.budget import Budget
 from intervene.execution.storage.shared_cache import Cache
+from intervene.inputs.images.features import ImageFeatures
 from intervene.utils.indexing import whole_number
 
 # Work that takes no gradient holds far less than a training step, so it may take this many batches.
@@ -61,6 +62,7 @@ class ExecutionConfig:
         reads_bases: Whether the cache also holds the bases at each site, for a method to read.
         cuda_graphs: Whether to replay training passes as CUDA graphs.
         gradient: The kind that a `HookedBatch` gives: `"plain"` or `"relp"`.
+        images: What the vision tower has given, for all the executors of one call.
     """
 
     batch_size: int
@@ -71,6 +73,7 @@ class ExecutionConfig:
     reads_bases: bool = False
     cuda_graphs: bool = False
     gradient: str = "plain"
+    images: ImageFeatures = field(default_factory=ImageFeatures, compare=False, repr=False)
 
     def __post_init__(self) -> None:
         self.batch_size = whole_number(self.batch_size, "batch_size", minimum=1)

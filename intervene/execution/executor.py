@@ -25,7 +25,7 @@ from intervene.data import dataset, encoding
 from intervene.data.example_batch import ExampleBatch
 from intervene.data.examples import Example, without_sources
 from intervene.errors import InputError
-from intervene.execution import memory
+from intervene.execution import image_reuse, memory
 from intervene.execution.activation_reader import ActivationReader
 from intervene.execution.answers import few_answers
 from intervene.execution.answers.spacing import with_spaces
@@ -38,7 +38,7 @@ from intervene.execution.generation.writer import Writer
 from intervene.execution.passes.hooked_batch import HookedBatch
 from intervene.execution.passes.readouts import Outputs, metric_values, read_logits
 from intervene.execution.passes.runner import PreparedStep, Runner
-from intervene.execution.planner import Plan
+from intervene.execution.planner import IMAGES_ONCE, Plan
 from intervene.execution.readout_runs import ReadoutRuns
 from intervene.execution.runners import Runners
 from intervene.execution.storage.budget import Budget, MemoryTracker
@@ -49,6 +49,7 @@ from intervene.hooks.freezing import evaluating, frozen
 from intervene.hooks.monkeypatch import Override
 from intervene.hooks.relp import relp_rules
 from intervene.hooks.selection import joined
+from intervene.inputs.images.features import IN_USE
 from intervene.interventions.bases.basis import BoundBases
 from intervene.interventions.intervention import Intervention
 from intervene.metrics import AMONG_ANSWERS, METRICS, Metric
@@ -106,6 +107,7 @@ class Executor:
         # While the cache of a fit is kept, this is the model as it was when it filled that cache.
         self._snapshot: ModelSnapshot | None = None
         self._memory: dict[str, int] = {}
+        self._image_features = IN_USE.get()
 
     @classmethod
     @contextlib.contextmanager
@@ -149,6 +151,8 @@ class Executor:
             network.architecture.locate(location.source_site)
         scores_base_labels = any(metric.readout.scores_base_labels for metric in metrics)
         has_users_function = any(hasattr(metric, "function") for metric in metrics)
+        sites = [site for at in locations for site in (at.site, at.source_site)]
+        reuses_images = image_reuse.may_reuse(network, sites, config)
         mode = frozen if freeze else evaluating
         net, shards = network.net, find_processes(network, wanted=False)
         with (
@@ -158,6 +162,7 @@ class Executor:
             mode(net),
             without_cudnn(net),
             drawing_alike(net),
+            image_reuse.reusing(network, config, freeze and reuses_images),
         ):
             config = agreed_config(network, config, shards)
             splits = {name: encoding.rereadable(part, name) for name, part in splits.items()}
@@ -176,6 +181,7 @@ class Executor:
                 with_base_labels=scores_base_labels,
                 keeps_all_tokens=not metrics or has_users_function,
             )
+            image_reuse.check(network, data.table, config.cache)
             if not cache_activations:
                 groups = [()]
             executor = cls(
@@ -212,6 +218,10 @@ class Executor:
         plan, writer = self._runners.plan, self._texts.writer
         shortcuts = tuple(dict.fromkeys([*plan.shortcuts, *writer.shortcuts]))
         fallbacks = writer.fallbacks | plan.fallbacks
+        if self._image_features and self._image_features.objection == "":
+            shortcuts += (IMAGES_ONCE,)
+        elif objection := self.config.images.objection:
+            fallbacks[IMAGES_ONCE] = objection
         return replace(plan, shortcuts=shortcuts, fallbacks=fallbacks, memory=self._memory)
 
     def with_data(
@@ -455,11 +465,11 @@ class Executor:
         return self._reader.batches(sites, rows, title)
 
     def read_edited(
-        self, sites: Sequence[Site], intervention: Intervention, title: str
+        self, sites: Sequence[Site], intervention: Intervention, title: str | None, examples: Ints
     ) -> Iterator[tuple[Ints, list[Activations]]]:
-        """The same for every example, under `intervention`. Yields examples and values."""
+        """The same for `examples`, under `intervention`. Yields some of them, and their values."""
         require_alike(self.network.net, intervention.edits)
-        return self._reader.edited(sites, intervention, title)
+        return self._reader.edited(sites, intervention, title, examples)
 
     def paired_activations(self, site: Site, variable: str) -> list[Activations]:
         """Those of the bases and of the sources of the training examples that swap `variable`."""

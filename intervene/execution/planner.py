@@ -25,6 +25,9 @@ from intervene.utils.activations import Ints
 # The shortcuts to use, each with the number of its variant.
 _Choice = Mapping[str, int]
 _FEW_INPUTS = 64
+# This one serves every run, so `image_reuse.py` sets it up before any other is chosen.
+IMAGES_ONCE = "encode_images_once"
+_SUMMARIES = {IMAGES_ONCE: "each image passes through the vision tower once"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -61,7 +64,10 @@ class Plan:
             sizes = [f"{place} {size / 1e6:.1f}" for place, size in self.placement.items()]
             title += f" ({', '.join(sizes)})"
         lines = [title]
-        lines += [f"  {name}: {SHORTCUTS[name].summary}" for name in self.shortcuts]
+        lines += [
+            f"  {name}: {_SUMMARIES.get(name) or SHORTCUTS[name].summary}"
+            for name in self.shortcuts
+        ]
         lines += [f"  no {name}: {reason}" for name, reason in self.fallbacks.items()]
         if self.memory:
             lines.append(f"Training {self._needs}.")

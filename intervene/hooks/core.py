@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeVar
 
+import einops
 import torch
 from torch import Tensor, nn
 
@@ -18,8 +19,11 @@ from intervene.architectures.wrappers import core_of, unparallel
 from intervene.errors import SiteError, error_context
 from intervene.hooks.attention import attention_hook
 from intervene.hooks.containers import Change, change_input, change_logits, change_output
+from intervene.hooks.experts import on_experts
 from intervene.hooks.integrations import checkpointing
 from intervene.hooks.integrations.compilation import uncompiled
+from intervene.hooks.monkeypatch import Override, overridden
+from intervene.hooks.recurrence import on_recurrence
 from intervene.hooks.row_groups import RowGroup, WholeActivation
 from intervene.hooks.unused_edits import UnusedEdits
 from intervene.inputs import Inputs, Layout
@@ -27,6 +31,7 @@ from intervene.sites import ModuleSite
 
 declare_hooks_harmless(__name__)
 
+_INSIDE = ("routing", "experts", "state")
 Value = TypeVar("Value")
 # Modules are shared, so a hook acts only if its pass is listed here: not in other threads' passes,
 # nor in nested ones.
@@ -108,6 +113,12 @@ class HookedPass:
                     )
                     host = unparallel(net) if has_logits and module is core_of(net) else module
                     handle = host.register_forward_hook(partial(self.after, module), prepend=True)
+                elif side in _INSIDE:
+                    if side == "routing" and (module, "experts") in self.hooks_at:
+                        continue  # one override serves both
+                    handle = overridden(
+                        {module: self._inside(net, module)}, is_active=self._is_active
+                    )
                 else:
                     change = partial(self._visit, module, side)
                     handle = attention_hook(
@@ -152,6 +163,19 @@ class HookedPass:
                     with error_context(hook.point.label):
                         sharding.require_gatherable(parents[module], module, side)
 
+    def _inside(self, net: nn.Module, module: nn.Module) -> Override:
+        """The `forward` for a module whose hooks are at tensors that it does not show."""
+        hooks = [hook for side in _INSIDE for hook in self.hooks_at.get((module, side), ())]
+        points, visit = [hook.point for hook in hooks], partial(self._visit, module)
+        if sharding.shard_group(net) is not None:
+            raise SiteError(f"{points[0].label}: this site is not offered in a sharded model.")
+        if points[0].side != "state":
+            return partial(on_experts, points, visit)
+        config: Any = core_of(net).config
+        return partial(
+            on_recurrence, config.get_text_config(), partial(prepared_layout, net), points, visit
+        )
+
     def _keep(self, point: HookPoint, activation: Tensor) -> Tensor:
         self._earlier_values[point] = activation.clone()
         return activation
@@ -192,6 +216,8 @@ class HookedPass:
                     tokens = hook.tokens if self._group is None else None
                     needs_whole = not (hook.moves_tokens or change is unchanged)
                     change = sharding.on_whole(module, side, change, tokens, gathers=needs_whole)
+                if point.view.axes:
+                    change = partial(_rearranged, point.view.axes, change)
                 if point.view.is_in_place and change is not unchanged:
                     change = partial(_in_place, change)
                 if side == "input":
@@ -290,6 +316,18 @@ def _beside(earlier: Tensor | None, change: Change, activation: Tensor) -> Tenso
     both = torch.cat([earlier.reshape(*activation.shape[:-1], -1).to(activation), activation], -1)
     changed = change(both)
     return activation if changed is both else changed[..., earlier.shape[-1] :].contiguous()
+
+
+def _rearranged(axes: str, change: Change, activation: Tensor) -> Tensor:
+    """`change`, on `[batch, tokens, width]` with any several streams side by side."""
+    if activation.ndim != len(axes.split()):  # the model has them side by side already
+        return change(activation)
+    usual = "batch token (stream width)" if "stream" in axes else "batch token width"
+    before: Tensor = einops.rearrange(activation, f"{axes} -> {usual}")
+    after = change(before)
+    if after is before:
+        return activation
+    return einops.rearrange(after, f"{usual} -> {axes}", width=activation.shape[-1]).contiguous()
 
 
 def _in_place(change: Change, activation: Tensor) -> Tensor:

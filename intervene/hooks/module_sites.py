@@ -2,17 +2,20 @@
 
 import contextlib
 import math
+from dataclasses import replace
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from intervene.architectures.network import Network
 from intervene.errors import SiteError
 from intervene.hooks.containers import tensor_in
+from intervene.hooks.core import Hook, forward
 from intervene.hooks.freezing import frozen
 from intervene.hooks.integrations.compilation import uncompiled
-from intervene.inputs import Inputs
+from intervene.hooks.tower_tokens import TowerTokens
+from intervene.inputs import Inputs, Layout
 from intervene.sites import Site
 
 
@@ -23,6 +26,24 @@ def declared_sites(net: nn.Module) -> dict[Site, int | None]:
         for path, module in net.named_modules()
         if path and not isinstance(module, nn.ModuleList | nn.ModuleDict)
     }
+
+
+def layout_at(network: Network, inputs: Inputs, site: Site) -> Layout:
+    """The tokens that `inputs` have at the component of `site`, which only a run may show."""
+    point, layout = network.architecture.locate(site), inputs.layout
+    if point.view.stream == "main" and layout.length:
+        return layout
+    seen: list[Tensor] = []
+
+    def keep(activation: Tensor) -> Tensor:
+        seen.append(activation)
+        return activation
+
+    with frozen(network.net), torch.no_grad():
+        forward(network.net, inputs, [Hook(point, keep)], stop_early=True)
+    if point.view.stream == "unmasked" and layout.images:
+        return TowerTokens(seen[0], layout.images).layout
+    return replace(layout.of(point.view.stream), length=seen[0].shape[-2])
 
 
 def measured_sites(network: Network, inputs: Inputs) -> dict[Site, int]:

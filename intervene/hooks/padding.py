@@ -50,6 +50,10 @@ def remedy_for(network: Network, layout: Layout) -> Remedy | None:
         network.ignores_padding(width, side, with_positions=True) for side in sides
     ):
         return "positions"
+    if layout.images:
+        raise InputError(
+            f"{ONE_LENGTH} its images cannot be divided so. Give it rows of one length."
+        )
     return "groups"
 
 

@@ -10,6 +10,7 @@ from torch.nn import functional
 
 from intervene.architectures import TensorSpec
 from intervene.errors import SiteError
+from intervene.hooks.tower_tokens import TowerTokens
 from intervene.inputs import Layout
 from intervene.sites import Site
 from intervene.utils.activations import Activations, Bools, Ints, length_mask, on_device
@@ -183,6 +184,25 @@ class _WeightsSelection(SiteSelection):
         return self._weights.index_copy(1, self._heads, heads).reshape(self._original_shape)
 
 
+class _TowerSelection(SiteSelection):
+    """An activation of a vision tower, whose first axis does not have the batch's rows."""
+
+    def __init__(
+        self, activation: Tensor, site: Site, view: TensorSpec, layout: Layout, rows: Bools | None
+    ) -> None:
+        self._tower = tower = TowerTokens(activation, layout.images or ())
+        if site.token is None:  # a row with no image has nothing to select
+            has_images = np.array([bool(units.counts) for units in layout.images or ()])
+            rows = has_images if rows is None else rows & has_images
+        super().__init__(tower.by_row, site, replace(view, stream="main"), tower.layout, rows)
+
+    def places(self) -> Tensor:
+        return self._tower.every_place
+
+    def write(self, values: Tensor) -> Tensor:
+        return self._tower.restored(super().write(values))
+
+
 def select(
     activation: Tensor,
     site: Site,
@@ -195,6 +215,14 @@ def select(
     if site.across == "concat":
         # Otherwise the prompt's tokens would be joined with the answer's.
         layout = layout.without_answers()
+    if view.stream == "state":  # its hook has already chosen the token
+        site = replace(site, token=None)
+    if view.stream == "unmasked" and layout.images:
+        is_one_each = all(x.counts == (1,) and not x.are_patches for x in layout.images)
+        if view.keys is None and (activation.ndim == 3 or not is_one_each):
+            return _TowerSelection(activation, site, view, layout, rows)
+        if not is_one_each:
+            raise SiteError("a vision tower's attention weights need one tile in each row.")
     if view.keys is not None:
         return _WeightsSelection(activation, site, view, layout, rows)
     return SiteSelection(activation, site, view, layout, rows, with_answers)

@@ -24,6 +24,11 @@ def parameters_of(module: nn.Module) -> Mapping[str, inspect.Parameter]:
         return {}
 
 
+def own_parameters(module: nn.Module) -> list[str]:
+    """The names that its class's `forward` takes, whatever has been put in that method's place."""
+    return list(inspect.signature(type(module).forward).parameters)[1:]
+
+
 def by_name(
     parameters: Iterable[str], args: tuple[Any, ...], kwargs: Mapping[str, Any]
 ) -> dict[str, Any]:

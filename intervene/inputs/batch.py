@@ -6,6 +6,7 @@ from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
 from intervene.errors import InputError
+from intervene.inputs.images.reading import is_image_prompt
 from intervene.utils.indexing import normalise, to_python, whole_number
 
 
@@ -93,7 +94,7 @@ def _joined(batches: list[Batch]) -> Batch:
     for index, batch in enumerate(batches):
         inputs = batch.inputs
         is_text = isinstance(inputs, tuple) and all(isinstance(part, str) for part in inputs)
-        if not (is_text or isinstance(inputs, str | list)):
+        if not (is_text or isinstance(inputs, str | list) or is_image_prompt(inputs)):
             raise InputError(
                 f"Entry {index} of the list is a {type(inputs).__name__}. Only texts and "
                 "conversations can be listed: give tensors as one batch."
@@ -108,6 +109,11 @@ def _joined(batches: list[Batch]) -> Batch:
     names = dict.fromkeys(name for row_spans in by_row for name in row_spans)
     spans = {name: [as_entry(row_spans.get(name)) for row_spans in by_row] for name in names}
     return Batch(texts, spans=spans)
+
+
+def needs_text(item: Batch) -> bool:
+    """Whether one input is a conversation or an image, which `Collator.with_text` has to see."""
+    return isinstance(item.inputs, list) or is_image_prompt(item.inputs)
 
 
 def as_entry(span: Any) -> Any:

@@ -6,14 +6,14 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
-from intervene.errors import InputError
+from intervene.errors import InputError, error_context
 from intervene.inputs.arguments import (
     TOKEN_INPUTS,
     by_name,
@@ -24,9 +24,13 @@ from intervene.inputs.arguments import (
 )
 from intervene.inputs.batch import as_batch, is_search, spans_by_row
 from intervene.inputs.conversations import Chat, rendered, template_reads
+from intervene.inputs.image_batches import add_images, image_token_of, with_image_spans
+from intervene.inputs.images.features import ImageFeatures
+from intervene.inputs.images.reading import GivenImage, is_image, opened
 from intervene.inputs.layout import Inputs, Layout, Spans, is_packed, layout_of, with_prompts
-from intervene.inputs.text import is_text, tokenise
-from intervene.inputs.tokens import TokenRow, pad
+from intervene.inputs.processing import ChatProcessor
+from intervene.inputs.text import Text, is_text, tokenise
+from intervene.inputs.tokens import TokenRow, pad, with_common_fields
 from intervene.inputs.unmasked import inferred_masks
 from intervene.utils.activations import Bools, Ints, on_device
 from intervene.utils.warn import warn
@@ -42,6 +46,7 @@ class Collator:
         continues_text: Whether the model predicts what follows its input.
         decoder_start: The tokens that an encoder-decoder's decoder starts from, for a text input.
         chat_options: Keywords for the tokenizer's chat template.
+        processor: What makes tensors of images, if there is one.
     """
 
     net: nn.Module
@@ -51,15 +56,24 @@ class Collator:
     continues_text: bool
     decoder_start: tuple[int, ...]
     chat_options: Mapping[str, Any]
+    processor: Any = None
 
     def __getstate__(self) -> dict[str, Any]:
         # A signature's parameters cannot be pickled. A copy looks them up again.
-        return {name: value for name, value in vars(self).items() if name != "parameters"}
+        remade = "parameters", "_chat_processor"
+        return {name: value for name, value in vars(self).items() if name not in remade}
 
     @cached_property
     def parameters(self) -> Mapping[str, inspect.Parameter]:
         """The parameters of the model's `forward`."""
         return parameters_of(self.net)
+
+    @cached_property
+    def _chat_processor(self) -> ChatProcessor | None:
+        image_token = image_token_of(self.net)
+        if image_token is None or not hasattr(self.processor, "image_processor"):
+            return None
+        return ChatProcessor(self.processor, image_token)
 
     @property
     def takes_token_ids(self) -> bool:
@@ -96,13 +110,16 @@ class Collator:
         if generating:
             for name in filter(self._is_chat_option, list(extra)):
                 chat_options[name] = extra.pop(name)
-        value = rendered(self.tokenizer, chat_options, batch.inputs)
+        value = batch.inputs
+        if images := self._images_alone(value):
+            value = self._pixels(images)
+        value = rendered(self._writer, chat_options, value)
         if chat_options != self.chat_options and not _is_chat(value):
             raise InputError(f"{', '.join(chat_options)} is for conversations, and not for text.")
         texts = [value] if is_text(value) else value
         if isinstance(texts, list) and texts and all(map(is_text, texts)):
             spans = spans_by_row(batch.spans, len(texts))
-            rows = tokenise(self.tokenizer, texts, spans, _row_name, is_prompt=self.continues_text)
+            rows = self.rows_of(texts, spans, _row_name)
             self.require_fit(rows, _row_name)
             self.warn_past_context(max(map(len, rows)))
             decoder = layout_of(len(rows), extra, None).decoder
@@ -121,8 +138,8 @@ class Collator:
             args = value if isinstance(value, tuple) else (value,)
         else:
             raise InputError(
-                "An input is a string, a (first, second) pair of strings, a non-empty list of "
-                "those, a conversation, a mapping, a tensor, a tuple or an iv.Batch, "
+                "An input is a string, a (first, second) pair of strings, an image, a non-empty "
+                "list of those, a conversation, a mapping, a tensor, a tuple or an iv.Batch, "
                 f"not {value!r:.80}."
             )
         named = by_name(self.parameters, args, extra)
@@ -130,7 +147,8 @@ class Collator:
         size = batch_size(named, args)
         by_row = index_spans(spans_by_row(batch.spans, size)) if batch.spans else None
         if generating:  # `generate` takes other arguments than `forward`, and sees to its own mask
-            prepared = Inputs(args, extra, layout_of(size, named, by_row))
+            layout = with_image_spans(self.net, layout_of(size, named, by_row), named)
+            prepared = Inputs(args, extra, layout)
         else:
             prepared = self.from_tensors(args, extra, size, by_row)
         if named.get("position_ids") is None:  # with them, a row may pack several texts
@@ -138,14 +156,48 @@ class Collator:
         return prepared
 
     def with_text(self, value: Any, who: str = "the conversation") -> Any:
-        """`value`, with any conversation written out by the chat template."""
-        return rendered(self.tokenizer, self.chat_options, value, who)
+        """One input, with a conversation written out, and an image alone as tensors."""
+        if images := self._images_alone(value):
+            return {name: tensor[0] for name, tensor in self._pixels(images).items()}
+        return rendered(self._writer, self.chat_options, value, who)
+
+    def rows_of(
+        self, texts: Sequence[Text], spans: Sequence[Mapping[str, Any]], who: Callable[[int], str]
+    ) -> list[TokenRow]:
+        """The tokens of each text or rendered conversation, with any images."""
+        by_processor = self._chat_processor
+        if by_processor is None or not isinstance(texts[0], Chat):
+            return tokenise(self.tokenizer, texts, spans, who, is_prompt=self.continues_text)
+        searches = [{name: x for name, x in row.items() if is_search(x)} for row in spans]
+        as_texts = tokenise(self.tokenizer, texts, searches, who, is_prompt=True)
+        rows = []
+        for index, (chat, as_text) in enumerate(zip(texts, as_texts, strict=True)):
+            with error_context(who(index)):
+                row = by_processor.row(cast(Chat, chat), as_text)
+            indices = {name: x for name, x in spans[index].items() if not is_search(x)}
+            rows.append(replace(row, spans={**row.spans, **indices}))
+        return with_common_fields(rows)
+
+    @property
+    def _writer(self) -> Any:
+        """Whose chat template writes a conversation out."""
+        return self.processor if self._chat_processor else self.tokenizer
+
+    def _images_alone(self, value: Any) -> list[GivenImage]:
+        """The images that `value` is, for a model that takes no text with them."""
+        images = value if isinstance(value, list) else [value]
+        takes_no_text = self.processor is not None and self._chat_processor is None
+        return images if takes_no_text and all(map(is_image, images)) else []
+
+    def _pixels(self, images: Sequence[GivenImage]) -> dict[str, Tensor]:
+        output = self.processor(images=[opened(image) for image in images], return_tensors="pt")
+        return {name: x.to(self.device) for name, x in output.items() if isinstance(x, Tensor)}
 
     def _is_chat_option(self, name: str) -> bool:
         """Whether a keyword of `generate` is meant for the chat template."""
         config = getattr(self.net, "generation_config", None)
         is_the_models = name in self.parameters or hasattr(config, name) or name == "tokenizer"
-        return not is_the_models and template_reads(self.tokenizer, name)
+        return not is_the_models and template_reads(self._writer, name)
 
     def from_tensors(
         self,
@@ -176,7 +228,8 @@ class Collator:
         are_tokens = has_token_inputs(named)
         if are_tokens and self.parameters and not self.accepts("attention_mask"):
             kwargs.pop("attention_mask", None)
-        layout = self._with_prompts(layout_of(size, named, spans), named)
+        layout = with_image_spans(self.net, layout_of(size, named, spans), named)
+        layout = self._with_prompts(layout, named)
         return Inputs(args, kwargs, layout, are_tokens)
 
     def padding_arguments(self, named: Mapping[str, Any]) -> dict[str, Tensor]:
@@ -236,13 +289,15 @@ class Collator:
         *,
         length: int | None = None,
         device: torch.device | None = None,
+        features: ImageFeatures | None = None,
     ) -> Inputs:
         """A right-padded batch of `rows`, each from its entry of `starts` onward.
 
-        By default it is as long as the longest row, and on the model's device.
+        By default it is as long as the longest row, and on the model's device. With `features`,
+        those stand for the pixels of any images.
         """
         device = device or self.device
-        inputs = self._padded(rows, device, starts=starts, length=length)
+        inputs = self._padded(rows, device, features, starts=starts, length=length)
         start = self.decoder_start
         if not start:
             return inputs
@@ -252,10 +307,19 @@ class Collator:
         kwargs = {**inputs.kwargs, **decoder_kwargs}
         return Inputs(inputs.args, kwargs, replace(inputs.layout, decoder=decoder))
 
-    def _padded(self, rows: Sequence[TokenRow], device: torch.device, **padding: Any) -> Inputs:
+    def _padded(
+        self,
+        rows: Sequence[TokenRow],
+        device: torch.device,
+        features: ImageFeatures | None = None,
+        **padding: Any,
+    ) -> Inputs:
         self._require_pad_token(len(rows))
         kwargs, layout = pad(rows, self.pad_id, device, **padding)
-        return Inputs(*self.as_arguments(kwargs), layout)
+        inputs = Inputs(*self.as_arguments(kwargs), layout)
+        if not any(row.images for row in rows):
+            return inputs
+        return add_images(self.net, inputs, rows, padding.get("starts"), self.device, features)
 
     def as_arguments(
         self, tensors: Mapping[str, Tensor]

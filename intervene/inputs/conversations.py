@@ -2,11 +2,12 @@
 
 import datetime
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from intervene.errors import Argument, InputError
 from intervene.inputs.batch import Batch, Characters
+from intervene.inputs.images.reading import GivenImage, is_image_prompt
 from intervene.inputs.template import Template
 
 # A chat template gets this for today's date, so that a conversation has the same tokens on any
@@ -14,6 +15,7 @@ from intervene.inputs.template import Template
 _CHAT_DATE = datetime.datetime(2024, 7, 26)
 # Unicode keeps these two for a program's own use, so no text has them. They enclose a span's name.
 _MARK = re.compile("\ufdd0(.*?)\ufdd1")
+_NEEDS_PROCESSOR = "An image needs a processor: iv.IntervenableModel(net, processor=processor)."
 _SET_BY_US = ("messages", "add_generation_prompt")
 
 
@@ -21,6 +23,7 @@ class Chat(str):
     """A rendered conversation, which already has its special tokens."""
 
     spans: Mapping[str, Characters]
+    images: Sequence[GivenImage] = ()
 
 
 def template_reads(tokenizer: Any, option: str) -> bool:
@@ -47,17 +50,33 @@ def checked_options(tokenizer: Any, options: Mapping[str, Any] | None) -> dict[s
 def rendered(
     tokenizer: Any, options: Mapping[str, Any], value: Any, who: str = "the conversation"
 ) -> Any:
-    """`value`, with a conversation, or each of a list of them, written out by the chat template."""
+    """`value`, with a conversation, or each of a list of them, written out by the chat template.
+
+    `tokenizer` may be a processor. An image, or an image and a text, is then a conversation too.
+    """
+    has_processor = hasattr(tokenizer, "image_processor")
+    if is_image_prompt(value):
+        if not has_processor:
+            raise InputError(_NEEDS_PROCESSOR)
+        image, text = value if isinstance(value, tuple) else (value, "")
+        parts = [{"type": "image", "image": image}, {"type": "text", "text": text}]
+        value = [{"role": "user", "content": parts}]
     if not isinstance(value, list) or not value:
         return value
     if not all(isinstance(turn, Mapping) and "role" in turn for turn in value):
         return [rendered(tokenizer, options, item, f"row {row}") for row, item in enumerate(value)]
-    if not getattr(tokenizer, "chat_template", None):
+    images: list[GivenImage] = []
+    turns = [_without_images(turn, images, who) for turn in value]
+    if images and not has_processor:
+        raise InputError(_NEEDS_PROCESSOR)
+    if has_processor:
+        value = turns
+    if not getattr(tokenizer, "chat_template", None) and not (images and len(value) == 1):
         raise InputError("A conversation needs a tokenizer that has a chat template.")
     plain = _with_texts(value, lambda filled: filled.inputs, who)
     marked = _with_texts(value, _marked, who)
     chat = Chat(_written_out(tokenizer, options, plain, who))
-    chat.spans = {}
+    chat.spans, chat.images = {}, images
     if marked != plain:
         # A chat template may trim, move or repeat a turn, so the spans go through it as marks.
         text, chat.spans = _without_marks(_written_out(tokenizer, options, marked, who))
@@ -69,7 +88,40 @@ def rendered(
     return chat
 
 
+def placeholder(processor: Any) -> str:
+    """What stands for one image in a text."""
+    return str(getattr(processor, "boi_token", None) or processor.image_token)
+
+
+def _without_images(turn: Mapping[str, Any], images: list[GivenImage], who: str) -> dict[str, Any]:
+    """`turn` with its content as a list of parts. Its images are moved to `images`."""
+    content = turn.get("content")
+    if isinstance(content, str | Batch | Template):
+        content = [{"type": "text", "text": content}]
+    if not isinstance(content, list):
+        return dict(turn)
+    parts = []
+    for part in content:
+        if isinstance(part, Mapping) and part.get("type") == "image":
+            given = [part[key] for key in ("image", "path", "url") if part.get(key) is not None]
+            if not given:
+                raise InputError(
+                    f"A turn of {who} lacks its image: {{'type': 'image', 'image': x}}."
+                )
+            images.append(given[0])
+            part = {"type": "image"}
+        parts.append(part)
+    return {**turn, "content": parts}
+
+
 def _written_out(tokenizer: Any, options: Mapping[str, Any], turns: list[Any], who: str) -> str:
+    if not getattr(tokenizer, "chat_template", None):  # one turn with images, for a base model
+        return "".join(part.get("text", placeholder(tokenizer)) for part in turns[0]["content"])
+    template = tokenizer.chat_template
+    if hasattr(tokenizer, "get_chat_template"):
+        template = tokenizer.get_chat_template(tools=options.get("tools"))
+    elif isinstance(template, Mapping):
+        template = template["default"]
     answering = turns[-1]["role"] == "assistant"
     try:
         text: str = tokenizer.apply_chat_template(
@@ -77,7 +129,7 @@ def _written_out(tokenizer: Any, options: Mapping[str, Any], turns: list[Any], w
             tokenize=False,
             add_generation_prompt=not answering,
             continue_final_message=answering,
-            chat_template=_with_fixed_date(tokenizer.get_chat_template(tools=options.get("tools"))),
+            chat_template=_with_fixed_date(template),
             **options,
         )
     except Exception as error:  # a template is a program, and may raise anything

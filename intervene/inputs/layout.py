@@ -9,14 +9,17 @@ from torch import Tensor
 
 from intervene.errors import SiteError, suggest
 from intervene.inputs.arguments import TOKEN_INPUTS, has_token_inputs
+from intervene.inputs.images.patches import Units
+from intervene.inputs.images.regions import names_an_image, region
 from intervene.inputs.row_keys import RowKey, row_keys
 from intervene.utils.activations import Bools, Ints
 from intervene.utils.indexing import Ends, New, Selector, Token, from_start, resolve
 
 Spans = Mapping[str, Selector]
 # Which sequence lies along an activation's token axis: the input's ("main"), the decoder's, or one
-# that no attention mask covers ("unmasked"), such as an image's patches.
-Stream = Literal["main", "decoder", "unmasked"]
+# that no attention mask covers ("unmasked"), such as an image's patches. A recurrent layer's
+# "state" has no such axis.
+Stream = Literal["main", "decoder", "unmasked", "state"]
 
 
 def positions(
@@ -38,9 +41,13 @@ def positions(
         if token not in spans and span and end in ("first", "last"):
             in_span = positions(span, length, spans, who, prompt)
             return [min(in_span) if end == "first" else max(in_span)]
+        if token not in spans and (in_region := region(token, spans, who)):
+            return resolve(in_region, length)
         if token not in spans:
             hint = suggest(token, spans) if spans else "Name it with iv.Batch(inputs, spans=...)."
-            if span in spans:
+            if names_an_image(token) and not spans:
+                hint = "No image was found in it."
+            elif span in spans:
                 hint = f"Its ends are '{span}:first' and '{span}:last'."
             raise SiteError(f"{who} has no span {token!r}. {hint}")
         what = f"span {token!r}:"
@@ -91,6 +98,7 @@ class Layout:
         answers: For each row, the number of teacher-forced tokens that follow its `columns`.
         prompts: For each row, how many of its `columns` are the prompt, if a user's labels say so.
         given: What tells one row from another: the tokens, or else every tensor of the input.
+        images: What each row gives the vision tower, if there are images beside tokens.
     """
 
     size: int
@@ -102,10 +110,11 @@ class Layout:
     answers: Sequence[int] | None = None
     prompts: Sequence[int] | None = None
     given: Sequence[Tensor] = field(default=(), compare=False, repr=False)
+    images: Sequence[Units] | None = None
 
     def of(self, stream: Stream) -> "Layout":
         """The layout of `stream`."""
-        if stream == "unmasked":
+        if stream in ("unmasked", "state"):
             return Layout(self.size)
         if stream == "decoder" and self.decoder is not None:
             return self.decoder

@@ -2,21 +2,32 @@
 
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from intervene.errors import InputError
+from intervene.errors import InputError, error_context
 from intervene.inputs.batch import Batch, spans_by_row
 from intervene.inputs.collate import Collator, index_spans
+from intervene.inputs.image_batches import image_token_of
+from intervene.inputs.images.features import IN_USE
+from intervene.inputs.images.patches import PIXELS, Tensors
 from intervene.inputs.layout import Inputs, Spans
-from intervene.inputs.text import is_text, tokenise
-from intervene.inputs.tokens import TokenRow, spans_key
+from intervene.inputs.processing import as_one_row, with_images
+from intervene.inputs.text import is_text
+from intervene.inputs.tokens import TokenRow, spans_key, with_common_fields
 from intervene.utils.activations import Ints, on_device
 
-_TOKEN_FIELDS = {"input_ids", "token_type_ids", "position_ids", "attention_mask"}
+_TOKEN_FIELDS = {
+    "input_ids",
+    "token_type_ids",
+    "mm_token_type_ids",
+    "position_ids",
+    "attention_mask",
+}
 Who = Callable[[int], str]  # names the input at an index, for errors
 
 
@@ -31,6 +42,11 @@ class TokenTable:
     def __len__(self) -> int:
         return len(self.rows)
 
+    @cached_property
+    def image_ends(self) -> Ints:
+        """For each row, the position after its last image token, or 0."""
+        return np.array([row.images.end if row.images else 0 for row in self.rows])
+
     def lengths(self, rows: Ints) -> Ints:
         """The number of tokens in each of `rows`."""
         return np.array([len(self.rows[row]) for row in rows], dtype=np.int64)
@@ -40,7 +56,8 @@ class TokenTable:
         if not self._has_warned:  # warn here, not on encoding: the file reader refuses such rows
             self._has_warned = True
             self.collator.warn_past_context(max(map(len, self.rows)))
-        inputs = self.collator.from_tokens([self.rows[row] for row in rows], starts, **options)
+        chosen = [self.rows[row] for row in rows]
+        inputs = self.collator.from_tokens(chosen, starts, features=IN_USE.get(), **options)
         if "use_cache" not in self.collator.parameters:
             return inputs
         return Inputs(inputs.args, {**inputs.kwargs, "use_cache": False}, inputs.layout)
@@ -86,15 +103,26 @@ def are_token_ids(collator: Collator, arguments: Set[int | str]) -> bool:
     return "input_ids" in arguments and arguments <= _TOKEN_FIELDS
 
 
+def has_images(table: Table) -> bool:
+    """Whether `table` has rows of tokens with images among them."""
+    return isinstance(table, TokenTable) and bool(table.image_ends.any())
+
+
 def token_rows(collator: Collator, items: Sequence[Batch], who: Who) -> list[TokenRow] | None:
     """Unbatched inputs as rows of tokens, or `None` if they are other tensors."""
     texts = [item.inputs for item in items]
     if all(map(is_text, texts)):
-        spans = [_spans_of(item) for item in items]
-        return tokenise(collator.tokenizer, texts, spans, who, is_prompt=collator.continues_text)
-    arrays = []
+        return collator.rows_of(texts, [_spans_of(item) for item in items], who)
+    if all(isinstance(row, TokenRow) for row in texts):
+        return texts
+    arrays, of_images = [], []
+    image_token = image_token_of(collator.net)
     for index, item in enumerate(items):
-        fields = _tensors(item.inputs, who(index))
+        fields: Mapping[Any, Tensor] = _tensors(item.inputs, who(index))
+        images: Tensors = {}
+        if image_token is not None and "input_ids" in fields:
+            fields, images = as_one_row(fields, "pixel_attention_mask" in collator.parameters)
+        of_images.append(images)
         if not are_token_ids(collator, fields.keys()):
             return None
         if 0 in fields:
@@ -108,8 +136,8 @@ def token_rows(collator: Collator, items: Sequence[Batch], who: Who) -> list[Tok
         arrays.append({str(name): np.array(value.tolist()) for name, value in fields.items()})
     unmasked = [row for row in arrays if not row.keys() & {"attention_mask", "position_ids"}]
     masks = collator.inferred_masks([row["input_ids"] for row in unmasked])
-    for row, mask in zip(unmasked, masks or (), strict=False):
-        row["attention_mask"] = mask
+    for fields_of_row, mask in zip(unmasked, masks or (), strict=False):
+        fields_of_row["attention_mask"] = mask
     rows = []
     for index, (item, row) in enumerate(zip(items, arrays, strict=True)):
         real = row.pop("attention_mask", np.ones_like(row["input_ids"])).astype(bool)
@@ -117,7 +145,12 @@ def token_rows(collator: Collator, items: Sequence[Batch], who: Who) -> list[Tok
             raise InputError(f"{who(index)} has no tokens.")
         kept = {name: tuple(value[real].tolist()) for name, value in row.items()}
         rows.append(TokenRow(kept, int(real.sum()), index_spans([_spans_of(item)])[0]))
-        if kept.keys() != rows[0].fields.keys():
+        if PIXELS in of_images[index] and image_token is not None:
+            with error_context(who(index)):
+                rows[-1] = with_images(rows[-1], image_token, of_images[index])
+    rows = with_common_fields(rows)
+    for index, token_row in enumerate(rows):
+        if token_row.fields.keys() != rows[0].fields.keys():
             raise InputError(f"{who(index)} has other keywords than {who(0)}.")
     return rows
 
@@ -132,6 +165,8 @@ def token_table(collator: Collator, rows: Sequence[TokenRow], who: Who) -> tuple
 def tensor_table(collator: Collator, items: Sequence[Batch], who: Who) -> tuple[TensorTable, Ints]:
     """The distinct `items`, and where each of `items` is among them."""
     rows = [_tensors(item.inputs, who(index)) for index, item in enumerate(items)]
+    if getattr(collator.net, "main_input_name", None) == PIXELS:
+        rows = [_one_image(row) for row in rows]
     spans: list[Spans] = list(index_spans([_spans_of(item) for item in items]))
     expected = _shapes_and_dtypes(rows[0])
     for index, row in enumerate(rows):
@@ -154,6 +189,14 @@ def tensor_table(collator: Collator, items: Sequence[Batch], who: Who) -> tuple[
     return TensorTable(
         collator, {key: column[first] for key, column in columns.items()}, kept_spans
     ), places
+
+
+def _one_image(row: dict[int | str, Tensor]) -> dict[int | str, Tensor]:
+    """`row` without its first axis, if it is a processor's batch of one image."""
+    pixels = row.get(PIXELS, row.get(0))
+    if pixels is None or pixels.ndim != 4 or len(pixels) != 1:
+        return row
+    return {key: value[0] for key, value in row.items()}
 
 
 def _spans_of(item: Batch) -> dict[str, Any]:

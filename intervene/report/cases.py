@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -176,6 +177,9 @@ def _top_tokens(executor: Executor, intervention: Intervention) -> str:
 
 
 def _prompt_text(network: Network, prompt: object) -> str:
+    given = as_batch(prompt).inputs
+    if isinstance(given, tuple) and isinstance(given[0], Path):
+        return f"{given[0].name}: {given[1]}"
     inputs = encoding.with_text(network, as_batch(prompt)).inputs
     if isinstance(inputs, Tensor):
         return str(network.collator.tokenizer.decode(inputs))

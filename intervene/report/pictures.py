@@ -37,7 +37,8 @@ def methods_picture(sweep: Sweep) -> bytes:
 
 def patch_picture(grid: PatchGrid, tokens: TokenColumns | None) -> bytes:
     """The heatmap of a patching grid."""
-    return png(_with_tokens(grid.plot(), tokens) if tokens else grid.plot())
+    has_columns = tokens is not None and grid._picture is None
+    return png(_with_tokens(grid.plot(), tokens) if tokens and has_columns else grid.plot())
 
 
 def curves(sweep: Sweep, best: dict[str, Any]) -> bytes:

@@ -8,6 +8,7 @@ from intervene.analysis.locate.result import Located
 from intervene.data import encoding
 from intervene.data.differences import names_a_difference, with_differences
 from intervene.data.examples import Example
+from intervene.inputs.images.regions import IMAGE
 from intervene.inputs.layout import positions
 from intervene.inputs.tables import TokenTable
 from intervene.model import IntervenableModel
@@ -76,7 +77,9 @@ def tokens_of(
         ids_by_row = []
         for row in rows:
             selected = positions(token, row.length, row.spans, "")
-            ids_by_row.append(tuple(row.fields["input_ids"][position] for position in selected))
-        text = model.tokenizer.decode(list(ids_by_row[data.bases[0]]))
+            content = row.content
+            ids_by_row.append(tuple(content[position] for position in selected))
+        ids = list(ids_by_row[data.bases[0]])
+        text = IMAGE if min(ids) < 0 else model.tokenizer.decode(ids)
         columns.append(TokenColumn(token, text, varies=len(set(ids_by_row)) > 1))
     return TokenColumns(columns, origin=data.name(0))

@@ -46,10 +46,7 @@ class Clusters:
         if isinstance(data.table, TokenTable):
             # One prompt has several rows in the table if its answers or its spans differ.
             first: dict[tuple[int, ...], int] = {}
-            prompts = [
-                first.setdefault(row.fields["input_ids"][: row.length], at)
-                for at, row in enumerate(data.table.rows)
-            ]
+            prompts = [first.setdefault(row.content, at) for at, row in enumerate(data.table.rows)]
             inputs = np.where(inputs < 0, -1, np.array(prompts)[inputs])
         return cls.of(inputs)
 

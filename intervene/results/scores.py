@@ -153,7 +153,7 @@ class ExampleScores:
 def _digest(table: Table, rows: Ints) -> str:
     if isinstance(table, TokenTable):
         prompts = [table.rows[row] for row in rows]
-        parts = [prompt.fields["input_ids"][: prompt.length] for prompt in prompts]
+        parts = [prompt.content for prompt in prompts]
     else:
         flat = [column[rows.tolist()].reshape(len(rows), -1) for column in table.columns.values()]
         parts = [values[:, :: max(1, values.shape[1] // 32)].tolist() for values in flat]

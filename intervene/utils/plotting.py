@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 _LONGEST_LABEL = 20
+_MOST_LABELS = 48
 
 
 def panels(
@@ -78,4 +79,5 @@ def name_columns(ax: "Axes", columns: Sequence[str]) -> None:
     """Label the columns of a heatmap."""
     is_wide = max(map(len, columns)) > 3 and len(columns) > 2
     rotation: Any = {"rotation": 45, "ha": "right", "rotation_mode": "anchor"} if is_wide else {}
-    ax.set_xticks(range(len(columns)), columns, parse_math=False, **rotation)
+    step = math.ceil(len(columns) / _MOST_LABELS)
+    ax.set_xticks(range(0, len(columns), step), columns[::step], parse_math=False, **rotation)

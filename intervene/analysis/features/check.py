@@ -19,7 +19,7 @@ from intervene.execution.executor import Executor, without_labels
 from intervene.hooks.core import Hook
 from intervene.hooks.selection import select
 from intervene.inputs import Layout
-from intervene.inputs.tables import TokenTable
+from intervene.inputs.tables import TokenTable, has_images
 from intervene.interventions.bases.autoencoders.basis import LEAST_EXPLAINED, SparseAutoencoder
 from intervene.metrics import METRICS
 from intervene.model import IntervenableModel
@@ -132,7 +132,8 @@ def check_autoencoder(
     if site is None and sae.site is None:
         raise InputError("This autoencoder does not say where it was trained. Give site=.")
     site = require_site(site or sae.site, "site")
-    return check_on(network_of(model), sae, as_examples(inputs), site, config)
+    network = network_of(model)
+    return check_on(network, sae, as_examples(network, inputs), site, config)
 
 
 def require_autoencoder(value: object, what: str) -> None:
@@ -203,7 +204,7 @@ def _as_texts_to_predict(network: Network, examples: list[Example]) -> list[Exam
         return []
     bases = without_labels(example.base for example in examples)
     table = encoding.build(network, [], {"inputs": bases}).table
-    if not isinstance(table, TokenTable):
+    if not isinstance(table, TokenTable) or has_images(table):
         return []
     texts = [row.fields["input_ids"][: row.length] for row in table.rows]
     return [

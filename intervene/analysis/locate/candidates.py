@@ -8,6 +8,7 @@ import torch
 
 from intervene.analysis.locate.columns import Column, Pairs, aligned_tokens, column_of
 from intervene.analysis.site_lists import site_grid
+from intervene.architectures import Architecture
 from intervene.architectures.grid import label_of
 from intervene.architectures.network import Network
 from intervene.data import encoding
@@ -17,6 +18,7 @@ from intervene.hooks.containers import logits_of
 from intervene.hooks.freezing import frozen
 from intervene.hooks.module_sites import measured_sites
 from intervene.hooks.run import run
+from intervene.inputs.images.regions import IMAGE
 from intervene.sites import Across, ModuleSite, Site
 
 EMBEDDINGS = "embedding_output"
@@ -26,12 +28,14 @@ _COMPONENTS = {
     "block_input": "the input of layer {}",
     "block_output": "the output of layer {}",
     "attention_output": "the attention's output in layer {}",
+    "mixer_output": "the mixer's output in layer {}",
     "mlp_output": "the MLP's output in layer {}",
     EMBEDDINGS: "the embeddings",
 }
 _TOKENS = {
     -1: "the last token",
     0: "the first token",
+    IMAGE: "the image's tokens",
     f"{DIFFERENCE}:first": "the first token that differs",
     f"{DIFFERENCE}:last": "the last token that differs",
     AFTER_DIFFERENCE: "the token after those that differ",
@@ -69,10 +73,18 @@ def transformer_sites(
         for component in _MAIN:
             if component != EMBEDDINGS:
                 others = [replace(site, component=component) for site in blocks]
-                sites += [site for site in others if architecture.has(site)]
+                sites += [site for site in others if _is_its_own(architecture, site)]
             elif layers is None:
                 sites += site_grid(architecture, component, None, its_tokens, None, across, name)
     return sites
+
+
+def _is_its_own(architecture: Architecture, site: Site) -> bool:
+    """Whether the block has the component, and not just as another name for its attention."""
+    attention = replace(site, component="attention_output")
+    if site.component == "mixer_output" and architecture.has(site) and architecture.has(attention):
+        return architecture.locate(site) != architecture.locate(attention)
+    return architecture.has(site)
 
 
 def module_sites(network: Network, example: Example, variables: Sequence[str]) -> list[Site]:
@@ -133,7 +145,7 @@ def in_words(site: Site, column: Column) -> str:
     if site.token is None:
         return place
     word = ""
-    if column.word:
+    if column.word and site.token != IMAGE:
         word = f' (such as "{column.word}")' if column.varies else f' ("{column.word}")'
     return f"{place} at {_token_in_words(site.token)}{word}"
 

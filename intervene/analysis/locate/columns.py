@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from intervene.architectures.grid import label_of
 from intervene.architectures.network import Network
 from intervene.data.differences import AFTER_DIFFERENCE, DIFFERENCE, common_start
+from intervene.inputs.images.regions import IMAGE, names_an_image
 from intervene.inputs.layout import positions
 from intervene.inputs.tokens import TokenRow
 from intervene.utils.indexing import Token
@@ -39,7 +40,7 @@ class Column:
     @property
     def label(self) -> str:
         """For the axis of a plot."""
-        if not self.word:
+        if not self.word or self.word == self.token:
             return label_of(self.token)
         return f"{self.word}{'*' if self.varies else ''} ({label_of(self.token)})"
 
@@ -54,15 +55,21 @@ def aligned_tokens(network: Network, train: Pairs, every: Pairs) -> list[Token]:
     shortest = min(row.length for row in rows)
     spans = [name for name in rows[0].spans if all(name in row.spans for row in rows)]
     named = [name for name in spans if name not in (DIFFERENCE, AFTER_DIFFERENCE)]
+    named = [name for name in named if not (rows[0].images and names_an_image(name))]
     candidates: list[Token] = [-1] if network.architecture.is_causal else [0]
     candidates += [f"{name}:{end}" for end in ("last", "first") for name in named]
     candidates += [*range(-shortest, 0), *(_BY_DIFFERENCE if DIFFERENCE in spans else ())]
 
     training_rows = [row for pair in train for row in pair]
+    if training_rows[0].images:  # one patch seldom matters, so all of them are one column
+        first, *others = candidates
+        candidates = [first, *(x for x in others if not _is_in_an_image(x, training_rows[0]))]
     by_places: dict[tuple[int, ...], Token] = {}
     for token in candidates:
         by_places.setdefault(tuple(_places(token, row)[-1] for row in training_rows), token)
     tokens = [by_places[places] for places in sorted(by_places, key=sum)]
+    if IMAGE in spans and all(len({len(_places(IMAGE, row)) for row in x}) == 1 for x in every):
+        tokens.insert(sum(places[0] < _places(IMAGE, rows[0])[0] for places in by_places), IMAGE)
     if not network.architecture.is_causal:
         return tokens
     starts = [common_start(pair) for pair in train]
@@ -73,12 +80,15 @@ def column_of(network: Network, token: Token, pairs: Pairs) -> Column:
     """What `pairs` have at `token`."""
 
     def ids(row: TokenRow) -> tuple[int, ...]:
-        return tuple(row.fields["input_ids"][place] for place in _places(token, row))
+        content = row.content
+        return tuple(content[place] for place in _places(token, row))
 
     differing = sum(len({ids(row) for row in pair}) > 1 for pair in pairs)
     tokenizer = network.collator.tokenizer
     shown = min((pair[0] for pair in pairs), key=lambda base: base.length)
-    text = tokenizer.decode(list(ids(shown))) if tokenizer else ""
+    text = IMAGE
+    if min(ids(shown)) >= 0:
+        text = tokenizer.decode(list(ids(shown))) if tokenizer else ""
     return Column(
         token,
         visible(text),
@@ -90,6 +100,10 @@ def column_of(network: Network, token: Token, pairs: Pairs) -> Column:
 
 def _places(token: Token, row: TokenRow) -> Sequence[int]:
     return positions(token, row.length, row.spans, "an input")
+
+
+def _is_in_an_image(token: Token, row: TokenRow) -> bool:
+    return row.content[_places(token, row)[-1]] < 0
 
 
 def _follows_a_difference(token: Token, train: Pairs, starts: Sequence[int]) -> bool:

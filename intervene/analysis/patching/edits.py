@@ -9,6 +9,7 @@ import torch
 from intervene.analysis.mean_ablation import with_fixed_means
 from intervene.analysis.patching.answers import predictions_by_cell, texts_by_cell, top_answer_for
 from intervene.analysis.patching.layout import GridLayout
+from intervene.analysis.patching.over_image import picture_of
 from intervene.analysis.patching.pairs import counted_pairs, metrics_for_pairs
 from intervene.analysis.patching.result import PatchGrid, sites_of
 from intervene.architectures.network import Network
@@ -68,6 +69,7 @@ def edit_grid(
         network, {"examples": examples}, groups, config, metrics, with_sources=swaps
     ) as executor:
         indices = executor.data.splits["examples"]
+        picture = picture_of(network, executor.data, layout.token_columns)
         metrics = executor.leading(metrics)
         counted = torch.from_numpy(counted_pairs(executor.data, indices, *metrics))
         added = top_answer_for(executor, metrics)
@@ -89,6 +91,7 @@ def edit_grid(
             counted=None if counted.all() else counted,
             texts=texts_by_cell(executor, layout, scored, cells),
             predictions=predictions,
+            _picture=picture,
             _facts=scored.facts,
             _groups=kept,
             _unpatched=by_intervention[:1],

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from intervene.analysis.patching.result import Cell, name_of, sites_of
+from intervene.sites import Site
 from intervene.utils.activations import Ints
 
 
@@ -21,6 +22,11 @@ class GridLayout:
     def cells(self) -> list[Cell]:
         """All of them, row after row."""
         return [cell for row in self.rows for cell in row]
+
+    @property
+    def token_columns(self) -> list[Site]:
+        """The sites of the first row, if the columns are tokens."""
+        return [sites_of(cell)[0] for cell in self.rows[0]] if self.axis == "token" else []
 
     @property
     def rows_by_title(self) -> dict[str, Ints]:

@@ -8,6 +8,7 @@ import numpy as np
 
 from intervene.analysis.patching.edits import EditAt
 from intervene.analysis.patching.layout import GridLayout
+from intervene.analysis.patching.over_image import starts_with_an_image
 from intervene.analysis.patching.pairs import WITHOUT_SOURCES, as_pairs
 from intervene.analysis.patching.result import PatchGrid
 from intervene.analysis.patching.run import patch_grid
@@ -18,6 +19,7 @@ from intervene.data import encoding
 from intervene.data.examples import Example
 from intervene.errors import InputError
 from intervene.execution.config import ExecutionConfig, RunOptions
+from intervene.hooks.module_sites import layout_at
 from intervene.inputs.tables import TokenTable
 from intervene.metrics import MetricsLike
 from intervene.model import IntervenableModel
@@ -174,7 +176,15 @@ def _position_names(network: Network, examples: Sequence[Example], location: Loc
         examples = [replace(example, sources={}) for example in examples]
     data = encoding.build(network, [averaged], {"examples": examples})
     table = data.table
-    if not isinstance(table, TokenTable) or network.architecture.locate(site).view.stream != "main":
+    is_text = (
+        isinstance(table, TokenTable) and network.architecture.locate(site).view.stream == "main"
+    )
+    if not is_text and starts_with_an_image(network, data):
+        rows = table.rows if isinstance(table, TokenTable) else []
+        if len({row.images and row.images.units for row in rows}) > 1:
+            raise InputError("The images differ in size or number. Give tokens=, such as 'image'.")
+        return list(map(str, range(layout_at(network, table.batch(data.bases[:1]), site).longest)))
+    if not is_text or not isinstance(table, TokenTable):
         raise InputError("This component's tokens are not those of a text. Give tokens=.")
     counts = np.array([row.length for row in table.rows])
     in_bases = counts[data.bases]

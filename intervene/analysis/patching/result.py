@@ -10,6 +10,8 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
+from intervene.analysis.patching import over_image
+from intervene.analysis.patching.over_image import Picture
 from intervene.analysis.patching.pairs import pairs_in_words
 from intervene.execution.planner import Plan
 from intervene.metrics import MetricFacts
@@ -29,6 +31,7 @@ if TYPE_CHECKING:
 Cell = Site | tuple[Site, ...]
 ByCell = list[list[list[Any]]]
 _PRINTED, _MOST_BARS = 5, 40
+_WIDEST = 15.0  # inches
 _UNBOUNDED = (-math.inf, math.inf)
 
 
@@ -85,6 +88,7 @@ class PatchGrid(AnalysisResult):
     counted: Tensor | None
     texts: ByCell | None = None
     predictions: ByCell | None = None
+    _picture: Picture | None = None
     _facts: MetricFacts
     _groups: Groups
     _unpatched: Tensor  # the scores with no patch: a row for the bases, and any for the sources
@@ -212,6 +216,8 @@ class PatchGrid(AnalysisResult):
         """Draw how far each patch moves the metric from `base`.
 
         A grid of layers is a heatmap. A list of sites has a bar for each of its 40 largest effects.
+        Where the columns are an image's patches, up to 12 layers are drawn over the first base's
+        image, unless `ax` is given.
 
         Args:
             ax: Axes to draw on. The default is a new figure.
@@ -219,17 +225,28 @@ class PatchGrid(AnalysisResult):
         Returns:
             The figure.
         """
+        title = f"{self._title}\n{self._facts.in_words}: {self._unpatched_in_words(3)}"
+        if self._picture is not None and ax is None:
+            changes, label = (self.values - self.base).numpy(), f"change in {self._facts.in_words}"
+            figure = over_image.draw(self._picture, changes, self._layers, self.columns, label)
+            figure.suptitle(title, size=10, parse_math=False)
+            return figure
         figure, ax = self._bars(ax) if self.axis == "site" else self._heatmap(ax)
-        ax.set_title(
-            f"{self._title}\n{self._facts.in_words}: {self._unpatched_in_words(3)}",
-            size=10,
-            parse_math=False,
-        )
+        ax.set_title(title, size=10, parse_math=False)
         return figure
 
+    @property
+    def _layers(self) -> list[str]:
+        firsts = [row[0] for row in self.sites]
+        unlayered = "connector" if firsts[0].component == "connector_output" else "embeddings"
+        return [unlayered if site.layer is None else str(site.layer) for site in firsts]
+
     def _heatmap(self, ax: "Axes | None") -> tuple["Figure", "Axes"]:
-        layers = ["embeddings" if row[0].layer is None else str(row[0].layer) for row in self.sites]
-        size = max(5.5, 2.2 + 0.32 * len(self.columns)), max(2.8, 1.7 + 0.24 * len(layers))
+        layers = self._layers
+        size = (
+            min(_WIDEST, max(5.5, 2.2 + 0.32 * len(self.columns))),
+            max(2.8, 1.7 + 0.24 * len(layers)),
+        )
         figure, ax = panel(ax, size)
         change = (self.values - self.base).numpy()
         reach = float(abs(change).max()) or 1.0

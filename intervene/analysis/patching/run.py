@@ -22,6 +22,7 @@ from intervene.analysis.patching.exact import (
     swaps_at,
 )
 from intervene.analysis.patching.layout import GridLayout
+from intervene.analysis.patching.over_image import picture_of
 from intervene.analysis.patching.pairs import (
     WITHOUT_SOURCES,
     as_pairs,
@@ -169,6 +170,7 @@ def patch_grid(
     patches, predictions = list(map(swaps_at, cells)) if is_exact else [], None
     with open_pairs(network, examples, cells, metrics, config, is_exact=is_exact) as executor:
         pairs, sources = executor.data.splits[PAIRS], executor.data.splits[SOURCES]
+        picture = picture_of(network, executor.data, layout.token_columns)
         metrics = executor.leading(metrics)
         counted = torch.from_numpy(counted_pairs(executor.data, pairs, *metrics))
         if is_exact:
@@ -212,6 +214,7 @@ def patch_grid(
             counted=None if counted.all() else counted,
             texts=texts_by_cell(executor, layout, scored, patches),
             predictions=predictions,
+            _picture=picture,
             _facts=scored.facts,
             _groups=groups,
             _unpatched=unpatched[number],

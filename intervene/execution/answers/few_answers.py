@@ -5,7 +5,6 @@ first. Accuracy over the whole vocabulary is then near 0 with any swap, however 
 """
 
 import numpy as np
-import torch
 
 from intervene.architectures.network import Network
 from intervene.data import encoding
@@ -17,7 +16,6 @@ from intervene.execution.answers.sampling import odd_stride
 from intervene.execution.batching.common_length import common_length
 from intervene.execution.batching.length_groups import in_batches
 from intervene.execution.passes.runner import Runner
-from intervene.inputs.batch import Batch, as_entry
 from intervene.inputs.tables import TokenTable
 from intervene.sites import Locations
 from intervene.utils.activations import Ints
@@ -53,17 +51,11 @@ def with_answers_as_choices(
         choices.append(AnyOf(*(list(form) for form in forms)))
         choice_of |= dict.fromkeys(forms, choices[-1])
 
-    def prompt(place: int) -> Batch:
-        row = table.rows[place]
-        fields = {name: torch.tensor(ids[: row.length]) for name, ids in row.fields.items()}
-        fields["attention_mask"] = torch.ones(row.length, dtype=torch.int64)
-        return Batch(fields, spans={name: as_entry(span) for name, span in row.spans.items()})
-
     def example(index: int) -> Example:
         sources = {name: rows[index] for name, rows in data.sources.items() if rows[index] >= 0}
         return Example(
-            prompt(data.bases[index]),
-            {name: prompt(place) for name, place in sources.items()},
+            table.rows[data.bases[index]].prompt(),
+            {name: table.rows[place].prompt() for name, place in sources.items()},
             choice_of[data.labels.tokens_of(index)],
             choices=choices,
             origin=data.name(index),

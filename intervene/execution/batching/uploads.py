@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from intervene.inputs import Inputs, Layout
+from intervene.inputs.images.patches import is_of_images
 from intervene.utils.activations import Ints
 
 
@@ -79,12 +80,14 @@ class QueuedInputs:
 
     @staticmethod
     def of(on_host: Inputs, uploads: Uploads) -> "QueuedInputs":
-        """Queue the tensors of `on_host`, which are all of integers."""
+        """Queue the tensors of `on_host`, which are integers. Any of images are on the device."""
 
         def queued(value: Any) -> Any:
             return uploads.add(value.numpy()) if isinstance(value, Tensor) else value
 
-        kwargs = {name: queued(value) for name, value in on_host.kwargs.items()}
+        kwargs = {
+            name: x if is_of_images(name) else queued(x) for name, x in on_host.kwargs.items()
+        }
         args = tuple(queued(value) for value in on_host.args)
         return QueuedInputs(args, kwargs, on_host.layout)
 

@@ -23,8 +23,9 @@ from intervene.execution.storage.budget import Budget, MemoryTracker
 from intervene.hooks.generation.context import Prefilled, generate
 from intervene.hooks.monkeypatch import Override, overridden
 from intervene.inputs import Inputs
+from intervene.inputs.images.features import IN_USE
 from intervene.inputs.layout import is_open_ended, positions
-from intervene.inputs.tables import TokenTable
+from intervene.inputs.tables import TokenTable, has_images
 from intervene.inputs.text import continuation
 from intervene.inputs.tokens import TokenRow
 from intervene.interventions.edit import Edit
@@ -68,7 +69,7 @@ class Writer:
         if self._network.collator.tokenizer is None or not isinstance(self._data.table, TokenTable):
             raise InputError("A metric of generated text needs prompts of tokens, and a tokenizer.")
         options.require_usable(self._network, writing)
-        if options.is_plain(writing):
+        if options.is_plain(writing) and self._may_pad:
             return self._write_together(job)
         texts: dict[int, str] = {}
         for places in groups_with_equal(self._data.ends[batch.indices]):
@@ -80,8 +81,7 @@ class Writer:
         """The base of an example, without any answer."""
         table: Any = self._data.table
         base: TokenRow = table.rows[self._data.bases[example]]
-        fields = {name: ids[: base.length] for name, ids in base.fields.items()}
-        return TokenRow(fields, base.length, dict(base.spans))
+        return base.prompt()
 
     def _write_together(self, job: Job) -> list[str]:
         writing, batch, intervention = job
@@ -149,7 +149,9 @@ class Writer:
 
     def _padded(self, rows: list[TokenRow]) -> Inputs:
         collator = self._network.collator
-        return collator._padded(rows, collator.device, left=not collator.decoder_start)
+        return collator._padded(
+            rows, collator.device, IN_USE.get(), left=not collator.decoder_start
+        )
 
     def _prefilled(
         self, batch: ExampleBatch, prompts: Inputs, locations: Locations
@@ -170,11 +172,20 @@ class Writer:
         return int((padding + self._data.starts(in_prompt, examples)).min())
 
     @cached_property
+    def _may_pad(self) -> bool:
+        """Where padding matters, `generate` runs each length alone, which it cannot with images."""
+        if not has_images(self._data.table):
+            return True
+        return self._network.ignores_padding(0, "left", with_positions=True)
+
+    @cached_property
     def _can_reuse_prompts(self) -> bool:
         """Whether some edit starts after the first token, and the self-check passes."""
         examples = np.concatenate(list(self._data.splits.values()))
         groups = [group for group in self._runners.groups if group]
         if not self._network.architecture.continues_text:
+            return False
+        if has_images(self._data.table):
             return False
         if not any(self._unedited_columns(examples, group) for group in groups):
             return False

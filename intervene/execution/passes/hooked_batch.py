@@ -74,9 +74,10 @@ class HookedBatch:
         sources = filled_sources(sources, sources >= 0)
         if not (with_answers and isinstance(table, TokenTable)):
             return table.batch(sources)
+        token_type = self._network.architecture.answer_token_type
         bases = [table.rows[row] for row in data.bases[indices]]
         rows = [
-            table.rows[source].followed_by(base.fields["input_ids"][base.length :])
+            table.rows[source].followed_by(base.fields["input_ids"][base.length :], token_type)
             for source, base in zip(sources, bases, strict=True)
         ]
         return replace(table, rows=rows).batch(np.arange(len(rows)))

@@ -33,6 +33,7 @@ from intervene.execution.passes.float32_head import float32_head, float32_linear
 from intervene.execution.passes.forward import CachedPass, PlainPass
 from intervene.execution.passes.readouts import Outputs, read_logits
 from intervene.hooks.monkeypatch import Override, overridden
+from intervene.inputs.tables import has_images
 from intervene.interventions.bases.basis import BoundBases, bind_all
 from intervene.interventions.intervention import Intervention
 from intervene.metrics.readouts import Readout
@@ -230,6 +231,9 @@ class Runner:
         if self.sees_padding:
             inputs = [data.bases] if self.cache else [data.bases, *data.sources.values()]
             return groups_with_equal(starts, *(data.lengths[rows[examples]] for rows in inputs))
+        if starts.any() and not starts.all() and has_images(data.table):
+            # A model that lets an image's tokens see one another does not expect a cache with them.
+            return groups_with_equal(starts == 0)
         if not self._groups_by_length:
             return [np.arange(len(examples))]
         lengths = data.lengths[data.bases[examples]] - starts

@@ -21,6 +21,7 @@ from intervene.execution.shortcuts.plan import ExecutionPlan, PassInfo
 from intervene.execution.shortcuts.workload import Workload
 from intervene.hooks.core import Hook
 from intervene.inputs import Layout
+from intervene.inputs.tables import has_images
 from intervene.inputs.tokens import TokenRow
 from intervene.utils.activations import Ints, length_mask
 
@@ -37,7 +38,7 @@ class MergeTokens(Shortcut):
 
     def saves_work(self, workload: Workload, plan: ExecutionPlan) -> bool:
         network, table = workload.network, workload.tokens
-        if plan.prefixes or plan.join or workload.shared or not table:
+        if plan.prefixes or plan.join or workload.shared or not table or has_images(table):
             return False
         if any(location.variable is not None for group in workload.groups for location in group):
             return False  # Sources differ from row to row.

@@ -22,6 +22,8 @@ from intervene.execution.storage.resume import BatchCopy
 from intervene.hooks.core import Hook
 from intervene.hooks.monkeypatch import overridden
 from intervene.inputs import Inputs, Layout
+from intervene.inputs.images import features
+from intervene.inputs.images.features import ENCODED
 
 
 class SharePasses(Shortcut):
@@ -63,6 +65,10 @@ def _joined(inputs: Inputs, copies: Sequence[BatchCopy]) -> Iterator[tuple[Input
     layout = Layout(inputs.layout.size * len(copies), inputs.layout.length)
     args = tuple(repeated(value) for value in inputs.args)
     kwargs = {name: repeated(value) for name, value in inputs.kwargs.items()}
+    if ENCODED in kwargs:
+        kwargs[ENCODED] = features.repeated(kwargs[ENCODED], len(copies))
+    if getattr(kwargs.get("position_ids"), "ndim", 2) == 3:  # the axes of an image come first
+        kwargs["position_ids"] = inputs.kwargs["position_ids"].repeat(1, len(copies), 1)
     first, last = copies[0].resume, copies[-1].resume
     # These blocks run before the last copy has joined.
     early_blocks = first.blocks[len(first.skipped) : len(last.skipped)]

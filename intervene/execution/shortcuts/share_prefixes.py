@@ -9,6 +9,7 @@ from intervene.execution.shortcuts.base import Shortcut
 from intervene.execution.shortcuts.plan import ExecutionPlan
 from intervene.execution.shortcuts.workload import Workload
 from intervene.execution.storage.prefix_kv import SharedPrefixes
+from intervene.inputs.tables import has_images
 from intervene.inputs.tokens import TokenRow
 from intervene.utils.activations import Ints
 
@@ -24,6 +25,8 @@ class SharePrefixes(Shortcut):
     def saves_work(self, workload: Workload, plan: ExecutionPlan) -> bool:
         if workload.shared:
             return False  # Later calls need whole rows.
+        if has_images(workload.data.table):
+            return False  # A prefix would have to end outside every image.
         (variant,) = self.variants(workload, plan)
         if variant.prefixes is None:
             return False

@@ -11,6 +11,7 @@ from intervene.architectures.network import Network
 from intervene.execution.storage.budget import MemoryTracker
 from intervene.execution.storage.fingerprint import ModelSnapshot
 from intervene.execution.storage.resume import ResumePoint
+from intervene.inputs.images.features import ImageFeatures
 from intervene.inputs.tables import TokenTable
 from intervene.inputs.tokens import TokenRow
 
@@ -29,7 +30,7 @@ class Cache:
     @property
     def nbytes(self) -> int:
         """The memory that the kept activations take, in bytes."""
-        return self._shared.nbytes if self._shared else 0
+        return self._shared.nbytes + self._shared.images.nbytes if self._shared else 0
 
     def clear(self) -> None:
         """Forget everything."""
@@ -65,6 +66,7 @@ class SharedActivations:
     Attributes:
         checks: The planner's notes on the self-checks that have passed.
         logits: A classifier's logits with no edit, by the tokens of the input.
+        images: What the vision tower has given.
     """
 
     def __init__(self, snapshot: ModelSnapshot) -> None:
@@ -74,6 +76,7 @@ class SharedActivations:
     def clear(self) -> None:
         """Forget all but the snapshot."""
         self.nbytes = 0
+        self.images = ImageFeatures()
         self.checks: dict[Hashable, Any] = {}
         self.logits: dict[Hashable, Tensor] = {}
         self._layer_inputs: dict[HookPoint, CachedLayerInput] = {}

@@ -224,7 +224,14 @@ class _EditContext:
         self._tracker = tracker
         self._remedy = remedy
         try:
-            with prepared(core, None):
+            # `generate` runs a vision tower and its connector before its first pass.
+            inner = core.base_model
+            encodes_images = hasattr(inner, "get_image_features")
+            encoders = {inner: functools.partial(self._call, inner)} if encodes_images else {}
+            with (
+                prepared(core, None),
+                overridden(encoders, "get_image_features", self._is_listening),
+            ):
                 output = call(**named)
         finally:
             self._tracker = None

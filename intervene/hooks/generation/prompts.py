@@ -1,6 +1,7 @@
 """The prompts among the arguments of `generate`, with their padding moved to the left."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from intervene.errors import InputError
 from intervene.inputs import Layout
 from intervene.inputs.arguments import is_per_token
 from intervene.inputs.collate import batch_size
+from intervene.inputs.image_batches import with_image_spans
 from intervene.inputs.layout import layout_of
 from intervene.utils.activations import on_device
 
@@ -38,7 +40,7 @@ def padded_prompts(
         elif pad is not None and (ids == pad).any():
             arguments["attention_mask"] = (ids != pad).long()
     arguments |= collator.padding_arguments(arguments)
-    layout = _layout(arguments, known)
+    layout = _layout(network, arguments, known)
     if layout.problem:
         raise InputError(f"generate cannot be followed: {layout.problem.split('. ')[0]}.")
     if layout.is_padded and not network.architecture.is_encoder_decoder:
@@ -46,15 +48,18 @@ def padded_prompts(
         for name, value in arguments.items():
             if is_per_token(name, value, order.shape):
                 arguments[name] = value[torch.arange(len(value))[:, None], order]
-        layout = _layout(arguments, known)
+        layout = _layout(network, arguments, known)
     if not collator.accepts("attention_mask"):
         arguments.pop("attention_mask", None)
     return arguments, layout
 
 
-def _layout(named: Mapping[str, Any], known: Layout | None) -> Layout:
+def _layout(network: Network, named: Mapping[str, Any], known: Layout | None) -> Layout:
     embeds = named.get("inputs_embeds")
     if named.get("attention_mask") is None and isinstance(embeds, Tensor):
         named = {**named, "attention_mask": torch.ones(embeds.shape[:2])}
     tensors = {name: value for name, value in named.items() if isinstance(value, Tensor)}
-    return layout_of(batch_size(tensors, ()), named, known.spans if known else None)
+    layout = layout_of(batch_size(tensors, ()), named, known.spans if known else None)
+    if known is None:
+        return with_image_spans(network.collator.net, layout, named)
+    return replace(layout, images=known.images)

@@ -268,7 +268,7 @@ class GenerationTracker:
 
         return (
             step_edits.for_each_beam(activation, layout.size, act)
-            if activation.ndim > 2
+            if activation.ndim > 2 and not (layout.images and view.stream == "unmasked")
             else act(activation)
         )
 

@@ -30,8 +30,7 @@ def _input_keys(table: Table, rows: Ints) -> dict[int, Hashable]:
     if isinstance(table, TokenTable):
         prompts: dict[int, Hashable] = {}
         for index in distinct:
-            row = table.rows[index]
-            prompts[index] = row.fields["input_ids"][: row.length]
+            prompts[index] = table.rows[index].content
         return prompts
     as_bytes = [
         column[distinct].cpu().reshape(len(distinct), -1).view(torch.uint8)

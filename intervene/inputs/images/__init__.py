@@ -1,0 +1,1 @@
+"""Images among the inputs: reading them, and finding the tokens and tensors of each."""
