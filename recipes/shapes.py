@@ -1,6 +1,6 @@
 """Find where a vision-language model holds the colour of a shape, in pictures that this draws.
 
-The base and the source show different shapes in different colours. The swap should bring the
+The base and the source show a shape in different colours. The swap should bring the
 source's colour into the answer. The test pictures have other shapes than the training pictures.
 """
 
@@ -79,7 +79,7 @@ def main(argv: list[str] | None = None) -> None:
     """Print the verdict and its audit, and draw the map and a picture's patches."""
     parser = argparse.ArgumentParser(prog="python -m recipes.shapes", description=__doc__)
     parser.add_argument("--model", default=MODEL)
-    parser.add_argument("--copies", type=int, default=3, help="pictures of each shape and colour")
+    parser.add_argument("--copies", type=int, default=2, help="pictures of each shape and colour")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--out", type=Path, default=Path("runs/shapes"), metavar="DIR")
     args = parser.parse_args(argv)

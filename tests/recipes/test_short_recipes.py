@@ -7,7 +7,7 @@ import torch
 
 import intervene as iv
 from benchmarks import ace as ace_benchmark, families, scale
-from recipes import ace, credo, ioi, ioi_curve, ioi_heads, steering, tracing
+from recipes import ace, credo, ioi, ioi_curve, ioi_heads, shapes, steering, tracing
 from tests.support.helpers import wrap
 
 
@@ -131,3 +131,23 @@ def test_steering_beats_its_control(capsys):
     steering.main(["--tokens", "20"])
     none, chance, steered = map(int, re.findall(r": (\d) of 6", capsys.readouterr().out))
     assert steered >= max(none, chance) + 3
+
+
+def test_the_label_of_a_pair_of_shapes_is_the_sources_colour():
+    def colour_of(conversation):
+        pixels = conversation[0]["content"][0]["image"].getcolors()
+        (drawn,) = {"#" + bytes(pixel).hex() for _, pixel in pixels} - {"#ffffff"}
+        return next(f" {name}" for name, value in shapes.COLOURS.items() if value == drawn)
+
+    for x in shapes.make_examples([3, 5], 20, copies=1, seed="0"):
+        assert x.base_label == colour_of(x.base) != colour_of(x.sources["colour"]) == x.label
+
+
+@pytest.mark.pretrained
+def test_shapes_finds_the_colour(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(shapes, "SHAPES", {"train": (3, 4), "validation": (6,), "test": (5,)})
+    monkeypatch.setattr(shapes, "PAIRS", {"train": 24, "validation": 12, "test": 12})
+    shapes.main(["--copies", "1", "--out", str(tmp_path)])
+    scores = dict(re.findall(r"^(learned|random) +([\d.]+)", capsys.readouterr().out, re.M))
+    assert float(scores["learned"]) > 0.7 > 0.3 > float(scores["random"])
+    assert iv.Alignment.from_pretrained(tmp_path / "alignment").variables == ("colour",)
