@@ -58,7 +58,6 @@ nav:
       - tutorials/circuit.md
   - How-to guides:
       - how-to/commands.md
-      - how-to/files.md
       - how-to/sites.md
       - how-to/edits.md
       - how-to/generation.md
@@ -76,6 +75,8 @@ nav:
       - how-to/features.md
       - how-to/reft.md
       - how-to/steering.md
+      - how-to/images.md
+      - how-to/experts.md
       - how-to/saving.md
       - how-to/scaling.md
       - how-to/large-models.md
@@ -89,6 +90,7 @@ nav:
   - Reference:
       - api.md
       - reference/commands.md
+      - reference/files.md
       - reference/components.md
       - reference/models.md
       - reference/metrics.md
@@ -108,6 +110,8 @@ nav:
       - results/mib/README.md
       - results/ravel/README.md
       - results/gpt2-circuits/README.md
+      - results/features/README.md
+      - results/shapes/README.md
       - results/reft-json/README.md
       - results/tracing/README.md
       - results/effects/README.md

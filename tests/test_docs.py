@@ -29,7 +29,7 @@ def code_of(page):
 
 
 def marks_of(page):
-    return [pytest.mark.pretrained] if "gpt2" in code_of(page) else []
+    return [pytest.mark.pretrained] if re.search("gpt2|HuggingFaceTB", code_of(page)) else []
 
 
 @pytest.mark.slow
