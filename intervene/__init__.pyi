@@ -114,6 +114,7 @@ from .model import (
     IntervenableModel as IntervenableModel,
     Result as Result,
 )
+from .reports.run import report as report
 from .results.agreement import Agreement as Agreement
 from .results.scores import Score as Score
 from .sites import Site as Site

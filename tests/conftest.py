@@ -3,6 +3,7 @@ import pytest
 from matplotlib import pyplot
 
 from intervene.architectures import modifications
+from tests.support.browser import browser  # noqa: F401
 from tests.support.command_errors import no_weights  # noqa: F401
 from tests.support.hub import hub  # noqa: F401
 

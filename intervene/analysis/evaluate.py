@@ -24,6 +24,7 @@ from intervene.metrics.predictions import TopAnswer, predictions_of
 from intervene.metrics.readouts import Generated
 from intervene.model import IntervenableModel
 from intervene.results.base import AnalysisResult
+from intervene.results.calls import recorded
 from intervene.results.scores import ExampleScores, Score, is_binary
 from intervene.results.scoring import score_examples
 from intervene.results.tables import Table
@@ -117,6 +118,7 @@ class Evaluation(AnalysisResult, Score):
         return notes
 
 
+@recorded
 def evaluate(
     model: IntervenableModel,
     alignment: Edits | None,

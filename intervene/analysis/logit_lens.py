@@ -28,6 +28,7 @@ from intervene.metrics import Metric, MetricFacts, MetricLike
 from intervene.metrics.readouts import Generated, Logits, Readout
 from intervene.model import IntervenableModel
 from intervene.results.base import AnalysisResult
+from intervene.results.calls import recorded
 from intervene.results.scores import ExampleScores, Groups
 from intervene.results.tables import Table
 from intervene.sites import Site
@@ -167,6 +168,7 @@ class LogitLens(AnalysisResult):
         return Table.of(at_last_token, ["layer", "token", "top_token", "value", *interval])
 
 
+@recorded
 def logit_lens(
     model: IntervenableModel,
     prompts: Any,

@@ -11,6 +11,7 @@ from intervene.interventions.bases.basis import Coordinates, bind_all, seeded_ge
 from intervene.interventions.bases.coordinates import Projection
 from intervene.interventions.bases.neurons import Neurons
 from intervene.results.base import AnalysisResult
+from intervene.results.calls import recorded
 
 _DRAWS = 200
 
@@ -41,6 +42,7 @@ class Overlap(AnalysisResult):
         ]
 
 
+@recorded
 def overlap(first: Coordinates, second: Coordinates, *, seed: int = 0) -> Overlap:
     """Compare two subspaces of one width, such as those that two seeds or two methods found.
 

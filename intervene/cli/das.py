@@ -8,7 +8,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from intervene import report
 from intervene.analysis.audit.report import Audit
 from intervene.analysis.audit.run import audit
 from intervene.analysis.audit.verdict import SWITCHED_OFF
@@ -41,9 +40,10 @@ from intervene.data.examples import Example
 from intervene.errors import InterveneError
 from intervene.interventions.alignment import Alignment
 from intervene.metrics import AMONG_ANSWERS
-from intervene.report import breakdown
-from intervene.report.results import Results
-from intervene.report.tokens import TokenColumns
+from intervene.reports import alignments, breakdown, pictures
+from intervene.reports.pages import page_of
+from intervene.reports.results import Results, results_of
+from intervene.reports.tokens import TokenColumns, tokens_found
 from intervene.results.flags import printed_flag, wrapped
 from intervene.saving import hub
 from intervene.saving.archive import read_json
@@ -110,10 +110,10 @@ def _report(
     if AMONG_ANSWERS in sweep.best and AMONG_ANSWERS not in metrics:
         metrics.insert(metrics.index("accuracy"), AMONG_ANSWERS)
         cautions.append(summary.AMONG_ANSWERS_NOTE)
-    results = report.results_of(model, sweep, test, metrics, batch_size)
+    results = results_of(model, sweep, test, metrics, batch_size)
     experiment.folder.save(BEST, sweep.fit().alignment.save_pretrained)
     if isinstance(sweep, Located):
-        tokens = report.tokens_found(sweep)
+        tokens = tokens_found(sweep)
         experiment.folder.write_rows(RESULTS, results.csv_rows(tokens))
         ending = _save_search(experiment, sweep)
         audited = sweep.audits[sweep.trusted]
@@ -130,11 +130,11 @@ def _report(
         experiment.folder.write_rows(BREAKDOWN, breakdown.csv_rows(by_group))
     elif experiment.by:
         experiment.note("No test row has a value in the columns of --by.")
-    provenance = experiment.provenance()
-    page = report.sweep_page(
-        model, results, audited, explanation, test, tokens, provenance, cautions, by_group
+    extras = alignments.Extras(
+        audit=audited, explanation=explanation, tokens=tokens, warnings=cautions, by_group=by_group
     )
-    experiment.folder.write(REPORT, page.encode())
+    part = alignments.of_sweep(results, extras, experiment.provenance())
+    experiment.folder.write(REPORT, page_of([part]))
     return [
         summary.best_cell(results),
         summary.scores(results),
@@ -150,7 +150,7 @@ def _save_search(experiment: Experiment, found: Located) -> list[str]:
     """Write the screen, its map, and both fits with their audits. Gives the last paragraphs."""
     out = experiment.folder.path
     experiment.folder.write_rows(SCREEN, found.screen.rows)
-    experiment.folder.write(HEATMAP, report.map_picture(found))
+    experiment.folder.write(HEATMAP, pictures.png(found.plot()))
     folders = {}
     for kind, fit in (PLAIN, found.plain), (NATURAL, found.natural):
         folders[kind] = Path(BEST if fit is found.fit() else kind)
@@ -166,11 +166,11 @@ def _save_search(experiment: Experiment, found: Located) -> list[str]:
 def _write_pictures(experiment: Experiment, results: Results, tokens: TokenColumns) -> None:
     """Write a heatmap for each metric, and the comparison of the methods if there are several."""
     folder, sweep = experiment.folder, results.sweep
-    folder.write(HEATMAP, report.sweep_picture(sweep, tokens))
+    folder.write(HEATMAP, pictures.sweep_picture(sweep, tokens))
     for metric in results.metrics[1:]:
-        folder.write(heatmap_of(metric), report.sweep_picture(sweep, tokens, metric))
+        folder.write(heatmap_of(metric), pictures.sweep_picture(sweep, tokens, metric))
     if len(results.best_by_method) > 1:
-        folder.write(METHODS_PLOT, report.methods_picture(sweep))
+        folder.write(METHODS_PLOT, pictures.methods_picture(sweep))
 
 
 def _explanation(

@@ -2,9 +2,7 @@
 
 import argparse
 import hashlib
-import importlib.metadata
 import itertools
-import platform
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
@@ -14,7 +12,6 @@ from typing import Any
 
 import matplotlib
 
-from intervene import __version__
 from intervene.architectures import Architecture
 from intervene.architectures.grid import layers_of
 from intervene.cli import requirements
@@ -37,8 +34,8 @@ from intervene.execution.distributed import launched_processes
 from intervene.inputs.batch import as_batch
 from intervene.inputs.images.reading import with_digests
 from intervene.model import IntervenableModel
-from intervene.report import Provenance
-from intervene.report.tokens import TokenColumns, tokens_of
+from intervene.reports.pages import Provenance
+from intervene.reports.tokens import TokenColumns, tokens_of
 from intervene.sites import Site
 
 _ALL_TOKENS = "all"
@@ -275,7 +272,7 @@ def provenance_of(
     placement: Placement,
     notes: Sequence[str],
 ) -> Provenance:
-    """A command's `settings`, with the model, the machine and the versions."""
+    """A command's `settings`, with the model and the machine."""
     net: Any = model.net
     of_model = {
         "model's commit": checkpoint.commit,
@@ -283,10 +280,7 @@ def provenance_of(
         "placement": placement.kind,
         "dtype": str(net.dtype).removeprefix("torch."),
     }
-    versions = {"intervene": __version__, "Python": platform.python_version()}
-    for package in ("torch", "transformers", "numpy"):
-        versions[package] = importlib.metadata.version(package)
-    return Provenance(args.typed, {**settings, **of_model}, versions, notes)
+    return Provenance({**settings, **of_model}, args.typed, notes)
 
 
 def _span_names(tokens: Iterable[int | str]) -> list[str]:

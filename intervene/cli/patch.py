@@ -6,7 +6,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from intervene import report
 from intervene.analysis.patching.pairs import differentiable
 from intervene.analysis.patching.presets import patch_heads, patch_tokens
 from intervene.analysis.patching.result import PatchGrid
@@ -23,8 +22,9 @@ from intervene.cli.run_folder import (
 from intervene.data.examples import Example
 from intervene.errors import InputError
 from intervene.metrics import AMONG_ANSWERS, METRICS, facts_by_name
-from intervene.report import breakdown
-from intervene.report.tokens import TokenColumns
+from intervene.reports import breakdown, patching, pictures
+from intervene.reports.pages import page_of
+from intervene.reports.tokens import TokenColumns
 from intervene.results.flags import Flags, printed_flag
 
 
@@ -54,13 +54,14 @@ def run(args: argparse.Namespace) -> None:
 
     with experiment.locked({"paired": examples}), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Patching ")  # the summary shows these too
-        grids = _patch(experiment, examples, component).metrics
+        patched = _patch(experiment, examples, component)
+        grids = patched.metrics
         if examples[0].choices and not any(facts_by_name(name).is_accuracy for name in grids):
             experiment.note("Only accuracy uses the choices. Add it with --metric.")
         tokens = None if args.heads else experiment.column_tokens(examples)
         for number, (name, grid) in enumerate(grids.items()):
             file = HEATMAP if number == 0 else heatmap_of(name)
-            experiment.folder.write(file, report.patch_picture(grid, tokens))
+            experiment.folder.write(file, pictures.patch_picture(grid, tokens))
         flags = _flags(list(grids.values()))
         if AMONG_ANSWERS in grids and AMONG_ANSWERS not in experiment.metrics:
             flags.append(summary.AMONG_ANSWERS_NOTE)
@@ -73,8 +74,8 @@ def run(args: argparse.Namespace) -> None:
                 for row in grid.rows
             ]
             experiment.folder.write_rows(BREAKDOWN, rows)
-        page = report.patch_page(grids, flags, tokens, experiment.provenance(), by_group)
-        experiment.folder.write(REPORT, page.encode())
+        part = patching.of_grid(patched, flags, tokens, by_group, experiment.provenance())
+        experiment.folder.write(REPORT, page_of([part]))
     for grid in grids.values():
         print(replace(grid, flags=Flags()))  # the flags of all grids follow, each once
     for flag in flags:

@@ -10,7 +10,6 @@ from typing import Any
 
 import matplotlib
 
-from intervene import report
 from intervene.analysis.evaluate import evaluate
 from intervene.analysis.steering.result import SteeringSweep
 from intervene.analysis.steering.run import sweep_steering
@@ -36,7 +35,9 @@ from intervene.inputs.images.reading import is_image_prompt, with_digests
 from intervene.metrics import MetricLike
 from intervene.metrics.judge import Judge
 from intervene.model import IntervenableModel
-from intervene.report.steering import Steered
+from intervene.reports.pages import page_of
+from intervene.reports.steering import Steered, of_test
+from intervene.results.calls import prompt_text
 from intervene.results.flags import wrapped
 
 _PLOT, _TEXTS = "steering.png", "texts.jsonl"
@@ -94,7 +95,7 @@ def run(args: argparse.Namespace) -> None:
         folder.save(BEST, steered.vector.save_pretrained)
         settings["pairs"] = f"{args.pairs}: {len(pairs)} pairs, digest {digests['prompts'][:16]}"
         provenance = provenance_of(args, settings, model, checkpoint, placement, notes)
-        folder.write(REPORT, report.steering_page(steered, provenance).encode())
+        folder.write(REPORT, page_of([of_test(steered, provenance)]))
     print(f"{steered.sweep}\n\n{wrapped(steered.verdict)}\n")
     print(f"The vector is in {folder.path / BEST}, and the report is {folder.path / REPORT}")
 
@@ -218,9 +219,7 @@ def _as_turn(prompt: Any) -> Any:
 
 
 def _text_of(prompt: Any) -> str:
-    if is_image_prompt(prompt):
-        return f"{prompt[0].name}: {prompt[1]}"
-    return prompt if isinstance(prompt, str) else str(prompt[0]["content"])
+    return prompt_text(prompt[0]["content"] if isinstance(prompt, list) else prompt)
 
 
 def _for_chat(model: IntervenableModel, args: argparse.Namespace) -> IntervenableModel:

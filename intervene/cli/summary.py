@@ -6,8 +6,8 @@ from intervene.analysis.locate.result import Located
 from intervene.analysis.sweeps.rows import size_of
 from intervene.cli.messages import counted
 from intervene.metrics import facts_by_name
-from intervene.report import breakdown
-from intervene.report.results import Results, heading_of
+from intervene.reports import breakdown
+from intervene.reports.results import Results, heading_of
 
 AMONG_ANSWERS_NOTE = (
     "The model's top token is mostly none of the task's few answers, so accuracy over the whole "

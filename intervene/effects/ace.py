@@ -14,12 +14,14 @@ from intervene.effects.expectation import DEFAULT_MEMORY, Expectation, Method
 from intervene.effects.function import Function, measuring, outputs
 from intervene.effects.value_grids import ValueGrid, plan_grid
 from intervene.errors import InputError
+from intervene.results.calls import recorded
 from intervene.utils.warn import warn
 
 Feature = int | str
 _Columns = tuple[int, ...]
 
 
+@recorded
 def ace(
     f: Function,
     data: Any,

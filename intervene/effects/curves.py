@@ -116,7 +116,7 @@ class CausalEffect(AnalysisResult):
         return map(CausalEffect, self._curves)
 
     def _summary(self) -> list[str]:
-        return [f"The average causal effects of {self.names!r:.200}."]
+        return [f"The average causal effects of {', '.join(map(str, self.names)):.200}."]
 
 
 def effect_rows(values: Tensor, effects: Tensor) -> list[dict[str, Any]]:

@@ -19,6 +19,7 @@ from intervene.effects.slopes import EffectKind, Reference, reference_of, requir
 from intervene.effects.value_grids import plan_grid
 from intervene.errors import InputError
 from intervene.results.base import AnalysisResult
+from intervene.results.calls import recorded
 from intervene.utils.indexing import whole_number
 
 if TYPE_CHECKING:
@@ -127,6 +128,7 @@ class MediatedEffects(AnalysisResult):
         return grid, area - area[grid == self.reference]
 
 
+@recorded
 def measure_effects(
     f: Function,
     data: Any,

@@ -23,6 +23,7 @@ from intervene.effects.function import (
 from intervene.effects.value_grids import plan_grid
 from intervene.errors import InputError
 from intervene.results.base import AnalysisResult
+from intervene.results.calls import recorded
 from intervene.utils.indexing import whole_number
 
 if TYPE_CHECKING:
@@ -71,6 +72,7 @@ class SequenceEffect(AnalysisResult):
         return plots.step_heatmap(self.strength, self.steps[0].names, output)
 
 
+@recorded
 def sequence_ace(
     f: Function,
     data: Any,
@@ -211,10 +213,10 @@ def _unroll(f: Function, feedback: Feedback | None, step: int, sequences: Tensor
     if feedback is None:
         return _last_output(f, sequences)
     inputs = sequences[:, : step + 1]
-    for recorded in sequences.unbind(1)[step + 1 :]:
-        new: object = feedback(_last_output(f, inputs), recorded.clone())
-        if not isinstance(new, Tensor) or new.shape != recorded.shape:
-            raise InputError(f"feedback must return the next inputs, {list(recorded.shape)}.")
+    for observed in sequences.unbind(1)[step + 1 :]:
+        new: object = feedback(_last_output(f, inputs), observed.clone())
+        if not isinstance(new, Tensor) or new.shape != observed.shape:
+            raise InputError(f"feedback must return the next inputs, {list(observed.shape)}.")
         inputs = torch.cat([inputs, new[:, None]], dim=1)
     if not inputs.isfinite().all():
         raise InputError("feedback gives NaN or infinite inputs for some sequences.")

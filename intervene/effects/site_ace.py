@@ -24,6 +24,7 @@ from intervene.interventions.builtin import Set
 from intervene.interventions.intervention import Intervention
 from intervene.metrics.readouts import Logits
 from intervene.model import IntervenableModel
+from intervene.results.calls import recorded
 from intervene.sites import Location, Site
 from intervene.utils.activations import Ints, at_least_float32
 
@@ -39,6 +40,7 @@ class _SetEach(Intervention):
         return [replace(self._edit, value=self._values[torch.from_numpy(batch.positions), None])]
 
 
+@recorded
 def site_ace(
     model: IntervenableModel,
     site: Site,

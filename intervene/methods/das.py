@@ -12,6 +12,7 @@ from intervene.interventions.alignment import Alignment
 from intervene.interventions.bases import Basis, Nested, Rotation
 from intervene.methods.random import Random
 from intervene.model import IntervenableModel
+from intervene.results.calls import recorded
 from intervene.training.config import TRAIN_KEYWORDS, TrainConfig, TrainOptions
 from intervene.training.fit import fit_intervention, require_alignment
 from intervene.training.result import Fit
@@ -24,6 +25,7 @@ class DAS(Random):
     trains = True
 
 
+@recorded
 def train_das(
     model: IntervenableModel,
     alignment: Alignment,

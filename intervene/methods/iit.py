@@ -11,11 +11,13 @@ from intervene.errors import InputError
 from intervene.execution.config import ExecutionConfig
 from intervene.interventions.alignment import Alignment
 from intervene.model import IntervenableModel
+from intervene.results.calls import recorded
 from intervene.training.config import TRAIN_KEYWORDS, TrainConfig, TrainOptions
 from intervene.training.fit import fit_intervention, require_alignment
 from intervene.training.result import Fit
 
 
+@recorded
 def train_iit(
     model: IntervenableModel,
     alignment: Alignment,

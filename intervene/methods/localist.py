@@ -20,6 +20,7 @@ from intervene.interventions.bases import Basis, Neurons, Rotation
 from intervene.metrics import MetricLike, as_metric
 from intervene.model import IntervenableModel
 from intervene.results.base import AnalysisResult
+from intervene.results.calls import recorded
 from intervene.results.rows import with_iia
 from intervene.results.scores import ExampleScores, Groups
 from intervene.results.tables import Table
@@ -60,6 +61,7 @@ class Search(AnalysisResult):
         return self._best
 
 
+@recorded
 def brute_force(
     model: IntervenableModel,
     alignment: Alignment,

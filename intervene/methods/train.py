@@ -9,12 +9,14 @@ from intervene.errors import InputError
 from intervene.execution.config import ExecutionConfig
 from intervene.interventions.intervention import Edits, for_a_dataset
 from intervene.model import IntervenableModel
+from intervene.results.calls import recorded
 from intervene.training.config import TRAIN_KEYWORDS, TrainConfig, TrainOptions
 from intervene.training.fit import fit_intervention
 from intervene.training.result import Fit
 from intervene.utils.indexing import whole_number
 
 
+@recorded
 def train(
     model: IntervenableModel,
     intervention: Edits,

@@ -6,6 +6,7 @@ import os
 from typing import TYPE_CHECKING, Any
 
 from intervene.errors import InputError
+from intervene.results.calls import Call
 from intervene.results.flags import Flags, printed_flag, wrapped
 from intervene.results.scores import ExampleScores, Score
 from intervene.results.tables import Table
@@ -35,6 +36,7 @@ class AnalysisResult:
     """
 
     metric: str | None
+    _call: Call | None = None  # what `recorded` leaves
     if TYPE_CHECKING:  # at run time, a dataclass would take these for its fields' defaults
 
         @property

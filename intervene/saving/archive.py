@@ -21,7 +21,7 @@ from torch import OutOfMemoryError, Tensor
 from intervene.errors import StorageError
 from intervene.saving.identity import Identity
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 MANIFEST = "intervene.json"
 TENSOR_FILE = re.compile(r"tensors-[0-9a-f]{16}\.safetensors")
 # What code raises when the JSON data or the tensors that it is given have the wrong form.

@@ -27,6 +27,7 @@ class TrainingRun:
         executor: What ran them. It may have other splits too, and may still hold its cache.
         start: The alignment before training, or `None` if its training cannot be repeated.
         method: For a cell of a sweep, the name of its method.
+        test: For such a cell, the examples on which it was tested.
     """
 
     splits: Mapping[str, Iterable[Example]]
@@ -35,6 +36,7 @@ class TrainingRun:
     seed: int
     config: TrainConfig
     method: str = ""
+    test: Iterable[Example] = ()
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

@@ -44,7 +44,8 @@ def test_reads_and_swaps(name, stack):
         for s, w in model.sites().items()
         if (s.layer, s.stack) == (LAYER, stack.name)
     }
-    offered.pop("block_middle", None)  # test_autoencoder_sites.py covers it
+    for elsewhere in "block_middle", "router_weights", "expert_output", "recurrent_state":
+        offered.pop(elsewhere, None)  # the tests of autoencoders, experts and hybrids cover these
     assert sorted(offered) == sorted(components(net, stack))
     with torch.no_grad():
         clean = net(**base).logits

@@ -34,7 +34,7 @@ def test_it_locates_and_ends_with_a_map_and_a_verdict(model, pairs, tmp_path, ca
         assert repr(iv.Alignment.from_pretrained(folder).sites[0]) == best["site"]
         assert iv.Audit.from_json(folder / "audit.json").learned.count
     page = (out / "report.html").read_text("utf-8")
-    assert '<img id="map"' in page
+    assert '<img class="map"' in page
 
     assert main(das(model, pairs, out, "--no-refit")) == 0
     assert capsys.readouterr().out == printed

@@ -97,8 +97,8 @@ def test_the_scale_benchmark_runs_both_jobs():
 
 
 def test_the_survey_tells_right_from_refused_and_wrong(monkeypatch, capsys):
-    assert families.main(["olmo2", "xlnet"]) == 1
-    assert "'right': 2, 'refuses': 2, 'wrong': 0" in capsys.readouterr().out
+    assert families.main(["olmo2", "albert"]) == 1
+    assert "'right': 2, 'refuses': 1, 'wrong': 0" in capsys.readouterr().out
     site = iv.Site
     monkeypatch.setattr(iv, "Site", lambda component, **options: site("mlp_output", **options))
     assert families.verdict("olmo2", "CausalLM")[0] == "wrong"

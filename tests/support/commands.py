@@ -6,7 +6,7 @@ import random
 import pytest
 from matplotlib import pyplot
 
-from intervene.report import pictures
+from intervene.reports import pictures
 from tests.support import helpers, zoo
 
 

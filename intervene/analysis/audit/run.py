@@ -29,12 +29,14 @@ from intervene.execution.config import ExecutionConfig, RunOptions
 from intervene.interventions.alignment import Alignment
 from intervene.metrics import MetricLike, as_metric
 from intervene.model import IntervenableModel
+from intervene.results.calls import recorded
 from intervene.results.scores import ExampleScores, Groups, is_binary
 from intervene.training.fit import require_alignment
 from intervene.training.result import Fit, TrainingRun
 from intervene.utils.indexing import whole_number
 
 
+@recorded
 def audit(
     model: IntervenableModel,
     fit: Fit | Alignment,

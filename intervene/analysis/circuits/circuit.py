@@ -24,6 +24,7 @@ from intervene.metrics import METRICS, Metric, MetricLike
 from intervene.model import IntervenableModel
 from intervene.results.agreement import Agreement
 from intervene.results.base import AnalysisResult
+from intervene.results.calls import recorded
 from intervene.results.flags import Flag, Flags
 from intervene.results.tables import Table
 from intervene.saving.identity import Identity, identity_of
@@ -161,6 +162,7 @@ class Circuit(AnalysisResult, Pretrained):
             if edge.writer in fed_by_input and edge.node in feeding_logits
         )
 
+    @recorded
     def evaluate(
         self,
         model: IntervenableModel,
@@ -189,6 +191,7 @@ class Circuit(AnalysisResult, Pretrained):
         with self._runs(model, examples, metric, config) as runs:
             return faithfulness.of_circuit(runs, runs.graph.places(self), seed)
 
+    @recorded
     def curve(
         self,
         model: IntervenableModel,

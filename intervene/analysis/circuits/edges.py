@@ -26,6 +26,7 @@ from intervene.results.agreement import (
     with_gradient,
     with_sums,
 )
+from intervene.results.calls import recorded
 from intervene.utils.activations import Bools, Ints
 from intervene.utils.indexing import whole_number
 from intervene.utils.warn import warn
@@ -34,6 +35,7 @@ _DEFAULT_STEPS = 5
 _DEFAULT_GRADIENTS = {"eap-ig": "plain", "eap": "relp", "exact": None}
 
 
+@recorded
 def patch_edges(
     model: IntervenableModel,
     examples: Iterable[Example],

@@ -39,6 +39,7 @@ from intervene.interventions.builtin import Swap
 from intervene.metrics import Metric, MetricLike
 from intervene.model import IntervenableModel
 from intervene.results.agreement import Agreement, ExactPatchingSample, examples_to_check
+from intervene.results.calls import recorded
 from intervene.utils.activations import Ints
 
 _OTHER_SEED = 7919  # so that the random subspace is not the one that a fit started from
@@ -46,6 +47,7 @@ _LISTED = 10  # tokens and examples at each end
 _FOR_TOKENS = 16  # the examples over which the tokens' logits are averaged
 
 
+@recorded
 def explain(
     model: IntervenableModel,
     alignment: Alignment,

@@ -24,6 +24,7 @@ from intervene.interventions.bases.autoencoders.basis import LEAST_EXPLAINED, Sp
 from intervene.metrics import METRICS
 from intervene.model import IntervenableModel
 from intervene.results.base import AnalysisResult
+from intervene.results.calls import recorded
 from intervene.results.flags import Flag, Flags
 from intervene.results.tables import Table
 from intervene.sites import Location, Site, require_site
@@ -101,6 +102,7 @@ class AutoencoderCheck(AnalysisResult):
         return []
 
 
+@recorded
 def check_autoencoder(
     model: IntervenableModel,
     sae: SparseAutoencoder,

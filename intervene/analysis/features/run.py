@@ -37,6 +37,7 @@ from intervene.results.agreement import (
     groups_to_check,
     with_gradient,
 )
+from intervene.results.calls import recorded
 from intervene.results.flags import Flags
 from intervene.sites import Location, Site, require_site
 
@@ -44,6 +45,7 @@ Autoencoders = Mapping[Site, SparseAutoencoder | None]
 _FOR_AUTOENCODERS = 16  # the bases on which each one is checked
 
 
+@recorded
 def patch_features(
     model: IntervenableModel,
     examples: Iterable[Example],

@@ -9,37 +9,20 @@ import torch
 from intervene.analysis.locate.columns import Column, Pairs, aligned_tokens, column_of
 from intervene.analysis.site_lists import site_grid
 from intervene.architectures import Architecture
-from intervene.architectures.grid import label_of
 from intervene.architectures.network import Network
 from intervene.data import encoding
-from intervene.data.differences import AFTER_DIFFERENCE, DIFFERENCE
 from intervene.data.examples import Example
 from intervene.hooks.containers import logits_of
 from intervene.hooks.freezing import frozen
 from intervene.hooks.module_sites import measured_sites
 from intervene.hooks.run import run
 from intervene.inputs.images.regions import IMAGE
-from intervene.sites import Across, ModuleSite, Site
+from intervene.results.site_words import site_in_words
+from intervene.sites import Across, Site
 
 EMBEDDINGS = "embedding_output"
 # The residual stream, and the branches that write to it.
 _MAIN = EMBEDDINGS, "block_output", "attention_output", "mixer_output", "mlp_output"
-_COMPONENTS = {
-    "block_input": "the input of layer {}",
-    "block_output": "the output of layer {}",
-    "attention_output": "the attention's output in layer {}",
-    "mixer_output": "the mixer's output in layer {}",
-    "mlp_output": "the MLP's output in layer {}",
-    EMBEDDINGS: "the embeddings",
-}
-_TOKENS = {
-    -1: "the last token",
-    0: "the first token",
-    IMAGE: "the image's tokens",
-    f"{DIFFERENCE}:first": "the first token that differs",
-    f"{DIFFERENCE}:last": "the last token that differs",
-    AFTER_DIFFERENCE: "the token after those that differ",
-}
 
 
 def transformer_sites(
@@ -134,28 +117,7 @@ def columns_of(network: Network, sites: Sequence[Site], train: Pairs | None) -> 
 
 def in_words(site: Site, column: Column) -> str:
     """Such as: the output of layer 8 at the last token ("to")."""
-    if isinstance(site, ModuleSite):
-        place = f"the {site.side} of the module {site.component}"
-        place += "" if site.call is None else f" in call {site.call}"
-    else:
-        fallback = site.component + ("" if site.layer is None else " in layer {}")
-        place = _COMPONENTS.get(site.component, fallback).format(site.layer)
-        place += "" if site.head is None else f", head {label_of(site.head)}"
-        place += f" of the {site.stack}" if site.stack else ""
-    if site.token is None:
-        return place
-    word = ""
-    if column.word and site.token != IMAGE:
-        word = f' (such as "{column.word}")' if column.varies else f' ("{column.word}")'
-    return f"{place} at {_token_in_words(site.token)}{word}"
-
-
-def _token_in_words(token: Any) -> str:
-    if isinstance(token, int | str) and token in _TOKENS:
-        return _TOKENS[token]
-    if isinstance(token, int):
-        return f"token {-token} from the end" if token < 0 else f"token {token}"
-    if isinstance(token, str):
-        span, _, end = token.rpartition(":")
-        return f"the {end} token of {span}" if end in ("first", "last") and span else token
-    return f"the tokens {label_of(token)}"
+    if not column.word or site.token in (None, IMAGE):
+        return site_in_words(site)
+    word = f'such as "{column.word}"' if column.varies else f'"{column.word}"'
+    return f"{site_in_words(site)} ({word})"

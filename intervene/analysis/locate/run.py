@@ -34,6 +34,7 @@ from intervene.execution.executor import Executor
 from intervene.metrics import METRICS
 from intervene.model import IntervenableModel
 from intervene.results.agreement import with_gradient
+from intervene.results.calls import recorded
 from intervene.sites import Across, Location, Site, require_site, site_to_record
 from intervene.training.config import TRAIN_KEYWORDS, TrainConfig, TrainOptions
 from intervene.training.fit import training_splits
@@ -45,6 +46,7 @@ RANKS = 1, 2, 4, 8, 16, 32, 64, 128
 Splits = dict[str, Any]
 
 
+@recorded
 def locate(
     model: IntervenableModel,
     train: Iterable[Example],
@@ -173,7 +175,7 @@ def locate(
         chosen, other = search.run(Trainer(executor, other_config))
 
     fitted_on = {name: part for name, part in splits.items() if name != "test"}
-    run = TrainingRun(fitted_on, executor, None, 0, config)
+    run = TrainingRun(fitted_on, executor, None, 0, config, test=splits["test"])
     sweep, place = summarise(search.cells, run), search.cells.index(chosen)
     fits = [sweep.fits[place], summarise([other], replace(run, config=other_config)).fit()]
     by_kind = dict(zip([NATURAL, PLAIN] if natural else [PLAIN, NATURAL], fits, strict=True))

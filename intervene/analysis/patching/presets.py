@@ -23,9 +23,11 @@ from intervene.hooks.module_sites import layout_at
 from intervene.inputs.tables import TokenTable
 from intervene.metrics import MetricsLike
 from intervene.model import IntervenableModel
+from intervene.results.calls import recorded
 from intervene.sites import Across, Location, Site
 
 
+@recorded
 def patch_tokens(
     model: IntervenableModel,
     examples: Iterable[Example],
@@ -102,6 +104,7 @@ def patch_tokens(
     )
 
 
+@recorded
 def patch_heads(
     model: IntervenableModel,
     examples: Iterable[Example],

@@ -51,6 +51,7 @@ from intervene.results.agreement import (
     with_gradient,
     with_sums,
 )
+from intervene.results.calls import recorded
 from intervene.results.flags import Flag, Flags
 from intervene.results.scores import Groups
 from intervene.sites import Location, Locations, Site
@@ -66,6 +67,7 @@ _AVERAGING = Flag(
 )
 
 
+@recorded
 def patch(
     model: IntervenableModel,
     examples: Iterable[Example],

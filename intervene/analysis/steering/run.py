@@ -25,6 +25,7 @@ from intervene.interventions.intervention import Intervention
 from intervene.interventions.learned import SteeringVector
 from intervene.metrics import METRICS, MetricLike
 from intervene.model import IntervenableModel
+from intervene.results.calls import recorded
 from intervene.results.scoring import score_examples
 from intervene.sites import Locations, Site, require_site
 from intervene.utils.indexing import New, whole_number
@@ -69,6 +70,7 @@ def steer(
     return _adding(site, vector, model)
 
 
+@recorded
 def sweep_steering(
     model: IntervenableModel,
     pairs: Iterable[Sequence[Any]],

@@ -17,6 +17,7 @@ from intervene.analysis.sweeps.training import finish_cells
 from intervene.architectures.grid import listed
 from intervene.architectures.network import network_of
 from intervene.data.causal.data import Counterfactuals
+from intervene.data.encoding import rereadable
 from intervene.data.examples import Example
 from intervene.errors import Argument, InputError, suggest
 from intervene.execution.config import ExecutionConfig
@@ -29,6 +30,7 @@ from intervene.methods.given import Given
 from intervene.methods.supervised import Supervised
 from intervene.methods.training_values import training_values
 from intervene.model import IntervenableModel
+from intervene.results.calls import recorded
 from intervene.sites import Across, Site, site_to_record
 from intervene.training.checkpoint import SweepDirectory
 from intervene.training.config import TRAIN_KEYWORDS, TrainConfig, TrainOptions
@@ -42,6 +44,7 @@ Sites = Site | Sequence[Site]
 Rank = int | Mapping[str, int]
 
 
+@recorded
 def sweep_das(
     model: IntervenableModel,
     train: Iterable[Example],
@@ -158,6 +161,7 @@ def sweep_das(
         "seeds": seeds,
     }
 
+    test = rereadable(test, "test")
     every_split = splits | {"test": test}
     with (
         processes.together(),
@@ -180,7 +184,7 @@ def sweep_das(
         rescore = "validation" not in splits and not all(cell.method.trains for cell in cells)
         finish_cells(cells, trainer, processes, directory, rescore)
 
-    result = summarise(cells, TrainingRun(splits, executor, None, 0, config))
+    result = summarise(cells, TrainingRun(splits, executor, None, 0, config, test=test))
     for flag in result.flags:
         warn(flag)
     if directory and processes.writes:

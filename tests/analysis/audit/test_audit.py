@@ -359,7 +359,7 @@ def test_an_audit_saved_in_format_1_opens(tmp_path):
     report = iv.Audit.from_json(FIXTURE)
     report.to_json(tmp_path / "again.json")
     again, saved = (json.loads(file.read_text()) for file in (tmp_path / "again.json", FIXTURE))
-    assert again == saved | {"format_version": 2, "metric": "accuracy"}
+    assert again == saved | {"format_version": 3, "metric": "accuracy"}
     (tmp_path / "new.json").write_text(FIXTURE.read_text().replace('version": 1', 'version": 9'))
     for name, message in (("new.json", "newer"), ("absent.json", "does not hold an audit")):
         with pytest.raises(iv.StorageError, match=message):

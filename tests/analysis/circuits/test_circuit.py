@@ -165,6 +165,7 @@ def test_format_2_keeps_all_of_its_content_when_saved_again(tmp_path):
         json.loads((folder / "intervene.json").read_text()) for folder in (FORMAT_2, tmp_path)
     )
     assert "measure" in old["content"]
+    assert old["content"].pop("agreement").items() <= new["content"]["agreement"].items()
     assert old["content"].items() <= new["content"].items()
     assert old["tensors"] == new["tensors"]
     assert old["model"]["shape"] == new["model"]["shape"]
