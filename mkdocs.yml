@@ -53,32 +53,31 @@ not_in_nav: results/**/tables.md
 nav:
   - Home: README.md
   - Tutorials:
-      - tutorials/first-intervention.md
-      - tutorials/das.md
+      - tutorials/find.md
+      - tutorials/believe.md
       - tutorials/circuit.md
   - How-to guides:
       - how-to/commands.md
-      - how-to/sites.md
-      - how-to/edits.md
-      - how-to/generation.md
-      - how-to/examples.md
-      - how-to/causal.md
-      - how-to/results.md
       - how-to/locate.md
       - how-to/das.md
       - how-to/sweeps.md
       - how-to/audit.md
       - how-to/aligning.md
+      - how-to/examples.md
+      - how-to/causal.md
+      - how-to/images.md
+      - how-to/sites.md
+      - how-to/edits.md
+      - how-to/generation.md
+      - how-to/experts.md
       - how-to/patching.md
-      - how-to/experiments.md
       - how-to/circuits.md
       - how-to/features.md
-      - how-to/reft.md
+      - how-to/experiments.md
       - how-to/steering.md
-      - how-to/images.md
-      - how-to/experts.md
+      - how-to/reft.md
+      - how-to/results.md
       - how-to/saving.md
-      - how-to/scaling.md
       - how-to/large-models.md
       - how-to/ace.md
       - how-to/credo.md
@@ -93,11 +92,14 @@ nav:
       - reference/files.md
       - reference/components.md
       - reference/models.md
+      - reference/edits.md
       - reference/metrics.md
+      - reference/methods.md
       - reference/audit.md
+      - reference/shortcuts.md
       - reference/formats.md
       - development.md
-  - Results:
+  - Studies:
       - results.md
       - results/equality/README.md
       - results/monli/README.md

@@ -68,7 +68,7 @@ def edges(setting: jobs.Setting, pairs: int, compared: int) -> tuple[Taken, floa
     def eap(examples: list[iv.Example] = job.examples, **options: Any) -> iv.Circuit:
         return iv.patch_edges(model, examples, method="eap", progress=False, **options)
 
-    scores = eap(job.examples[:compared], check=0).scores  # this also warms up
+    scores = eap(job.examples[:compared], check=0, gradient="plain").scores  # as the peer has it
     times = [(_timed(eap), _timed(lambda: _plain_passes(job))) for _ in range(2)]
     ours, plain = map(statistics.fmean, zip(*times, strict=True))
     return Taken(ours, scores), plain

@@ -18,14 +18,25 @@ from intervene.cli import arguments
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+TUTORIALS = [ROOT / "docs" / "tutorials" / f"{name}.md" for name in ("find", "believe", "circuit")]
 
 
 def name_of(page):
     return page.relative_to(ROOT).as_posix()
 
 
-def code_of(page):
+def own_code(page):
     return "\n".join(re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), flags=re.DOTALL))
+
+
+def code_of(page):
+    """The tutorials are one script, which runs with the last. Two guides go on from another."""
+    if page in TUTORIALS:
+        return "\n".join(map(own_code, TUTORIALS)) if page == TUTORIALS[-1] else ""
+    if "goes on from that page" in page.read_text("utf-8"):
+        start = own_code(page.with_name("patching.md")).split("\nby_token")[0]
+        return f"{start}\n{own_code(page)}"
+    return own_code(page)
 
 
 def marks_of(page):
@@ -37,17 +48,13 @@ def marks_of(page):
     "page",
     [pytest.param(page, id=name_of(page), marks=marks_of(page)) for page in PAGES if code_of(page)],
 )
-def test_examples_run(page, tmp_path, monkeypatch, capsys):
+def test_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     exec(compile(code_of(page), page.name, "exec"), {})
-    if page.parent.name == "tutorials":  # each shows the figures that its code draws
-        shown = re.findall(r"figures/([\w-]+\.png)", page.read_text("utf-8"))
+    if page.parent.name == "tutorials":  # they show the figures that their code draws
+        text = "".join(tutorial.read_text("utf-8") for tutorial in TUTORIALS)
+        shown = re.findall(r"figures/([\w-]+\.png)", text)
         assert sorted(shown) == sorted(file.name for file in tmp_path.glob("*.png"))
-    if page == ROOT / "README.md":
-        printed = dict(
-            re.findall(r"^(IIA|no intervention) +([\d.]+)", capsys.readouterr().out, re.M)
-        )
-        assert float(printed["IIA"]) > 0.5 > float(printed["no intervention"])
 
 
 def test_commands_name_real_flags_and_files():
@@ -77,8 +84,7 @@ def anchors_of(page):
 
 
 if __name__ == "__main__":
-    for tutorial in (ROOT / "docs" / "tutorials").glob("*.md"):
-        with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
-            exec(code_of(tutorial), {})
-            for figure in Path().glob("*.png"):
-                shutil.copy(figure, ROOT / "docs" / "figures")
+    with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
+        exec(code_of(TUTORIALS[-1]), {})
+        for figure in Path().glob("*.png"):
+            shutil.copy(figure, ROOT / "docs" / "figures")

@@ -477,7 +477,7 @@ def _require_heads(site: Site, component: Component) -> tuple[range, ...]:
     if not component.heads:
         raise SiteError(
             f"{site}: this component has no heads. Those with heads are query_output, key_output, "
-            "value_output, attention_weights and head_output."
+            "value_output, attention_weights, head_output and expert_output. Elsewhere, use dims=."
         )
     return component.heads
 

@@ -380,7 +380,8 @@ def _add_run_flags(command: argparse.ArgumentParser) -> None:
 
 def _list(text: str, entry: Callable[[str], Sequence[Any]]) -> list[Any]:
     """The distinct values of a list with commas. `entry` gives the values of one part."""
-    parts = [part.strip() for part in text.split(",")]
+    # A comma between brackets belongs to a region, as in image[0:2, 4:].
+    parts = [part.strip() for part in re.split(r",(?![-\d:\s]*\])", text)]
     if not all(parts):
         raise argparse.ArgumentTypeError(f"{text!r} has an empty entry")
     return list(dict.fromkeys(value for part in parts for value in entry(part)))

@@ -26,7 +26,7 @@ from intervene.inputs.batch import as_batch, is_search, spans_by_row
 from intervene.inputs.conversations import Chat, rendered, template_reads
 from intervene.inputs.image_batches import add_images, image_token_of, with_image_spans
 from intervene.inputs.images.features import ImageFeatures
-from intervene.inputs.images.reading import GivenImage, is_image, opened
+from intervene.inputs.images.reading import GivenImage, is_image, opened_for
 from intervene.inputs.layout import Inputs, Layout, Spans, is_packed, layout_of, with_prompts
 from intervene.inputs.processing import ChatProcessor
 from intervene.inputs.text import Text, is_text, tokenise
@@ -190,7 +190,8 @@ class Collator:
         return images if takes_no_text and all(map(is_image, images)) else []
 
     def _pixels(self, images: Sequence[GivenImage]) -> dict[str, Tensor]:
-        output = self.processor(images=[opened(image) for image in images], return_tensors="pt")
+        pictures = [opened_for(self.processor, image) for image in images]
+        output = self.processor(images=pictures, return_tensors="pt")
         return {name: x.to(self.device) for name, x in output.items() if isinstance(x, Tensor)}
 
     def _is_chat_option(self, name: str) -> bool:
@@ -437,6 +438,7 @@ def batch_size(named: Mapping[str, Any], args: tuple[Any, ...]) -> int:
                 raise InputError("The input has no rows.")
             return len(leaf)
     raise InputError(
-        "The input holds no tensor with a batch axis. Give several texts as a list, and a "
-        "tokenizer's output with return_tensors='pt'."
+        "The input holds no tensor with a batch axis. Give several texts as a list, a "
+        "tokenizer's output with return_tensors='pt', and an image with a text as (image, text), "
+        "where the image is Pillow's or a Path."
     )

@@ -77,6 +77,10 @@ def rendered(
     marked = _with_texts(value, _marked, who)
     chat = Chat(_written_out(tokenizer, options, plain, who))
     chat.spans, chat.images = {}, images
+    if has_processor and any(placeholder(tokenizer) in text for text in _texts_in(plain)):
+        raise InputError(
+            f"The text of {who} has {placeholder(tokenizer)}. Leave it out: an image brings one."
+        )
     if marked != plain:
         # A chat template may trim, move or repeat a turn, so the spans go through it as marks.
         text, chat.spans = _without_marks(_written_out(tokenizer, options, marked, who))
@@ -91,6 +95,12 @@ def rendered(
 def placeholder(processor: Any) -> str:
     """What stands for one image in a text."""
     return str(getattr(processor, "boi_token", None) or processor.image_token)
+
+
+def _texts_in(turns: Sequence[Mapping[str, Any]]) -> list[str]:
+    contents = [turn["content"] for turn in turns if isinstance(turn.get("content"), list)]
+    parts = [part for content in contents for part in content if isinstance(part, Mapping)]
+    return [str(part.get("text", "")) for part in parts]
 
 
 def _without_images(turn: Mapping[str, Any], images: list[GivenImage], who: str) -> dict[str, Any]:

@@ -14,7 +14,7 @@ from intervene.errors import InputError
 from intervene.inputs.conversations import Chat, placeholder
 from intervene.inputs.images import patches
 from intervene.inputs.images.patches import PATCH_GRIDS, PIXELS, Tensors, is_of_images
-from intervene.inputs.images.reading import GivenImage, digest_of, opened
+from intervene.inputs.images.reading import GivenImage, digest_of, opened_for
 from intervene.inputs.images.regions import IMAGE
 from intervene.inputs.images.rows import Pixels, RowImages
 from intervene.inputs.tokens import MARKS, TokenRow
@@ -127,7 +127,7 @@ def _run(processor: Any, text: str, images: Sequence[GivenImage]) -> tuple[Tenso
     """What `as_one_row` gives for the processor's output."""
     start = getattr(processor.tokenizer, "bos_token", None)
     options = {"add_special_tokens": False} if start and text.startswith(start) else {}
-    pictures = [[opened(image) for image in images]] if images else None
+    pictures = [[opened_for(processor, image) for image in images]] if images else None
     output = processor(text=[text], images=pictures, return_tensors="pt", **options)
     unused = ("attention_mask", "labels")
     fields = {name: x for name, x in output.items() if isinstance(x, Tensor) and name not in unused}

@@ -79,6 +79,8 @@ def test_a_swap_of_the_recurrent_state_equals_one_in_the_cache(family):
         options = {"metric": "cross_entropy", "replay": replay, "progress": False}
         result = iv.evaluate(model, iv.Swap(STATE, iv.SourceOf("X")), examples, **options)
         close(result.scores[0], -expected.log_softmax(0)[5])
+        grid = iv.patch_tokens(model, examples[:1], component="recurrent_state", **options)
+        close(grid.values[0, 2], result.scores[0])
         losses = iv.train_das(model, alignment, examples, epochs=5, **options).losses
         assert losses[-1] < losses[0]
 

@@ -73,6 +73,8 @@ def test_each_form_of_input_gives_what_the_processor_gives(model, tmp_path):
     [
         ((picture(0), "a"), "image[0:3, 0]", "not within the 2 x 2 grid"),
         (turn(picture(0), picture(1)), "image[0, 0]", "do not form one grid"),
+        ((picture(0), "<image> a"), -1, "Leave it out"),
+        (("a", picture(0)), -1, r"as \(image, text\)"),
         (turn("a cat"), "image", "No image was found"),
         (
             [{"role": "user", "content": [{"type": "image", "url": "none.png"}]}],
@@ -84,6 +86,15 @@ def test_each_form_of_input_gives_what_the_processor_gives(model, tmp_path):
 def test_refusals(model, inputs, token, message):
     with pytest.raises(iv.InterveneError, match=message):
         model(inputs, read={"x": replace(LAST, token=token)})
+
+
+def test_the_processor_decides_what_lies_behind_transparent_pixels(model, monkeypatch):
+    def on_white(self, image, **options):
+        return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image).convert("RGB")
+
+    white = model((Image.new("RGB", (8, 8), "white"), "a")).output.logits
+    monkeypatch.setattr(type(model.processor.image_processor), "convert_to_rgb", on_white)
+    close(model((Image.new("RGBA", (8, 8)), "a")).output.logits, white)
 
 
 def test_an_image_needs_a_processor(model):
@@ -146,11 +157,20 @@ def files(model, tmp_path):
 
 def test_the_commands_read_columns_of_images(model, files, tmp_path, capsys):
     folder, table = files
-    patch = ["patch", folder, "--pairs", table, "--tokens", "image", "--out", str(tmp_path / "p")]
+    patch = [
+        "patch",
+        folder,
+        "--pairs",
+        table,
+        "--tokens",
+        "image,image[0:1, 1]",
+        "--out",
+        str(tmp_path / "p"),
+    ]
     assert cli.main([*patch, "--quiet"]) == 0
     examples = iv.read_examples(table, model=model)
     assert examples[1].sources == {"X": (tmp_path / "data" / "21.png", "a cat")}
-    grid = iv.patch_tokens(model, examples, tokens=["image"], **QUIET)
+    grid = iv.patch_tokens(model, examples, tokens=["image", "image[0:1, 1]"], **QUIET)
     values = [float(row["value"]) for row in read_rows(tmp_path / "p" / "results.csv")]
     close(torch.tensor(values), grid.values.flatten())
 

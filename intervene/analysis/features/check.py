@@ -115,8 +115,8 @@ def check_autoencoder(
     """See whether an autoencoder fits your model, so that a wrong site or scale shows.
 
     In a causal language model, the loss is that of each next token of the inputs. The first token
-    is left alone there, since it is unlike the others. In another model, the loss is that of the
-    examples' labels, if they have any.
+    is left alone there, since it is unlike the others, and the last is only predicted. In another
+    model, the loss is that of the examples' labels, if they have any.
 
     Args:
         model: The wrapped model.

@@ -179,9 +179,8 @@ def _position_names(network: Network, examples: Sequence[Example], location: Loc
         examples = [replace(example, sources={}) for example in examples]
     data = encoding.build(network, [averaged], {"examples": examples})
     table = data.table
-    is_text = (
-        isinstance(table, TokenTable) and network.architecture.locate(site).view.stream == "main"
-    )
+    stream = network.architecture.locate(site).view.stream
+    is_text = isinstance(table, TokenTable) and stream in ("main", "state")
     if not is_text and starts_with_an_image(network, data):
         rows = table.rows if isinstance(table, TokenTable) else []
         if len({row.images and row.images.units for row in rows}) > 1:

@@ -24,20 +24,27 @@ def is_image_prompt(value: object) -> bool:
 
 
 def opened(image: GivenImage) -> Image.Image:
-    """`image` in RGB, and upright if a camera has marked it as turned."""
+    """`image` itself, or that of a file, upright if a camera has marked it as turned."""
     if isinstance(image, Image.Image):
-        return image if image.mode == "RGB" else image.convert("RGB")
+        return image
     try:
         with Image.open(_file_of(image)) as loaded:
-            return ImageOps.exif_transpose(loaded).convert("RGB")
+            return ImageOps.exif_transpose(loaded)
     except (OSError, Image.DecompressionBombError) as error:
         raise InputError(f"The image {image} cannot be read: {error}") from error
+
+
+def opened_for(processor: Any, image: GivenImage) -> Image.Image:
+    """In RGB, unless the processor converts it: each has its own rule for transparent pixels."""
+    converts = getattr(getattr(processor, "image_processor", processor), "do_convert_rgb", False)
+    return opened(image) if converts else opened(image).convert("RGB")
 
 
 def digest_of(image: GivenImage) -> str:
     """The same for images with the same content, wherever they are."""
     if isinstance(image, Image.Image):
-        return hashlib.sha256(repr(image.size).encode() + opened(image).tobytes()).hexdigest()
+        pixels = image if image.mode == "RGB" else image.convert("RGBA")
+        return hashlib.sha256(f"{image.size} {image.mode}".encode() + pixels.tobytes()).hexdigest()
     with _file_of(image).open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
