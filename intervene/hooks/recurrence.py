@@ -3,7 +3,7 @@
 Each row's mixer is run as far as that token with a cache of its own, and goes on from the edit.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -54,17 +54,28 @@ def on_recurrence(
             for row, (column,) in enumerate(columns)
         ]
     before = {key: torch.cat([row.state.flatten(1) for row in rows]) for key, rows in runs.items()}
-    for key, after in visit("state", before).items():
-        if after is before[key]:
-            continue
-        if len(runs) > 1:
-            raise SiteError("A layer's recurrent state can be edited at only one token in a pass.")
-        rows = runs[key]
-        output = change_output(output, None, partial(_finished, rows, after))
-        if cache is not None:  # generation goes on from here
-            last_states = torch.cat([row.state for row in rows]).detach()
-            cache.layers[module.layer_idx].recurrent_states[0].copy_(last_states)
+    after = visit("state", before)
+    if all(after[key] is before[key] for key in runs):
+        return output
+    keys = _edited_keys(before, after)
+    rows = [runs[key][row] for row, key in enumerate(keys)]
+    states = torch.stack([after[key][row] for row, key in enumerate(keys)])
+    output = change_output(output, None, partial(_finished, rows, states))
+    if cache is not None:  # generation goes on from here
+        last_states = torch.cat([row.state for row in rows]).detach()
+        cache.layers[module.layer_idx].recurrent_states[0].copy_(last_states)
     return output
+
+
+def _edited_keys(before: Mapping[Any, Tensor], after: Mapping[Any, Tensor]) -> list[Any]:
+    """For each row, the key of the one token at which its state was edited."""
+    keys = list(before)
+    differs = torch.stack([(after[key] != before[key]).any(1) for key in keys])
+    # A read or a gradient at one token would miss an edit at an earlier one.
+    is_clear = all(after[key] is not before[key] and not after[key].requires_grad for key in keys)
+    if len(keys) > 1 and not (is_clear and differs.sum(0).max() <= 1):
+        raise SiteError("A layer's recurrent state can be edited at only one token in a pass.")
+    return [keys[place] for place in differs.int().argmax(0).tolist()]
 
 
 def _finished(rows: Sequence["_Row"], states: Tensor, unedited: Tensor) -> Tensor:

@@ -96,5 +96,9 @@ def test_generation_goes_on_from_an_edited_state():
 
 
 def test_a_state_needs_one_token():
+    later = iv.Site("recurrent_state", layer=0, token=4)
+    for edits, read in ([iv.Zero(STATE), iv.Zero(later)], {}), ([iv.Zero(STATE)], {"x": later}):
+        with pytest.raises(iv.SiteError, match="only one token"):
+            iv.IntervenableModel(build("mamba"))(BASE, edits, read=read)
     with pytest.raises(iv.SiteError, match="Select just one"):
         iv.IntervenableModel(build("mamba"))(BASE, iv.Zero(iv.Site("recurrent_state", layer=0)))

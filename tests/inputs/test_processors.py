@@ -90,6 +90,8 @@ def test_refusals(model, inputs, token, message):
 
 def test_the_processor_decides_what_lies_behind_transparent_pixels(model, monkeypatch):
     def on_white(self, image, **options):
+        if not isinstance(image, Image.Image):  # the processor asks again, of the array
+            return image
         return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image).convert("RGB")
 
     white = model((Image.new("RGB", (8, 8), "white"), "a")).output.logits

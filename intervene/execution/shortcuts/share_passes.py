@@ -35,7 +35,7 @@ class SharePasses(Shortcut):
 
     def saves_work(self, workload: Workload, plan: ExecutionPlan) -> bool:
         if any(at.site.component == "recurrent_state" for group in workload.groups for at in group):
-            return False  # A pass can edit a layer's state at only one token.
+            return False  # Every row would run again for each cell's token.
         return bool(workload.together and workload.tokens and plan.blocks(workload.groups))
 
     def objection(self, workload: Workload) -> str | None:
