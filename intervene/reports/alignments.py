@@ -97,7 +97,9 @@ def of_sweep(results: Results, extras: Extras, provenance: Provenance) -> Part:
         sentences.append(methods.EXPLANATION)
     kinds = list(results.best_by_method)
     return Part(
-        title="DAS" if kinds == ["das"] else f"Alignments by {', '.join(kinds)}",
+        title="Distributed Alignment Search (DAS)"
+        if kinds == ["das"]
+        else f"Alignments by {', '.join(kinds)}",
         finding=found.verdict if found else _finding(sweep, audit),
         template="sweep.html",
         values=values,

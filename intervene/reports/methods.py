@@ -1,5 +1,7 @@
 """What was done, in sentences for a paper's methods section."""
 
+from collections.abc import Sized
+
 from intervene.analysis.audit.controls import CONTROLS
 from intervene.analysis.audit.report import Audit
 from intervene.analysis.audit.verdict import listed
@@ -13,7 +15,7 @@ from intervene.results.agreement import Agreement
 from intervene.results.base import AnalysisResult
 from intervene.training.result import Fit
 
-INTERVALS = "Intervals are at 95%, and treat examples that share a base or a source as dependent."
+INTERVALS = "Intervals are at 95%, and cluster the examples that share a base or a source."
 STEERING = (
     "We made a steering vector at each layer as the difference between the mean activations on "
     f"contrasting prompts {citations.STEERING}, and added it to other prompts at several "
@@ -24,6 +26,7 @@ EXPLANATION = (
     "We split the difference between source and base within the subspace exactly among the earlier "
     "heads and MLPs, and estimated each later one's use of it from gradients along the swap."
 )
+_UNTRAINED = "The first-order estimate itself did best, so the plain fit is untrained."
 _ACE = (
     f"We measured average causal effects {citations.ACE}: the model's mean output with one feature "
     "held at each value, less a baseline."
@@ -80,7 +83,9 @@ def of_result(result: AnalysisResult) -> str:
 def of_sweep(sweep: Sweep) -> str:
     """For a search or a sweep."""
     metric = metric_in_words(sweep.chosen_by)
-    count = sweep._leading(sweep.best)[0].count
+    count, run = sweep._leading(sweep.best)[0].count, sweep.fit()._run
+    if run and next(iter(run.test)).choices:
+        metric += " among each example's choices"
     das = f"distributed alignment search {citations.DAS}"
     if isinstance(sweep, Located):
         sentences = [
@@ -88,13 +93,14 @@ def of_sweep(sweep: Sweep) -> str:
             f"subspace at each, from one backward pass on {sweep.screen.examples} training "
             f"examples, and trained {len(sweep.rows)} of the most promising cells by {das}.",
             _training(sweep.fit()),
+            "" if sweep.best["trained"] is not None else _UNTRAINED,
             f"We chose the site and the lowest sufficient rank by the {metric} on the "
-            f"{sweep._choosers}, and report it on {count} test examples.",
+            f"{_choosers(sweep)}, and report it on {count} test examples.",
             "We trained the chosen cell both plainly and with a penalty on swapped activations "
             f"that leave the natural distribution {citations.DIVERGENCE}, and report the "
             f"{sweep.trusted} fit.",
         ]
-        return " ".join(sentences)
+        return " ".join(filter(None, sentences))
     methods = dict.fromkeys(row["method"] for row in sweep.rows)
     kinds = [das if "das" in name else _OTHER_METHODS.get(name, name) for name in methods]
     trained = [fit for row, fit in zip(sweep.rows, sweep.fits, strict=True) if row["trained"]]
@@ -102,7 +108,7 @@ def of_sweep(sweep: Sweep) -> str:
         f"We tested interchange interventions in {len(sweep.rows)} cells, on subspaces from "
         f"{listed(list(dict.fromkeys(kinds)))}.",
         _training(trained[0]) if trained else "",
-        f"We chose the best cell by the {metric} on the {sweep._choosers}, and report it on "
+        f"We chose the best cell by the {metric} on the {_choosers(sweep)}, and report it on "
         f"{count} test examples.",
     ]
     return " ".join(filter(None, sentences))
@@ -147,12 +153,20 @@ def metric_in_words(metric: str) -> str:
     return "interchange intervention accuracy (IIA)" if facts.is_accuracy else facts.in_words
 
 
+def _choosers(sweep: Sweep) -> str:
+    run = sweep.fit()._run
+    examples = run.splits[sweep.chosen_on] if run else None
+    return f"{len(examples)} {sweep._choosers}" if isinstance(examples, Sized) else sweep._choosers
+
+
 def _training(fit: Fit) -> str:
     if fit._run is None:
         return ""
     config = fit._run.config
     optimizer = getattr(config.optimizer, "__name__", "")
     by = f" by {optimizer}" if optimizer.isidentifier() else ""
+    train = fit._run.splits["train"]
+    by += f" on {len(train):,} examples" if isinstance(train, Sized) else ""
     return (
         f"Training ran{by} for up to {max(config.epochs, len(fit.history))} epochs, in batches of "
         f"{config.batch_size}, at a {config.schedule} learning rate of {config.lr:g}."

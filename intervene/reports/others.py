@@ -8,11 +8,13 @@ from intervene.analysis.circuits.circuit import Circuit
 from intervene.analysis.evaluate import Evaluation
 from intervene.errors import InputError
 from intervene.methods.localist import Search
+from intervene.metrics import METRICS
 from intervene.reports import methods, pictures
 from intervene.reports.pages import Part, Provenance
 from intervene.reports.results import with_interval
 from intervene.reports.wording import node_in_words
 from intervene.results.base import AnalysisResult
+from intervene.results.scores import Score
 from intervene.results.tables import Table
 from intervene.training.plots import plot_training
 from intervene.training.result import Fit
@@ -20,6 +22,7 @@ from intervene.training.result import Fit
 _TITLES = {"Fit": "A fit", "Circuit": "A circuit", "Search": "A search of neurons"}
 _HEADINGS = {"low": "95% low", "high": "95% high", "kl": "KL divergence", "val": "validation"}
 _EDGES = 10
+_SCORE = "value", "low", "high"
 
 
 def of_evaluation(result: Evaluation) -> Part:
@@ -27,13 +30,17 @@ def of_evaluation(result: Evaluation) -> Part:
     first = next(iter(result.metrics.values()), result)
     has_swaps, facts = bool(first.by_variable), first._scores.metric
     metric = methods.metric_in_words(first.metric) if has_swaps else facts.in_words
+    if first.metric not in METRICS:
+        metric = f"mean of the measure “{facts.in_words}”"
+    if result.texts:
+        metric += " of the text that the model writes"
     finding = f"On {first.count} examples, the {metric} is {with_interval(first)}"
     if first._is_edited:
         finding += f", against {with_interval(first.no_intervention)} with no intervention"
     body = [
-        [row["examples"], row["metric"], *(f"{row[key]:z.3f}" for key in ("value", "low", "high"))]
+        [row["examples"], row["metric"].replace("_", " "), *(f"{row[x]:z.3f}" for x in _SCORE)]
         for row in result.rows
-        if first._is_edited or row["examples"] == "all"
+        if _adds_to_the_table(row, first)
     ]
     examples = result._call.examples if result._call else []
     answers = {"answer": result.texts or result.predictions}
@@ -56,6 +63,26 @@ def of_evaluation(result: Evaluation) -> Part:
         methods=f"We measured the {metric} on {first.count} examples{control}. {methods.INTERVALS}",
         provenance=Provenance.of(result),
         fallbacks=result.plan.fallbacks,
+    )
+
+
+def _adds_to_the_table(row: dict[str, Any], result: Evaluation) -> bool:
+    """A group that has every example only repeats the first row."""
+    if row["examples"] == "no intervention":
+        return result._is_edited
+    return bool(row["examples"] == "all" or row["count"] < result.count)
+
+
+def of_score(score: Score) -> Part:
+    """A lone score, such as a paired difference."""
+    finding = f"The result is {with_interval(score)}, over {score.count} examples"
+    return Part(
+        title="A score",
+        finding=f"{finding}, by the measure “{score.metric.replace('_', ' ')}”.",
+        template="evaluation.html",
+        values={"scores": Table([], []), "notes": [], "examples": []},
+        methods="",
+        provenance=Provenance({"measure": score.metric.replace("_", " ")}),
     )
 
 

@@ -142,7 +142,7 @@ def fits_table(found: Located) -> Table:
 
 def cells_table(found: Located) -> Table:
     """Every cell that a search trained."""
-    starts = {"das": "random", "gradient_das": "closed form", "gradient": "closed form, untrained"}
+    starts = {"das": "random", "gradient_das": "the estimate", "gradient": "the estimate alone"}
     body = []
     for row, fit in zip(found.rows, found.fits, strict=True):
         test, _, _ = found._leading(row)
@@ -150,7 +150,9 @@ def cells_table(found: Located) -> Table:
         place = place_of(found, row) + (" (chosen)" if row is found.best else "")
         score = f"{row[found._chooser]:z.3f}"
         body.append([place, starts[row["method"]], epochs, score, with_interval(test)])
-    return Table(["cell", "start", "epochs", found._choosers, "test examples"], body)
+    return Table(
+        ["cell", "started from", "epochs", f"score on the {found._choosers}", "test score"], body
+    )
 
 
 def score_alignments(

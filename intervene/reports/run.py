@@ -1,7 +1,8 @@
 """`report`: a page for any result."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from pathlib import Path
 
 from intervene.analysis.audit.report import Audit
@@ -14,11 +15,14 @@ from intervene.errors import InputError
 from intervene.reports import alignments, others, patching, steering
 from intervene.reports.pages import Part, page_of
 from intervene.results.base import AnalysisResult
+from intervene.results.scores import Score
 from intervene.saving import archive
+
+Reported = AnalysisResult | Score
 
 
 def report(
-    result: AnalysisResult | Iterable[AnalysisResult],
+    result: Reported | Iterable[Reported] | Mapping[str, Reported],
     out: str | os.PathLike[str],
     *,
     title: str | None = None,
@@ -30,7 +34,7 @@ def report(
     For a search or a sweep, the model runs again on a few test examples.
 
     Args:
-        result: That of any analysis, or a list of them.
+        result: That of any analysis or of `minus`, a list of them, or a dict of them by heading.
         out: The file, which must end in `.html`. An earlier one is replaced.
         title: The page's heading. The default names the analysis and the model.
 
@@ -45,14 +49,20 @@ def report(
         >>> "To run it again" in page
         True
     """
-    is_list = isinstance(result, Iterable) and not isinstance(result, AnalysisResult | str)
-    results: list[object] = list(result) if is_list else [result]  # type: ignore[arg-type]
+    results: list[object] = [result]
+    if isinstance(result, Mapping):
+        results = list(result.values())
+    elif isinstance(result, Iterable) and not isinstance(result, AnalysisResult | str):
+        results = list(result)
     if not results:
         raise InputError("The list of results is empty.")
     file = Path(out).expanduser()
     if file.suffix.lower() not in (".html", ".htm"):
         raise InputError(f"out must be a file whose name ends in .html, not {str(out)!r}.")
-    page = page_of([_part_of(each) for each in results], title)
+    parts = [_part_of(each) for each in results]
+    if isinstance(result, Mapping):
+        parts = [replace(part, title=str(name)) for name, part in zip(result, parts, strict=True)]
+    page = page_of(parts, title)
     file.parent.mkdir(parents=True, exist_ok=True)
     archive.replace_file(file, page)
     return file
@@ -74,6 +84,8 @@ def _part_of(result: object) -> Part:
             return others.of_evaluation(result)
         case AnalysisResult():
             return others.of_result(result)
+        case Score():
+            return others.of_score(result)
     raise InputError(
         "A report needs the result of an analysis, such as iv.locate or iv.evaluate, not "
         f"{type(result).__name__}."

@@ -23,10 +23,12 @@ _NODE = re.compile(r"\b(?:a(\d+)\.h(\d+)(?:<([qkv])>)?|m(\d+)\b(?!\.n))")
 _TOKEN_CLASSES = {"slice": slice, "Ends": Ends, "New": New}
 _ROLES = {"q": "the queries of ", "k": "the keys of ", "v": "the values of ", None: ""}
 _PHRASES = {
-    "natural=True (--natural on the command line)": "natural swaps (--natural)",
+    "natural=True (--natural on the command line)": "natural swaps (for the command, --natural)",
     "Give natural= a": "Give natural swaps a",
-    "isolation=0.5 (--isolation on the command line)": "an isolation of 0.5 (--isolation)",
-    "(refit=True, or without --no-refit)": "(without --no-refit)",
+    "isolation=0.5 (--isolation on the command line)": (
+        "an isolation of 0.5 (for the command, --isolation)"
+    ),
+    "(refit=True, or without --no-refit)": "(for the command, without --no-refit)",
     " (iv.keep_correct)": "",
     "across='mean'": "the mean",
     "use across='each'": "swap each token on its own",
@@ -38,6 +40,7 @@ _PHRASES = {
 }
 _NAMES = {
     **{name: name.replace("_", " ") for name in (*METRICS, *CONTROLS, *COMPONENTS, "base_label")},
+    "train_value": "on its training labels",
     "block_output": "layer output",
     "gradient_das": "DAS from the closed form",
 }

@@ -54,6 +54,9 @@ def recorded(analysis: Callable[Arguments, Result]) -> Callable[Arguments, Resul
         bound = signature.bind(*args, **kwargs)
         bound.apply_defaults()
         given = dict(bound.arguments)
+        for name, parameter in signature.parameters.items():
+            if parameter.default is False and given[name] is False:
+                del given[name]  # a feature that was not asked for
         given |= given.pop("options", {})
         scored = given.get("test", given.get("examples"))
         call = Call(analysis.__name__, _settings(given), _first_examples(scored))

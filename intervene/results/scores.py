@@ -147,7 +147,33 @@ class ExampleScores:
             raise InputError("A paired difference needs the same bases in the same order in both.")
         groups = Groups(self.groups.clusters.joined(other.groups.clusters), self.groups.infos)
         unbounded = replace(self.metric, bounds=(-math.inf, math.inf))
-        return ExampleScores(self.values - other.values, unbounded, groups).mean()
+        differences = self.values - other.values
+        score = ExampleScores(differences, unbounded, groups).mean()
+        if not (self.is_share and other.is_share):
+            return score
+        wins, losses = (
+            ExampleScores((differences == sign).double(), self.metric, groups).mean()
+            for sign in (1, -1)
+        )
+        return replace(score, interval=_difference_of_shares(wins, losses))
+
+
+def _difference_of_shares(wins: Score, losses: Score) -> tuple[float, float]:
+    """The interval of `wins` less `losses`, joined from theirs as Newcombe (1998) does.
+
+    Student's would have no width where every example wins, or none does.
+    """
+    neither = (1 - wins.value) * (1 - losses.value)
+    # No example does both, so more of one means fewer of the other.
+    correlation = -math.sqrt(wins.value * losses.value / neither) if neither > 0 else 0.0
+
+    def reach(first: float, second: float) -> float:
+        return math.sqrt(first**2 + second**2 - 2 * correlation * first * second)
+
+    difference = wins.value - losses.value
+    down = reach(wins.value - wins.interval[0], losses.interval[1] - losses.value)
+    up = reach(wins.interval[1] - wins.value, losses.value - losses.interval[0])
+    return max(-1.0, difference - down), min(1.0, difference + up)
 
 
 def _digest(table: Table, rows: Ints) -> str:

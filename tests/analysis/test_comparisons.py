@@ -18,13 +18,20 @@ def result(shift, inputs=INPUTS, metric="probability"):
     return iv.evaluate(MODEL, edit, examples, metric=metric, progress=False)
 
 
-@pytest.mark.parametrize(("metric", "shift"), [("probability", 0.1), ("accuracy", 1.0)])
-def test_minus_is_the_paired_t_interval(metric, shift):
-    first, second = result(shift, metric=metric), result(0.0, metric=metric)
+def test_minus_is_the_paired_t_interval():
+    first, second = result(0.1), result(0.0)
     expected = scipy.stats.ttest_rel(first.scores.double(), second.scores.double())
     assert first.minus(second).interval == pytest.approx(expected.confidence_interval(), abs=1e-6)
     assert first.minus(second).interval[0] > 0
     assert second.minus(first).value == pytest.approx(second.value - first.value, abs=1e-6)
+
+
+def test_minus_of_two_accuracies_is_a_share_if_no_example_is_lost():
+    first, second = (result(shift, metric="accuracy") for shift in (1.0, 0.0))
+    wins = scipy.stats.binomtest(int((first.scores - second.scores).sum()), len(INPUTS))
+    assert first.minus(second).interval[1] == pytest.approx(
+        wins.proportion_ci(method="wilson").high
+    )
 
 
 def test_minus_refuses_what_cannot_be_paired():

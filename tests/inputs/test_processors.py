@@ -89,14 +89,18 @@ def test_refusals(model, inputs, token, message):
 
 
 def test_the_processor_decides_what_lies_behind_transparent_pixels(model, monkeypatch):
-    def on_white(self, image, **options):
-        if not isinstance(image, Image.Image):  # the processor asks again, of the array
-            return image
-        return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image).convert("RGB")
+    modes, call = [], type(model.processor).__call__
 
-    white = model((Image.new("RGB", (8, 8), "white"), "a")).output.logits
-    monkeypatch.setattr(type(model.processor.image_processor), "convert_to_rgb", on_white)
-    close(model((Image.new("RGBA", (8, 8)), "a")).output.logits, white)
+    def watched(self, images, **options):
+        modes.append(images[0][0].mode)
+        return call(self, images=images, **options)
+
+    monkeypatch.setattr(type(model.processor), "__call__", watched)
+    for converts in True, False:
+        modes.clear()
+        model.processor.image_processor.do_convert_rgb = converts
+        model((Image.new("RGBA", (8, 8)), "a"))
+        assert set(modes) == {"RGBA" if converts else "RGB"}
 
 
 def test_an_image_needs_a_processor(model):

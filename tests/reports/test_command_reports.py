@@ -65,7 +65,7 @@ def run(model, tmp_path_factory):
 def test_the_report_of_a_sweep(browser, model, run, tmp_path):
     folder, argv, found = run
     page = opened(browser, folder / "out" / "report.html", tmp_path)
-    assert page.title().startswith("DAS on ")
+    assert page.title().startswith("Distributed Alignment Search (DAS) on ")
     assert page.evaluate("[...document.images].map(image => image.naturalWidth > 0)") == [True] * 2
     assert shlex.split(page.inner_text(".command")) == ["intervene", *argv]
     assert f"torch {torch.__version__}" in page.inner_text(".versions")

@@ -92,6 +92,15 @@ def test_a_search_opens_with_its_verdict_and_ends_with_what_was_done(tmp_path):
     assert again.split(" Training ")[0] == text.split(" Test examples The first")[0]
 
 
+def test_named_results_and_their_difference(tmp_path):
+    swapped = ANALYSES["evaluate"](**QUIET)
+    unedited = iv.evaluate(analyses.model(), None, EXAMPLES, **analyses.METRIC, **QUIET)
+    gain = swapped.minus(unedited)
+    text = text_of(iv.report({"Learned": swapped, "The gain": gain}, tmp_path / "page.html"))
+    assert "1. Learned On 12 examples" in text
+    assert f"2. The gain The result is {gain.value:.3f} [{gain.interval[0]:.3f}," in text
+
+
 def test_a_part_that_fails_its_check_is_left_out(tmp_path):
     explained = ANALYSES["explain"](**QUIET)
 
@@ -113,7 +122,7 @@ def test_a_part_that_fails_its_check_is_left_out(tmp_path):
 
 @pytest.mark.parametrize(
     ("result", "name", "message"),
-    [([], "a.html", "empty"), ({"h": 1}, "a.html", "not str"), (3, "a.csv", r"ends in \.html")],
+    [([], "a.html", "empty"), ({"h": 1}, "a.html", "not int"), (3, "a.csv", r"ends in \.html")],
 )
 def test_refusals(result, name, message, tmp_path):
     with pytest.raises(iv.InputError, match=message):

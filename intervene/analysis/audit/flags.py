@@ -194,8 +194,8 @@ def _random_model(evidence: Evidence) -> Flag | None:
     if not accuracies.leads(untrained, chance):
         return None
     return Flag(
-        f"Untrained model: the same fit reaches an IIA of {untrained.mean:.2f} in a model with "
-        f"random weights, against {accuracies.learned.mean:.2f} in this one and "
+        f"Untrained model: the same fit reaches an accuracy of {untrained.mean:.2f} in a model "
+        f"with random weights, against {accuracies.learned.mean:.2f} in this one and "
         f"{chance.mean:.2f} by chance. The basis may compute the variable itself.",
         "random_model",
     )

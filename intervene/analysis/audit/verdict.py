@@ -18,7 +18,7 @@ class _Words(NamedTuple):
 SWITCHED_OFF = "it was switched off"
 _MOST_ADVICE = 3
 _ELSEWHERE = "Sweep other layers, tokens and ranks, or reconsider the causal model."
-_SIMPLER = "Use a lower rank or more training examples, and keep to a linear basis."
+_SIMPLER = "Use more training examples, and the lowest rank and the simplest basis that will do."
 _LONGER = "Train for longer or on more examples, and report several seeds."
 _MORE_INPUTS = "Test on more distinct inputs."
 _CHOICES = "Give each example choices, or use the metric logit_difference."

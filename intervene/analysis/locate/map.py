@@ -86,7 +86,7 @@ def plot_map(
         key += "\nA starred word is one example: other prompts have others there."
     if len(tokens) < len(all_tokens):
         key += f"\nOf {len(all_tokens)} tokens, these are the {len(tokens)} strongest."
-    figure.suptitle(key, size=9)
+    figure.suptitle(key, size=9, wrap=True)
     return figure
 
 

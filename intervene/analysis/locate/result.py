@@ -59,7 +59,22 @@ class Located(Sweep):
                 "finding. Add text after it, or add pairs that differ in it and whose label stays."
             )
             flags.append(Flag(text, "input_token"))
-        return flags
+        return Flags([*flags, *self._doubts_of_the_choice()])
+
+    def _doubts_of_the_choice(self) -> list[Flag]:
+        """One, if the test shows clearly under half of the gain for which the site was chosen."""
+        test, _, unedited = self._leading(self.best)
+        chosen_for, sign = self.best[self._chooser], 1 if self.higher_is_better else -1
+        gain = sign * (chosen_for - unedited)
+        most_gain_in_test = max(sign * (end - unedited) for end in test.interval)
+        if gain <= 0 or most_gain_in_test >= gain / 2:
+            return []
+        text = (
+            f"The choice of site did not hold: it scored {chosen_for:.2f} on the {self._choosers}, "
+            f"and {test.value:.2f} on the test. Another site may do better. Give more validation "
+            "examples, which differ from the training ones as the test's do."
+        )
+        return [Flag(text, "poor_choice")]
 
     def plot(self, *, column: str | None = None) -> "Figure":
         """Draw the map of the screen, or else a heatmap of the cells that were trained.
