@@ -9,6 +9,7 @@ from intervene.analysis.audit.verdict import has_failed
 from intervene.analysis.circuits.explanation import Explanation
 from intervene.analysis.locate.result import Located
 from intervene.analysis.sweeps.result import Sweep
+from intervene.architectures.sharding import shard_group
 from intervene.data.examples import Example
 from intervene.interventions.alignment import Alignment
 from intervene.metrics import AMONG_ANSWERS
@@ -38,6 +39,7 @@ class Extras:
     Attributes:
         tokens: The text at each column, if the cells form a grid of layers by tokens.
         warnings: Those that neither the sweep nor the audit has among its flags.
+        runs_model: Whether to run it again on a few test examples, to show their answers.
     """
 
     audit: Audit | None = None
@@ -45,6 +47,7 @@ class Extras:
     tokens: TokenColumns | None = None
     warnings: Sequence[str] = ()
     by_group: Sequence[breakdown.GroupScore] = field(default_factory=list)
+    runs_model: bool = True
 
 
 def of_sweep_alone(sweep: Sweep) -> Part:
@@ -52,7 +55,11 @@ def of_sweep_alone(sweep: Sweep) -> Part:
     audit = sweep.audits[sweep.trusted] if isinstance(sweep, Located) else None
     warnings = [flag for flag in sweep.flags if not (audit and flag in audit.flags)]
     results = Results(sweep, [sweep.chosen_by], best_rows(sweep), {}, {})
-    return of_sweep(results, Extras(audit=audit, warnings=warnings), Provenance.of(sweep))
+    # Usually one process alone writes the report, and it cannot run a sharded model by itself.
+    run = sweep.fit()._run
+    runs_model = run is not None and shard_group(run.executor.network.net) is None
+    extras = Extras(audit=audit, warnings=warnings, runs_model=runs_model)
+    return of_sweep(results, extras, Provenance.of(sweep))
 
 
 def of_sweep(results: Results, extras: Extras, provenance: Provenance) -> Part:
@@ -85,7 +92,7 @@ def of_sweep(results: Results, extras: Extras, provenance: Provenance) -> Part:
         "by_group": breakdown.table(extras.by_group),
         "has_choices": has_choices,
         "shows_choices": has_choices or sweep.chosen_by == AMONG_ANSWERS,
-        "outcomes": _outcomes(fit._run, fit.alignment, test, audit),
+        "outcomes": _outcomes(fit._run, fit.alignment, test if extras.runs_model else [], audit),
         "explained": [],
         **(_audit_values(audit) if audit else {"audit": None}),
     }

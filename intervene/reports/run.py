@@ -31,7 +31,7 @@ def report(
 
     It opens with the finding and its picture, then the controls, then examples. It ends with the
     settings, and a paragraph for a paper's methods section. The page holds some of your prompts.
-    For a search or a sweep, the model runs again on a few test examples.
+    For a search, the model runs again on a few test examples, unless it is sharded.
 
     Args:
         result: That of any analysis or of `minus`, a list of them, or a dict of them by heading.

@@ -59,6 +59,8 @@ def results(net, out, *, is_thorough):
             located = iv.locate(model, train, test, **options)
             rows = located.screen.rows + located.rows + located.audits["natural"].rows
             found[name] = [row["value"] for row in rows]
+        if torch.distributed.is_initialized() and torch.distributed.get_rank() == 0:
+            iv.report(located, f"{out}.html")  # it must not wait for the others
     found["sample of weights"] = model._identity.weights
     found["trainable"] = sum(weight.requires_grad for weight in net.parameters())
     return found
