@@ -88,7 +88,7 @@ def test_methods_and_metrics_against_hooks(compared, pairs, capsys):
     capsys.readouterr()
     assert main(argv) == 0
     text, page = printed(capsys), (out / "report.html").read_text("utf-8")
-    assert f"whole vector {statistics.mean(whole):.3f} [" in text
+    assert f"(whole vector) {statistics.mean(whole):.3f} [" in text
     assert re.search(
         rf"no swap {statistics.mean(none):.3f} \S+ \S+ {share_above_zero(none):.3f}", text
     )
@@ -135,7 +135,8 @@ def test_two_answers_that_the_model_does_not_give(model, pairs, tmp_path, capsys
     assert float(row["accuracy_among_answers"]) == share > float(row["iia"])
     for shown in (text, page):
         assert WARNING in shown
-        assert f"test accuracy_among_answers of {share:.2f}" in shown
+    assert f"test accuracy_among_answers of {share:.2f}" in text
+    assert f"test accuracy among answers is {share:.2f}" in page
     assert text.index("accuracy among answers") < text.index("IIA")
     audit = iv.Audit.from_json(tmp_path / "out" / "best" / "audit.json")
     assert (audit.metric, audit.learned.value) == ("accuracy_among_answers", share)

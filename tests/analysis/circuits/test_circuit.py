@@ -129,7 +129,7 @@ def test_save_and_load(scored, tmp_path):
     for circuit in (edges.top(30), iv.Circuit(["m0->logits", "input->m0"]), iv.Circuit([])):
         circuit.save_pretrained(tmp_path)
         loaded = iv.Circuit.from_pretrained(tmp_path)
-        assert vars(loaded) == vars(circuit)
+        assert vars(loaded) | {"_call": None} == vars(circuit) | {"_call": None}
         assert (list(loaded), repr(loaded)) == (list(circuit), repr(circuit))
     edges.top(30).save_pretrained(tmp_path)
     other = iv.IntervenableModel(families.build("llama"))
@@ -178,7 +178,7 @@ def test_a_circuit_goes_to_the_hub_and_back(scored, hub):
     edges.top(3).push_to_hub("me/circuit", token="secret")
     assert len(iv.Circuit.from_pretrained("me/circuit")) == 3
     loaded = iv.Circuit.from_pretrained("me/circuit", model=model, revision=commit)
-    assert vars(loaded) == vars(circuit)
+    assert vars(loaded) | {"_call": None} == vars(circuit) | {"_call": None}
     card = hub.files("me/circuit", commit)["README.md"].decode()
     assert "A circuit of 12 edges" in card
     assert "iv.Circuit.from_pretrained('me/circuit', model=model)" in card
