@@ -19,6 +19,7 @@ _QUOTED = r"'[^']*'|\"[^\"]*\""
 _SITE = re.compile(rf"\bSite(?:\.module)?\((?:{_QUOTED}|[^()'\"]|\((?:{_QUOTED}|[^()'\"])*\))*\)")
 _BASIS = re.compile(r"\b(\w+)\((?:\d+, )?\{([^{}]*)\}[^()]*\)")
 _WRAPPER = re.compile(r"\b(?:Alignment\(\{(.*)\}\)|Intervention\(\[(.*)\]\))")
+_INFO = re.compile(r"info=\{[^{}]*\}")
 _NODE = re.compile(r"\b(?:a(\d+)\.h(\d+)(?:<([qkv])>)?|m(\d+)\b(?!\.n))")
 _TOKEN_CLASSES = {"slice": slice, "Ends": Ends, "New": New}
 _ROLES = {"q": "the queries of ", "k": "the keys of ", "v": "the values of ", None: ""}
@@ -40,7 +41,7 @@ _PHRASES = {
 }
 _NAMES = {
     **{name: name.replace("_", " ") for name in (*METRICS, *CONTROLS, *COMPONENTS, "base_label")},
-    "train_value": "on its training labels",
+    **dict.fromkeys(["train_value", "train_iia"], "on its training labels"),
     "block_output": "layer output",
     "gradient_das": "DAS from the closed form",
 }
@@ -50,6 +51,7 @@ def plain(text: str) -> str:
     """`text` with words in place of Python's sites, bases, options and names."""
     text = _WRAPPER.sub(lambda match: match[1] or match[2] or "no edit", text)
     text = _SITE.sub(lambda match: site_in_words(_site_of(match[0])), text)
+    text = _INFO.sub("its values in the base and the source", text)
     text = _BASIS.sub(_basis_in_words, text)
     for python, words in _PHRASES.items():
         text = text.replace(python, words)

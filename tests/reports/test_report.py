@@ -47,7 +47,7 @@ def test_every_result_has_a_page_with_no_python(name, tmp_path):
 
 def test_no_advice_has_python_in_it():
     texts = [text for words in verdict._WORDS.values() for text in words]
-    texts += [verdict._NATURAL, verdict._CHOICES]
+    texts += [verdict._NATURAL, verdict._CHOICES, "train_iia 0.03", "from info={'X': the base's}"]
     assert not [text for text in map(plain, texts) if PYTHON.search(text)]
 
 
