@@ -43,11 +43,18 @@ def main(argv: list[str] | None = None) -> None:
     iv.patch(model, examples[:8], outputs, method="attribution", check=0, **options)  # a warm-up
 
     sae, site = random_dictionary(768), iv.Site("block_output", layer=8)
-    began, before = now(), psutil.Process().memory_info().rss
-    with watching_memory() as samples:
-        iv.patch_features(model, examples, {site: sae}, budget=iv.Budget(host=_BUDGET), **options)
-    added = max(samples) - before
-    print(f"{_FEATURES:,} features: {now() - began:.1f} s, and {added / 1e9:.2f} GB more")
+    before, peaks = psutil.Process().memory_info().rss, []
+    for units in None, sae:  # the first shows what the passes themselves take
+        began = now()
+        with watching_memory() as samples:
+            iv.patch_features(
+                model, examples, {site: units}, budget=iv.Budget(host=_BUDGET), **options
+            )
+        peaks.append((max(samples) - before) / 1e9)
+    print(
+        f"{_FEATURES:,} features: {now() - began:.1f} s, and {peaks[1]:.2f} GB more, beside "
+        f"{peaks[0]:.2f} GB with no dictionary"
+    )
     del sae
 
     began = now()

@@ -33,7 +33,7 @@ def code_of(page):
     """The tutorials are one script, which runs with the last. Two guides go on from another."""
     if page in TUTORIALS:
         return "\n".join(map(own_code, TUTORIALS)) if page == TUTORIALS[-1] else ""
-    if "goes on from that page" in page.read_text("utf-8"):
+    if "goes on from the patching guide" in page.read_text("utf-8"):
         start = own_code(page.with_name("patching.md")).split("\nby_token")[0]
         return f"{start}\n{own_code(page)}"
     return own_code(page)
