@@ -12,6 +12,7 @@ from intervene.architectures import TensorSpec
 from intervene.errors import SiteError
 from intervene.hooks.tower_tokens import TowerTokens
 from intervene.inputs import Layout
+from intervene.inputs.images.patches import have_one_tile_each
 from intervene.sites import Site
 from intervene.utils.activations import Activations, Bools, Ints, length_mask, on_device
 from intervene.utils.indexing import resolve
@@ -218,7 +219,7 @@ def select(
     if view.stream == "state":  # its hook has already chosen the token
         site = replace(site, token=None)
     if view.stream == "unmasked" and layout.images:
-        is_one_each = all(x.counts == (1,) and not x.are_patches for x in layout.images)
+        is_one_each = have_one_tile_each(layout.images)
         if view.keys is None and (activation.ndim == 3 or not is_one_each):
             return _TowerSelection(activation, site, view, layout, rows)
         if not is_one_each:

@@ -55,7 +55,7 @@ def test_it_runs_and_resumes(tokenizer, tmp_path, monkeypatch):
     main(argv)
     text = (tmp_path / "out" / "tables.md").read_text()
     assert "The model has 262 edges" in text
-    assert re.search(r"EAP-IG, 200 edges \| -?\d\.\d{4} +\| 0\.7449", text)
+    assert re.search(r"EAP-IG, 200 edges +\| -?\d\.\d{4} +\| 0\.7449", text)
     assert len([*(tmp_path / "out").glob("*.png")]) == 3
     monkeypatch.setattr("intervene.patch_edges", None)
     monkeypatch.setattr("intervene.Circuit.curve", None)

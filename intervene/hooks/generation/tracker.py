@@ -28,6 +28,7 @@ from intervene.hooks.knockout import point_of, selected, with_pairs
 from intervene.hooks.run import apply, mixes_rows, require_paired, row_masks
 from intervene.hooks.selection import copy_selected, with_tokens
 from intervene.inputs import Layout
+from intervene.inputs.images.patches import have_one_tile_each
 from intervene.inputs.text import continuation
 from intervene.interventions.bases import Coordinates
 from intervene.interventions.bases.basis import bind_all
@@ -266,11 +267,17 @@ class GenerationTracker:
             target.activations = copy_selected(activation, target.site, view, layout, None)
             return activation
 
-        return (
-            step_edits.for_each_beam(activation, layout.size, act)
-            if activation.ndim > 2 and not (layout.images and view.stream == "unmasked")
-            else act(activation)
-        )
+        if layout.images and view.stream == "unmasked":
+            if self._rows == layout.size:  # recent versions run the tower before they make beams
+                return act(activation)
+            if not have_one_tile_each(layout.images):
+                raise SiteError(
+                    "this model runs its tower again for each beam or sample, so they need one "
+                    "image of one tile in each row. Ask for one sequence at a time."
+                )
+        if activation.ndim > 2:
+            return step_edits.for_each_beam(activation, layout.size, act)
+        return act(activation)
 
     def _on_growing_tokens(
         self, target: _TrackedSite, rows: int, count: int, first_new: int, raw: Tensor

@@ -29,6 +29,11 @@ class Units(NamedTuple):
     are_square: bool = False
 
 
+def have_one_tile_each(rows: Sequence[Units]) -> bool:
+    """Whether the tower's first axis has just the batch's rows."""
+    return all(units.counts == (1,) and not units.are_patches for units in rows)
+
+
 def is_of_images(name: str) -> bool:
     """Whether a model's argument describes the images, and not the tokens."""
     return name.startswith(("pixel_", "image_", "spatial_", "batch_num_images"))
