@@ -74,7 +74,6 @@ def of_sweep(results: Results, extras: Extras, provenance: Provenance) -> Part:
         "sweep": sweep,
         "found": found,
         "results": results,
-        "place": place_of(sweep, sweep.best),
         "warnings": extras.warnings,
         "tokens": tokens,
         "map": None if tokens else pictures.png(sweep.plot()),

@@ -20,7 +20,7 @@ from intervene.training.plots import plot_training
 from intervene.training.result import Fit
 
 _TITLES = {"Fit": "A fit", "Circuit": "A circuit", "Search": "A search of neurons"}
-_HEADINGS = {"low": "95% low", "high": "95% high", "kl": "KL divergence", "val": "validation"}
+_HEADINGS = {"low": "95% low", "high": "95% high", "kl": "KL divergence"}
 _EDGES = 10
 _SCORE = "value", "low", "high"
 

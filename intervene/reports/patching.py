@@ -58,9 +58,8 @@ def _finding(grid: PatchGrid) -> str:
     (index,) = grid._largest(1)
     row, what = grid.rows[index], "patch" if grid._swaps_sources else "edit"
     interval = f"[{row['change_low']:z.3g}, {row['change_high']:z.3g}]"
-    change = f"changes the {grid._facts.in_words} by {row['change']:+z.3g} {interval}"
-    if grid.method != "exact":
-        change = f"is estimated to change{change.removeprefix('changes')}"
+    verb = "changes" if grid.method == "exact" else "is estimated to change"
+    change = f"{verb} the {grid._facts.in_words} by {row['change']:+z.3g} {interval}"
     if row["change_low"] <= 0 <= row["change_high"]:
         return (
             f"Even the largest effect cannot be told from none: the {what} of "

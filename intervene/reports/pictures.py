@@ -32,8 +32,10 @@ def methods_picture(sweep: Sweep) -> bytes:
 
 def patch_picture(grid: PatchGrid, tokens: TokenColumns | None) -> bytes:
     """The heatmap of a patching grid."""
-    has_columns = tokens is not None and grid._picture is None
-    return png(_with_tokens(grid.plot(), tokens) if tokens and has_columns else grid.plot())
+    figure = grid.plot()
+    if tokens and grid._picture is None:
+        figure = _with_tokens(figure, tokens)
+    return png(figure)
 
 
 def curves(sweep: Sweep, best: dict[str, Any]) -> bytes:

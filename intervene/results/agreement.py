@@ -100,6 +100,16 @@ def groups_to_check(groups: Mapping[str, Ints], estimates: NDArray[np.float64]) 
     return {name: groups[name] for name in names[:_SUMS]}
 
 
+def sums_of(
+    groups: Mapping[str, Ints], estimates: NDArray[np.float64], effects: Sequence[float]
+) -> dict[str, list[float]]:
+    """For each group, the sum of its estimates beside the exact effect of patching it whole."""
+    return {
+        name: [float(estimates[members].sum()), effect]
+        for (name, members), effect in zip(groups.items(), effects, strict=True)
+    }
+
+
 def with_sums(
     agreement: Agreement,
     groups: Mapping[str, Ints],
@@ -122,20 +132,17 @@ def with_sums(
     groups = groups_to_check(groups, estimates)
     if not groups:
         return agreement
-    names, sets = list(groups), list(groups.values())
+    sets = list(groups.values())
     effects = exact(sets)
-    sums = {
-        name: [float(estimates[members].sum()), effect]
-        for name, members, effect in zip(names, sets, effects, strict=True)
-    }
-    agreement = replace(agreement, sums=sums)
+    agreement = replace(agreement, sums=sums_of(groups, estimates, effects))
 
     # Only an error as large as the scores that were checked for their size is worth a search.
     sizes = sorted(map(abs, agreement.approximate.values()), reverse=True)
     floor = max(sizes[agreement.largest - 1], sizes[0] / 4)
     while True:
         errors = [abs(effect - estimates[x].sum()) for x, effect in zip(sets, effects, strict=True)]
-        worst, effect = sets[np.argmax(errors)], effects[int(np.argmax(errors))]
+        place = int(np.argmax(errors))
+        worst, effect = sets[place], effects[place]
         if max(errors) <= floor:
             break
         if len(worst) > 1:

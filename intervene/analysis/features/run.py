@@ -35,6 +35,7 @@ from intervene.results.agreement import (
     ExactPatchingSample,
     examples_to_check,
     groups_to_check,
+    sums_of,
     with_gradient,
 )
 from intervene.results.calls import recorded
@@ -192,10 +193,7 @@ def _agreement(
     groups = groups_to_check(by_site, estimates)
     wholes = [units.alignment(places) for places in groups.values()]
     exact = exact_effects(network, sampled, [*patches, *wholes], [metric], config)[0].tolist()
-    sums = {
-        name: [float(estimates[places].sum()), effect]
-        for (name, places), effect in zip(groups.items(), exact[len(chosen) :], strict=True)
-    }
+    sums = sums_of(groups, estimates, exact[len(chosen) :])
     agreement = sample.agreement(
         units.names(chosen), estimates[chosen].tolist(), exact[: len(chosen)]
     )
